@@ -15,8 +15,8 @@ from benchmarks import arguments, machine
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.training.loop import Trainer
-from tests.support.local_run import create_run, run_locally
-from tests.support.ranks import run_ranks
+from harness.local_run import create_run, run_locally
+from harness.ranks import run_ranks
 
 
 def loading_share(storage: str, data: str, augment: list[str]) -> float:

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import arguments, machine
-from benchmarks.hosts import run_on, shape_own_link, two_hosts
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run, Summary
 from gsbp_ray.training.loop import Trainer
+from harness.hosts import run_on, shape_own_link, two_hosts
 
 METHODS = ("dense", "fp16", "powersgd", "gsbp")
 # Each model's steps, and its links in Mbit/s.

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import gsbp_ray
 from benchmarks import arguments, machine
-from benchmarks.hosts import two_hosts
 from gsbp_ray.workloads.models.architecture import Architecture
-from tests.support.ranks import run_ranks
+from harness.hosts import two_hosts
+from harness.ranks import run_ranks
 
 WORKERS, STEPS = (2, 4, 8, 16), 10
 

@@ -18,8 +18,8 @@ from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Result, Run, Sampling
-from tests.support.records import metric
-from tests.support.service import Service, serve, wait_until
+from harness.records import metric
+from harness.service import Service, serve, wait_until
 
 JOBS, RECORDS, CHUNK, AT_ONCE = 10_000, 1_000_000, 5000, 200
 SPIKE_AT = 654_321

@@ -9,7 +9,7 @@ import json
 from itertools import product
 
 from benchmarks import arguments, machine
-from benchmarks.hosts import run_on, two_hosts
+from harness.hosts import run_on, two_hosts
 
 IMAGE_SIZES = {"resnet18": 32, "resnet50": 32, "alexnet": 64}
 # The rounds on each link. bf16 autocast shortens the compute, and leaves the bytes as they are.

@@ -14,10 +14,10 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
-from benchmarks.hosts import bytes_on_the_link, shape_own_link
 from gsbp_ray.spec.job import OptimizerSpec
 from gsbp_ray.training.parallel import make_optimizer
 from gsbp_ray.workloads.models.architecture import Architecture
+from harness.hosts import bytes_on_the_link, shape_own_link
 
 BATCH, CLASSES, RATIO = 32, 10, 100
 CONTENDERS = ("none", "gsbp", "gsbp hook", "dense", "fp16", "powersgd")

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import arguments, machine
-from benchmarks.hosts import INTERFACE, shape_own_link, two_hosts
 from benchmarks.rivals import with_method
 from benchmarks.trials import cifar_recipe, evaluations
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from tests.support.ray_node import ADDRESS, TOKEN, ray_node
-from tests.support.service import ENDED, Service, serve, wait_until
+from harness.hosts import INTERFACE, shape_own_link, two_hosts
+from harness.ray_node import ADDRESS, TOKEN, ray_node
+from harness.service import ENDED, Service, serve, wait_until
 
 SUITE = "time_to_accuracy"
 METHODS = ("dense", "gsbp", "local-sgd", "fp16", "powersgd")

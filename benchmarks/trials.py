@@ -11,7 +11,7 @@ from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
-from tests.support.local_run import continue_locally, create_run
+from harness.local_run import continue_locally, create_run
 
 _RECIPE = Path(__file__).parents[1] / "jobs" / "cifar10-gsbp.yaml"
 _DAY_S = 86_400

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gsbp_ray.spec.methods import METHOD_OPTIONS
-from tests.support.ranks import run_ranks
+from harness.ranks import run_ranks
 from tests.support.scripts import CLASSES, Script, all_equal, flat, mlp
 
 WORKERS, SAVED_AT, RATIO = 3, 50, 10

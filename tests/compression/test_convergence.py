@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.ranks import run_ranks
+from harness.ranks import run_ranks
 from tests.support.scripts import Script
 
 pytestmark = pytest.mark.full

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.service import BIN, REPOSITORY, clean_environment
+from harness.service import BIN, REPOSITORY, clean_environment
 
 
 @pytest.mark.parametrize(("name", "ratio"), [("ddp", 1), ("optimizer", 100), ("hook", 100)])

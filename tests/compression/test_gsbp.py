@@ -11,7 +11,7 @@ from torch import nn
 import gsbp_ray
 from gsbp_ray.compression import block_exchange
 from gsbp_ray.compression.kernels import reference
-from tests.support.ranks import outcomes, run_ranks
+from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import CLASSES, INPUTS, Script, all_equal, flat, loss_of, mlp
 
 WORKERS = [1, 2, 3, 4]

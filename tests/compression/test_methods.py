@@ -9,7 +9,7 @@ from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.registry import Settings, make_method
-from tests.support.ranks import run_ranks
+from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat
 
 SHAPES = [torch.Size(shape) for shape in [(40, 50), (40,), (8, 4, 3, 3), (3,)]]

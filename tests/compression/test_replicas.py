@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from gsbp_ray.collective.links import group_workers
+from harness.ranks import run_ranks
 from tests.compression.test_script_loops import PATHS
-from tests.support.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gsbp_ray.compression.restraint import Restraint
-from tests.support.ranks import run_ranks
+from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat, mlp
 
 REPLICAS, SIZE, RATE = 16, 12_800, 0.05

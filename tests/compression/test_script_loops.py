@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gsbp_ray import SetupError
-from tests.support.ranks import outcomes, run_ranks
+from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import FORMS, Script, all_equal, batch, flat, loss_of, mlp
 
 # With both kinds of method in the optimizer form: one works on weights, the other on gradients.

@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 from gsbp_ray import ExchangeError, NonFiniteError, RankMismatchError, SetupError
+from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_loops import PATHS
-from tests.support.ranks import outcomes, run_ranks
 from tests.support.scripts import FORMS, Script, all_equal, flat, loss_of, mlp
 
 

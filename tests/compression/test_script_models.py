@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from gsbp_ray import SetupError
+from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_loops import every_path
-from tests.support.ranks import outcomes, run_ranks
 from tests.support.scripts import CLASSES, FORMS, INPUTS, Script, all_equal, batch, flat, mlp
 
 

@@ -5,8 +5,8 @@ import sys
 
 import torch.distributed as dist
 
-from benchmarks.hosts import bytes_on_the_link
 from gsbp_ray.compression.agreement import digest
+from harness.hosts import bytes_on_the_link
 from tests.support.scripts import Script, mlp
 
 dist.init_process_group("gloo")

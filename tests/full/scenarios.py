@@ -6,8 +6,8 @@ import psutil
 import safetensors.torch
 import torch
 
-from tests.support.local_run import load_model, run_locally
-from tests.support.service import wait_until
+from harness.local_run import load_model, run_locally
+from harness.service import wait_until
 
 
 def steerable_spec(control, **cluster):

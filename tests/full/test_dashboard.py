@@ -11,8 +11,8 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from gsbp_ray.spec.job import JobSpec
+from harness.service import serve, wait_until
 from tests.support.servers import free_port
-from tests.support.service import serve, wait_until
 
 pytestmark = pytest.mark.full
 

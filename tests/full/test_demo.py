@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.service import REPOSITORY, clean_environment
+from harness.service import REPOSITORY, clean_environment
 
 pytestmark = pytest.mark.full
 

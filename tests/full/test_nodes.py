@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.hosts import run_on, two_hosts
+from harness.hosts import run_on, two_hosts
 
 pytestmark = pytest.mark.full
 

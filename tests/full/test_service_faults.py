@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.service import gsbp, serve, wait_until
 from tests.full.scenarios import (
     alive,
     assert_as_if_undisturbed,
@@ -10,7 +11,6 @@ from tests.full.scenarios import (
     steerable_spec,
 )
 from tests.support.servers import postgres, s3
-from tests.support.service import gsbp, serve, wait_until
 
 pytestmark = pytest.mark.full
 

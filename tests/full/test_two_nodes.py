@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.hosts import INTERFACE, two_hosts
+from harness.hosts import INTERFACE, two_hosts
+from harness.ray_node import ADDRESS, TOKEN, ray_node
+from harness.service import gsbp, serve, wait_until
 from tests.full.scenarios import assert_as_if_undisturbed, await_new_checkpoint, steerable_spec
-from tests.support.ray_node import ADDRESS, TOKEN, ray_node
-from tests.support.service import gsbp, serve, wait_until
 
 pytestmark = pytest.mark.full
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from harness.service import serve, wait_until
 from tests.full.scenarios import assert_as_if_undisturbed, processes, steerable_spec
-from tests.support.service import serve, wait_until
 
 pytestmark = pytest.mark.full
 

@@ -10,8 +10,8 @@ from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.block_exchange import BlockExchange
 from gsbp_ray.compression.kernels import kernels_for
 from gsbp_ray.spec.methods import METHOD_OPTIONS, GsbpOptions
+from harness.ranks import run_ranks
 from tests.support import kernel_checks
-from tests.support.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
 
 

@@ -9,9 +9,9 @@ from gsbp_ray.collective.transport import Transport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import step_of
 from gsbp_ray.training.loop import Trainer
+from harness.local_run import continue_locally, create_run, load_model, run_locally
+from harness.ranks import run_ranks
 from tests.support.images import colour_data
-from tests.support.local_run import continue_locally, create_run, load_model, run_locally
-from tests.support.ranks import run_ranks
 
 TRAINING = {"batch_size": 8, "epochs": 3, "log_every_steps": 2}  # 18 steps
 

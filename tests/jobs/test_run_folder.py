@@ -5,7 +5,7 @@ from gsbp_ray.runs.storage import Storage
 from gsbp_ray.runs.thinning import thin
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run
-from tests.support.records import metric
+from harness.records import metric
 
 
 @pytest.fixture

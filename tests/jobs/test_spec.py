@@ -7,7 +7,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec, OptimizerSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.torchvision_models import CLASSIFIERS, DETECTORS
-from tests.support.service import REPOSITORY
+from harness.service import REPOSITORY
 
 YAML = "name: café\noptimizer:\n  lr: 1e-3\ncompression:\n  options: {temperature: 5e-1}\n"
 DOCUMENT = {

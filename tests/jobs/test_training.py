@@ -3,8 +3,8 @@ import torch
 
 from gsbp_ray import NonFiniteError
 from gsbp_ray.spec.methods import METHOD_OPTIONS
+from harness.local_run import last_metric, load_model, run_locally
 from tests.support.images import colour_data
-from tests.support.local_run import last_metric, load_model, run_locally
 
 
 @pytest.fixture(scope="module")

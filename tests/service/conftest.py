@@ -3,8 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from harness.service import serve
 from tests.support.servers import postgres
-from tests.support.service import serve
 
 
 @pytest.fixture(scope="package")

@@ -16,7 +16,7 @@ from gsbp_api.database import Base, open_database
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Result, Run
-from tests.support.service import gsbp, serve, wait_until
+from harness.service import gsbp, serve, wait_until
 
 
 def test_an_empty_spec_is_accepted_and_waits_for_ray(service):

@@ -6,7 +6,7 @@ import pytest
 
 from gsbp_api.client import Client, ServiceError
 from gsbp_ray.runs.storage import Storage
-from tests.support.service import gsbp
+from harness.service import gsbp
 
 
 def test_a_jobs_life_from_the_terminal(service, tmp_path):

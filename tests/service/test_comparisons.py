@@ -8,7 +8,7 @@ from gsbp_api.comparisons.schemas import ComparisonHead, ComparisonRequest
 from gsbp_api.comparisons.verdict import verdict
 from gsbp_api.schemas import Job
 from gsbp_ray.spec.records import Summary, now
-from tests.support.records import metric
+from harness.records import metric
 
 
 def test_dense_runs_on_every_seed_and_fixed_methods_once(service):

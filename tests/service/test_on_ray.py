@@ -13,9 +13,9 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
+from harness.service import BIN, REPOSITORY, clean_environment, gsbp, serve, wait_until
 from tests.support.boxes import write_voc
 from tests.support.images import write_classes
-from tests.support.service import BIN, REPOSITORY, clean_environment, gsbp, serve, wait_until
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from tests.support.service import BIN
+from harness.service import BIN
 
 pytestmark = pytest.mark.full
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.service import wait_until
+from harness.service import wait_until
 
 
 def free_port():

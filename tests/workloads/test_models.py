@@ -14,10 +14,10 @@ from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from gsbp_ray.workloads.prediction import Predictor
 from gsbp_ray.workloads.tasks import open_task
+from harness.local_run import load_model, run_locally
+from harness.service import REPOSITORY, gsbp
 from tests.support.boxes import write_coco, write_voc
 from tests.support.images import colour_data
-from tests.support.local_run import load_model, run_locally
-from tests.support.service import REPOSITORY, gsbp
 
 FEW_PROPOSALS = {"rpn_post_nms_top_n_test": 20, "box_batch_size_per_image": 16}
 

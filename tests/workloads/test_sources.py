@@ -22,9 +22,9 @@ from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.training.loop import Trainer
 from gsbp_ray.workloads.data.splits import open_data
 from gsbp_ray.workloads.tasks import open_task
-from tests.support.local_run import create_run, last_metric
-from tests.support.ranks import run_ranks
-from tests.support.service import REPOSITORY
+from harness.local_run import create_run, last_metric
+from harness.ranks import run_ranks
+from harness.service import REPOSITORY
 
 LEARNS = {
     "training": {"batch_size": 8, "epochs": 6, "eval_every_steps": 100},

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 ENDED = ("succeeded", "failed", "stopped")
 

@@ -1,4 +1,4 @@
-"""A Ray node on one of `benchmarks.hosts`, whose namespaces lead nowhere else."""
+"""A Ray node on one of `harness.hosts`, whose namespaces lead nowhere else."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.service import BIN, clean_environment
+from harness.service import BIN, clean_environment
 
 ADDRESS, TOKEN = "http://127.0.0.1:8265", {"RAY_AUTH_TOKEN": "of-the-test"}
 

@@ -23,7 +23,7 @@ _context.set_forkserver_preload(
         "gsbp_ray.compression.kernels.cpu",
         "gsbp_ray.training.loop",
         "sklearn.datasets",
-        "tests.support.frozen_heap",
+        "harness.frozen_heap",
     ]
 )
 

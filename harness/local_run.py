@@ -8,7 +8,7 @@ from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run
 from gsbp_ray.training.loop import Trainer
-from tests.support.ranks import DEADLINE_S, run_ranks
+from harness.ranks import DEADLINE_S, run_ranks
 
 
 def run_locally(storage, **spec):

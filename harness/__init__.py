@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: ranks, local runs, a real service, and hosts in namespaces."""
