@@ -1,0 +1,70 @@
+"""A program that was written against the release finds all that it uses."""
+
+import json
+
+import pytest
+
+import gsbp_ray
+from gsbp_api.client import Client, JobSpec
+from tests.released.conftest import RELEASE
+from tests.released.interface import breaks, describe
+
+RELEASED = json.loads((RELEASE / "interface.json").read_text())
+METHODS = json.loads((RELEASE / "methods.json").read_text())
+
+RATIO = "python > gsbp_ray.register_ddp_hook > ratio"
+PORT = "command > gsbp > serve > --port"
+WORKERS = "spec > cluster > workers"
+JOB = "route > GET /v1/jobs/{job_id}"
+STATE = f"{JOB} > 200 > application/json > state"
+
+
+def test_nothing_public_is_gone_or_narrowed(service):
+    assert list(breaks(RELEASED, describe(service))) == []
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_still_takes_its_options(method):
+    spec = JobSpec(compression={"method": method, "options": METHODS[method]})
+    assert spec.compression.method == method
+    assert spec.compression.options.items() >= METHODS[method].items()
+
+
+def test_changes_to_the_code_are_noticed(service, monkeypatch):
+    monkeypatch.delattr(gsbp_ray.HookHandle, "residual_norm")
+    monkeypatch.setattr(Client, "export", lambda self, path, job_id, best=True: None)
+    found = "\n".join(breaks(RELEASED, describe(service)))
+    assert "HookHandle > residual_norm is gone" in found
+    assert "export > path: position was 2, and is 1" in found
+    assert "export > best: default was False, and is True" in found
+
+
+@pytest.mark.parametrize(
+    "name", [RATIO, PORT, WORKERS, JOB, STATE, "environment > GSBP_CACHE", "prometheus > gsbp_jobs"]
+)
+def test_a_removal_is_a_break(name):
+    rest = {other: facts for other, facts in RELEASED.items() if other != name}
+    assert list(breaks(RELEASED, rest)) == [f"{name} is gone"]
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "is_break"),
+    [
+        (RATIO, {"position": 3}, True),
+        (RATIO, {"required": True}, True),
+        (PORT, {"variables": ["PORT"]}, True),
+        (PORT, {"variables": ["PORT", "GSBP_PORT"]}, False),
+        (WORKERS, {"default": 4}, True),
+        (WORKERS, {"maximum": 8}, True),
+        (WORKERS, {"maximum": 10**6}, False),
+        (WORKERS, {"types": ["string"]}, True),
+        (WORKERS, {"types": ["number", "null"]}, False),
+        (STATE, {"choices": ["queued"]}, True),
+        (STATE, {"always": False}, True),
+        (f"{JOB} > query new", {"required": True}, True),
+        (f"{JOB} > query new", {"default": 1}, False),
+    ],
+)
+def test_narrowing_is_a_break_and_widening_is_not(name, facts, is_break):
+    changed = RELEASED | {name: RELEASED.get(name, {}) | facts}
+    assert bool(list(breaks(RELEASED, changed))) == is_break
