@@ -1,14 +1,18 @@
 """The jobs' training loop over plain processes, without Ray."""
 
+import os
+import signal
+
 import safetensors.torch
 import torch
+import torch.distributed as dist
 
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run
 from gsbp_ray.training.loop import Trainer
-from harness.ranks import DEADLINE_S, run_ranks
+from harness.ranks import DEADLINE_S, KILLED, run_ranks
 
 
 def run_locally(storage, **spec):
@@ -24,10 +28,12 @@ def create_run(storage, **spec):
 
 
 def continue_locally(folder, workers=None, last_step=None, deadline_s=DEADLINE_S):
-    """With `last_step`, the workers leave after it as if killed."""
+    """With `last_step`, which must be a recorded one, the workers are killed after it."""
     run = folder.read_run()
     arguments = run, folder, folder.begin_attempt(), last_step
-    run_ranks(workers or run.spec.cluster.workers, _work, *arguments, deadline_s=deadline_s)
+    workers, killing = workers or run.spec.cluster.workers, last_step is not None
+    ends = run_ranks(workers, _work, *arguments, deadline_s=deadline_s, may_be_killed=killing)
+    assert ends == [KILLED if killing else None] * workers, f"step {last_step} is not recorded"
     return folder
 
 
@@ -38,5 +44,15 @@ def load_model(folder, which="last"):
 def _work(rank, run, folder, attempt, last_step):
     trainer = Trainer(run, folder, Transport(), torch.device("cpu"), attempt)
     pause = trainer._pause
-    trainer._pause = lambda step, meter: pause(step, meter) or step == last_step
+
+    def pause_or_die(step, meter):
+        stop = pause(step, meter)
+        if step == last_step:
+            try:
+                dist.barrier()  # fails where a peer has passed it, and is dead already
+            finally:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return stop
+
+    trainer._pause = pause_or_die
     trainer.train()

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import traceback
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 DEADLINE_S = 240
+KILLED = "killed"
 
 # Ranks fork from a clean process that has loaded torch once, which makes each start in moments.
 _context = multiprocessing.get_context("forkserver")
@@ -22,7 +24,6 @@ _context.set_forkserver_preload(
         "gsbp_ray.compression.ddp_hook",
         "gsbp_ray.compression.kernels.cpu",
         "gsbp_ray.training.loop",
-        "sklearn.datasets",
         "harness.frozen_heap",
     ]
 )
@@ -38,8 +39,17 @@ def run_ranks(world_size, function, *arguments, backend="gloo", **keywords):
     return results
 
 
-def outcomes(world_size, function, *arguments, backend="gloo", deadline_s=DEADLINE_S, **keywords):
-    """Each rank's result, or the error that it raised. A hang fails the test."""
+def outcomes(
+    world_size,
+    function,
+    *arguments,
+    backend="gloo",
+    deadline_s=DEADLINE_S,
+    may_be_killed=False,
+    **keywords,
+):
+    """Each rank's result, the error that it raised, or `KILLED`. A hang fails the test."""
+    codes = (0, -signal.SIGKILL) if may_be_killed else (0,)
     with tempfile.TemporaryDirectory() as folder:
         call = function, arguments, keywords, deadline_s
         processes = [
@@ -51,11 +61,11 @@ def outcomes(world_size, function, *arguments, backend="gloo", deadline_s=DEADLI
                 process.start()
             for rank, process in enumerate(processes):
                 process.join(deadline_s)
-                assert process.exitcode == 0, f"rank {rank} hung or crashed: {process.exitcode}"
+                assert process.exitcode in codes, f"rank {rank} hung or crashed: {process.exitcode}"
         finally:
             for process in processes:
                 process.kill()
-        return [_load(f"{folder}/{rank}") for rank in range(world_size)]
+        return [KILLED if p.exitcode else _load(f"{folder}/{r}") for r, p in enumerate(processes)]
 
 
 def _load(path):

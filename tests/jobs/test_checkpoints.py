@@ -111,7 +111,10 @@ def test_other_workers_start_from_the_mean_and_finish_the_epochs(interrupted):
 
 def test_tensorboard_reads_each_step_once(tmp_path, spec):
     folder = create_run(tmp_path, **spec | {"training": TRAINING | {"tensorboard": True}})
-    continue_locally(continue_locally(folder, last_step=10))
+    continue_locally(folder, last_step=10)
+    # Steps 6 and 8 are written already, and now come again.
+    Path(folder.path, "checkpoints/0000-0000000008/manifest.json").unlink()
+    continue_locally(folder)
     events = EventAccumulator(f"{folder.path}/tensorboard").Reload().Scalars("loss")
     assert [(e.step, e.value) for e in events] == [
         (m.step, pytest.approx(m.loss)) for m in folder.metrics.read()

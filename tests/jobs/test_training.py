@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from gsbp_ray import NonFiniteError
+from gsbp_ray.collective.transport import Transport
 from gsbp_ray.spec.methods import METHOD_OPTIONS
-from harness.local_run import last_metric, load_model, run_locally
+from gsbp_ray.training.loop import Trainer
+from harness.local_run import create_run, last_metric, load_model, run_locally
+from harness.ranks import run_ranks
 from tests.support.images import colour_data
 
 
@@ -50,10 +53,21 @@ def test_adamw_in_bf16_on_one_worker(tmp_path, colours):
     assert half.loss == pytest.approx(full.loss, abs=0.05)
 
 
-@pytest.mark.parametrize(("method", "workers"), [("dense", 2), ("gsbp", 1)])
-def test_clipping_sets_the_length_of_a_step(tmp_path, colours, method, workers):
+def own_weights_after_training(rank, folder):
+    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0)
+    trainer.train()
+    return torch.nn.utils.parameters_to_vector(
+        weight.detach().contiguous() for weight in trainer.model.parameters()
+    )
+
+
+# One worker compresses nothing. With two, an exchange may shorten the part that it has drawn.
+@pytest.mark.parametrize(
+    ("method", "workers", "tolerance"), [("dense", 2, 1e-3), ("gsbp", 1, 1e-3), ("gsbp", 2, 0.15)]
+)
+def test_clipping_sets_the_length_of_a_step(tmp_path, colours, method, workers, tolerance):
     def weights_after_a_step(clip_norm):
-        folder = run_locally(
+        folder = create_run(
             tmp_path,
             data=colours,
             compression={"method": method},
@@ -61,12 +75,10 @@ def test_clipping_sets_the_length_of_a_step(tmp_path, colours, method, workers):
             optimizer={"lr": 1, "momentum": 0, "clip_norm": clip_norm},
             training={"batch_size": 8, "max_steps": 1},
         )
-        model = load_model(folder)
-        trained = sorted(name for name in model if name.endswith(("weight", "bias")))
-        return torch.cat([model[name].flatten() for name in trained])
+        return torch.stack(run_ranks(workers, own_weights_after_training, folder))
 
-    distance = torch.dist(weights_after_a_step(0.1), weights_after_a_step(0.3))
-    assert distance.item() == pytest.approx(0.2, rel=1e-3)
+    distances = (weights_after_a_step(0.1) - weights_after_a_step(0.3)).norm(dim=1)
+    assert distances.tolist() == pytest.approx([0.2] * workers, rel=tolerance)
 
 
 def test_a_run_is_repeatable_and_evaluation_does_not_disturb_it(tmp_path, colours):
