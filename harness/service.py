@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,14 @@ def gsbp(*arguments, **environment):
     command = [BIN / "gsbp", *map(str, arguments)]
     environment = clean_environment(**environment)
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+def processes(ancestor, title):
+    found = []
+    for process in ancestor.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * (title in " ".join(process.cmdline()))
+    return found
 
 
 @dataclass
@@ -77,6 +85,9 @@ class Service:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def processes(self, title):
+        return processes(psutil.Process(self.process.pid), title)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     print(f"Run {folder.id} in {storage.location}", flush=True)
 
-    from gsbp_ray.cluster.driver import Driver  # after the checks: Ray and torch load slowly
+    from gsbp_ray.cluster.driver import Driver  # after the checks: Ray loads slowly
 
     Driver(storage, folder.id).run()
 

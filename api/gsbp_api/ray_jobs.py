@@ -156,9 +156,9 @@ def connect(
     runtime_env = dict(runtime_env or {})
     with ExitStack() as stack:
         if address is None:
-            head = stack.enter_context(embedded_head(storage.location))
-            # The head has a home of its own; jobs need the user's, for caches and credentials.
-            runtime_env["env_vars"] = {"HOME": str(Path.home())} | runtime_env.get("env_vars", {})
+            # A runtime environment may change what jobs import, so those start afresh.
+            head = stack.enter_context(embedded_head(storage.location, not runtime_env))
+            runtime_env["env_vars"] = {**head.job_variables, **runtime_env.get("env_vars", {})}
             jobs = RayJobs(head.address, head.token_path.read_text(), runtime_env, head.token_path)
         elif re.fullmatch(r"https?://([^\s/@]+@)?(\[[\w:]+]|[\w.-]+)(:\d{1,5})?(/\S*)?", address):
             jobs = RayJobs(address, _cluster_token(), runtime_env)

@@ -10,15 +10,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ray
 from ray.train import WorkerGroupError
 
 from gsbp_ray.cluster.failures import Failure, diagnose, explain
 from gsbp_ray.cluster.node_checks import require_files
+from gsbp_ray.cluster.on_worker import OnWorker
 from gsbp_ray.cluster.ray_train import join_cluster, make_trainer, node_resources
-from gsbp_ray.cluster.worker import train_worker
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.log_capture import LogCapture
 from gsbp_ray.runs.periodic import periodically
@@ -28,6 +28,12 @@ from gsbp_ray.spec.records import ON_REQUEST, Heartbeat, Result
 logger = logging.getLogger("gsbp_ray.cluster.driver")
 
 HEARTBEAT_S = 5
+# Ray takes a moment to see that the last attempt's workers have gone.
+ROOM_POLL_S = 0.2
+
+
+def train_worker(config: dict[str, Any]) -> None:
+    OnWorker("gsbp_ray.cluster.worker", "train_worker")(config)
 
 
 class Driver:
@@ -102,7 +108,7 @@ class Driver:
             ray.util.remove_placement_group(demand)
         while busy := self._cluster.crowding(nodes, ray.available_resources(), "other jobs"):
             self._busy = busy
-            time.sleep(1)
+            time.sleep(ROOM_POLL_S)
         self._busy = None
 
     def _leave_if_replaced(self) -> None:

@@ -14,22 +14,25 @@ from pathlib import Path
 
 import httpx
 
-from gsbp_ray.cluster.head_keeper import HEAD_ENDED
+from gsbp_ray.cluster.fork_client import FORK_SERVER
+from gsbp_ray.cluster.head_keeper import AND, HEAD_ENDED, HEAD_FOLDER
 from gsbp_ray.errors import SetupError
+from gsbp_ray.training.allocator import allocator_environment
 
 START_TIMEOUT_S = 300
 LOOPBACK = "127.0.0.1"
-HEAD_FOLDER = "GSBP_EMBEDDED_HEAD"  # the variable that tells jobs of its private folder
 
 
 @dataclass(frozen=True)
 class Head:
     address: str
     token_path: Path
+    job_variables: Mapping[str, str]
 
 
 @contextmanager
-def embedded_head(storage: str) -> Iterator[Head]:
+def embedded_head(storage: str, fork_workers: bool) -> Iterator[Head]:
+    """Forked workers start at once, but with this Python's packages already imported."""
     # Ray puts its sockets in here, and their paths may have only about 100 characters.
     folder = Path(tempfile.mkdtemp(prefix="gsbp-", dir="/tmp"))
     # With this file in its home, Ray does not ask cloud metadata services where it runs.
@@ -49,6 +52,11 @@ def embedded_head(storage: str) -> Iterator[Head]:
         "--object-store-memory=200000000",  # tensors never pass through it
         f"--temp-dir={folder}",
     ]
+    # The head has a home of its own; jobs need the user's, for caches and credentials.
+    job_variables = {"HOME": str(Path.home())}
+    if fork_workers:
+        command += [AND, *_fork_server(folder / "forks", job_variables)]
+        job_variables[FORK_SERVER] = str(folder / "forks")
     with (folder / "start.log").open("wb") as log:
         keeper = subprocess.Popen(
             [sys.executable, "-m", "gsbp_ray.cluster.head_keeper", str(folder), *command],
@@ -59,9 +67,17 @@ def embedded_head(storage: str) -> Iterator[Head]:
             start_new_session=True,  # Ctrl-C reaches the owner alone, which then ends the head
         )
     with keeper:  # closes the pipe, and waits
-        head = Head(f"http://{LOOPBACK}:{dashboard_port}", token_path)
+        head = Head(f"http://{LOOPBACK}:{dashboard_port}", token_path, job_variables)
         _await_start(head, folder / "start.log")
         yield head
+
+
+def _fork_server(path: Path, job_variables: Mapping[str, str]) -> list[str]:
+    """Its command, with the variables that a worker reads before the fork."""
+    # A pool of threads would not survive the fork. Workers set their own number.
+    variables = {**job_variables, **allocator_environment(), "OMP_NUM_THREADS": "1"}
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    return ["env", *settings, sys.executable, "-m", "gsbp_ray.cluster.fork_server", str(path)]
 
 
 def _environment(folder: Path, token_path: Path, storage: str) -> Mapping[str, str]:
@@ -86,6 +102,10 @@ def _environment(folder: Path, token_path: Path, storage: str) -> Mapping[str, s
         "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for a real address
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # Idle workers would serve no job, as each has a runtime environment of its own.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each job, and no node to drain
         "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), LOOPBACK])),
     }
 
@@ -101,7 +121,7 @@ def _await_start(head: Head, log: Path) -> None:
     deadline = time.monotonic() + START_TIMEOUT_S
     with httpx.Client(base_url=head.address, headers=headers, trust_env=False) as client:
         while time.monotonic() < deadline and HEAD_ENDED not in log.read_text():
-            time.sleep(0.25)
+            time.sleep(0.1)
             try:
                 if (
                     "Ray runtime started" in log.read_text()

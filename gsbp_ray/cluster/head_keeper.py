@@ -1,9 +1,9 @@
 """Runs the embedded head until standard input closes, which it does however the owner ends.
 
-    python -m gsbp_ray.cluster.head_keeper FOLDER COMMAND...
+    python -m gsbp_ray.cluster.head_keeper FOLDER COMMAND... [--and COMMAND...]
 
-A head that dies is started again. At the end, this ends every process of that head, and no
-other, and removes the folder.
+When one of the commands dies, the whole head is started again. At the end, this ends every process
+of that head, and no other, and removes the folder.
 """
 
 import os
@@ -14,18 +14,22 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import groupby
 
 import psutil
 
+AND = "--and"
 HEAD_ENDED = "The Ray head has ended."
+HEAD_FOLDER = "GSBP_EMBEDDED_HEAD"  # the variable that tells jobs of its private folder
 # Ray's processes leave their session and outlive their parents, but they keep their environment.
 _MARK = "GSBP_HEAD"
 
 
-def main(folder: str, command: list[str]) -> None:
+def main(folder: str, words: list[str]) -> None:
+    commands = [list(group) for is_and, group in groupby(words, AND.__eq__) if not is_and]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        while _outlives_head(folder, command):
+        while _outlives_head(folder, commands):
             print(HEAD_ENDED, flush=True)
             _end_processes(folder)
     finally:
@@ -33,11 +37,12 @@ def main(folder: str, command: list[str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _outlives_head(folder: str, command: list[str]) -> bool:
+def _outlives_head(folder: str, commands: list[list[str]]) -> bool:
     """Runs a head until it ends, or the owner does. Returns whether the owner is still there."""
-    head = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=os.environ | {_MARK: folder})
+    marked = os.environ | {_MARK: folder}
+    parts = [subprocess.Popen(words, stdin=subprocess.DEVNULL, env=marked) for words in commands]
     while not select.select([sys.stdin], [], [], 1)[0]:
-        if head.poll() is not None:
+        if any(part.poll() is not None for part in parts):
             return True
     return False
 

@@ -1,14 +1,19 @@
 """How a spec's cluster section becomes a Ray Train worker group."""
 
 import os
+import shlex
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from gsbp_ray.cluster.head import HEAD_FOLDER
+from gsbp_ray.cluster import fork_client
+from gsbp_ray.cluster.head_keeper import HEAD_FOLDER
 from gsbp_ray.cluster.train_backend import BackendConfig
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import ClusterSpec
@@ -18,11 +23,28 @@ from gsbp_ray.training.allocator import allocator_environment
 SHORTEST_START_S = 60
 
 
+class _Trainer(DataParallelTrainer):
+    """The base of Ray's TorchTrainer, less two helpers that each take a process and seconds.
+
+    No Ray data set is served. And the placement group needs no cleaner: a driver does not outlive
+    its controller's death, and Ray removes the groups of a driver that has ended.
+    """
+
+    def _create_default_callbacks(self) -> list[Any]:
+        needless = DatasetsCallback, PlacementGroupCleanerCallback
+        return [c for c in super()._create_default_callbacks() if not isinstance(c, needless)]
+
+
 def join_cluster(cluster: ClusterSpec) -> None:
     interface = cluster.network_interface
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    environment = dict.fromkeys(names, interface) if interface else {}
-    ray.init(address="auto", runtime_env={"env_vars": environment} if environment else None)
+    runtime_env: dict[str, Any] = {"env_vars": dict.fromkeys(names, interface)} if interface else {}
+    # CUDA does not survive a fork, and an import may already have started it.
+    if (server := os.getenv(fork_client.FORK_SERVER)) and not cluster.use_gpu:
+        runtime_env["py_executable"] = shlex.join(
+            [sys.executable, "-m", fork_client.__name__, server]
+        )
+    ray.init(address="auto", runtime_env=runtime_env or None)
 
 
 def living_nodes() -> list[dict[str, Any]]:
@@ -40,17 +62,18 @@ def make_trainer(
     folder: RunFolder,
     name: str,
     placement: str = "PACK",
-) -> TorchTrainer:
+) -> DataParallelTrainer:
     """`work` also gets `threads` in its config."""
     patience_s = round(max(cluster.timeout_s, SHORTEST_START_S))
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # or relative data paths would break
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(patience_s)
+    backend = "nccl" if cluster.use_gpu else "gloo"
     resources = cluster.worker_resources(node_resources())
-    return TorchTrainer(
+    return _Trainer(
         work,
         train_loop_config=config | {"threads": max(int(resources["CPU"]), 1)},
-        torch_config=BackendConfig(timeout_s=patience_s, meeting_folder=os.getenv(HEAD_FOLDER)),
+        backend_config=BackendConfig(backend, patience_s, os.getenv(HEAD_FOLDER)),
         scaling_config=ScalingConfig(
             num_workers=cluster.workers,
             use_gpu=cluster.use_gpu,

@@ -1,48 +1,65 @@
-"""What Ray Train does before it starts a job's workers, and before it ends them."""
+"""What Ray Train does before it starts a job's workers, and before it ends them.
 
+It follows Ray's torch backend, whose own class would load torch in the driver and the controller.
+"""
+
+import logging
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.train.torch import TorchConfig
-from ray.train.torch import config as ray_torch
+import ray.train
+from ray.train._internal.utils import get_address_and_port
+from ray.train.backend import Backend
 
-from gsbp_ray.runs.recorder import flush_recorders
+from gsbp_ray.cluster.on_worker import OnWorker
 
-LAST_FLUSH_S = 10
+logger = logging.getLogger(__name__)
+
+LEAVING_LIMIT_S = 10
+_PROCESS_GROUP = "gsbp_ray.cluster.process_group"
 
 
-class _Backend(ray_torch._TorchBackend):
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # NCCL must see the GPUs of the node's other workers
+
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        # Apart from joining, so that a slow import does not count against the others' timeout.
+        worker_group.execute(OnWorker(_PROCESS_GROUP, "set_rank_variables"))
         if backend_config.meeting_folder is None:
-            super().on_start(worker_group, backend_config)
-            return
-        worker_group.execute(ray_torch._set_torch_distributed_env_vars)
-        settings = {
-            "backend": backend_config.backend,
-            "world_size": len(worker_group),
-            "init_method": f"file://{backend_config.meeting_folder}/store-{secrets.token_hex(8)}",
-            "timeout_s": backend_config.timeout_s,
-        }
-        join = ray_torch._setup_torch_process_group
-        ranks = range(len(worker_group))
-        ray.get(
-            [worker_group.execute_single_async(r, join, world_rank=r, **settings) for r in ranks]
-        )
+            master = worker_group.execute_single(0, get_address_and_port)
+            worker_group.execute(OnWorker(_PROCESS_GROUP, "set_master_variables"), *master)
+            meeting_place = "env://"
+        else:
+            meeting_place = f"file://{backend_config.meeting_folder}/store-{secrets.token_hex(8)}"
+        settings = backend_config.backend, meeting_place, backend_config.timeout_s
+        worker_group.execute(OnWorker(_PROCESS_GROUP, "join"), *settings)
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         # After another rank's fault, rank 0 is killed while it still waits for that rank.
-        ray.wait([worker_group.execute_single_async(0, flush_recorders)], timeout=LAST_FLUSH_S)
-        super().on_shutdown(worker_group, backend_config)
+        flush = OnWorker("gsbp_ray.runs.recorder", "flush_recorders")
+        ray.wait([worker_group.execute_single_async(0, flush)], timeout=LEAVING_LIMIT_S)
+        leaving = worker_group.execute_async(OnWorker(_PROCESS_GROUP, "leave"))
+        try:
+            ray.get(leaving, timeout=LEAVING_LIMIT_S)
+        except ray.exceptions.GetTimeoutError:
+            logger.warning("A worker did not leave its process group in %d s.", LEAVING_LIMIT_S)
 
 
 @dataclass
-class BackendConfig(TorchConfig):
+class BackendConfig(ray.train.BackendConfig):
+    backend: str
+    timeout_s: int
     # On an embedded head, workers find each other through a file here. torch's TCP store would
     # listen on all interfaces, and ask the DNS for the name of its peer.
-    meeting_folder: str | None = None
+    meeting_folder: str | None
 
     @property
     def backend_cls(self) -> type[_Backend]:
         return _Backend
+
+    @property
+    def train_func_context(self) -> OnWorker:
+        """Makes the worker's GPU the current device of the thread that trains."""
+        return OnWorker("ray.train.torch.config", "TorchConfigContextManager")

@@ -10,6 +10,7 @@ from gsbp_ray.cluster.failures import JobError, explain
 from gsbp_ray.errors import ExchangeError, SetupError
 from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.runs.storage import Storage, unshared_storage
+from gsbp_ray.training.loop import Trainer
 
 
 def train_worker(config: dict[str, Any]) -> None:
@@ -24,9 +25,6 @@ def train_worker(config: dict[str, Any]) -> None:
 
 
 def _train(storage: str, run_id: str, attempt: int, threads: int) -> None:
-    # Not at the top: the driver and Ray's controller import this module too.
-    from gsbp_ray.training.loop import Trainer
-
     folder = Storage(storage).folder(run_id)
     run = folder.read_run()
     if run is None:

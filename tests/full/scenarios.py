@@ -35,14 +35,6 @@ def await_new_checkpoint(service, job_id):
     wait_until(lambda: service.logs(job_id).count("Saved the checkpoint") > before)
 
 
-def processes(service, title):
-    found = []
-    for process in service.descendants():
-        with contextlib.suppress(psutil.Error):
-            found += [process] * (title in " ".join(process.cmdline()))
-    return found
-
-
 def alive(candidates):
     living = []
     for process in candidates:

@@ -7,7 +7,6 @@ from tests.full.scenarios import (
     alive,
     assert_as_if_undisturbed,
     await_new_checkpoint,
-    processes,
     steerable_spec,
 )
 from tests.support.servers import postgres, s3
@@ -27,7 +26,7 @@ def test_a_job_outlives_its_driver_its_head_and_its_service(tmp_path):
 
         def outlives(title, notice):
             await_new_checkpoint(service, job_id)
-            processes(service, title)[-1].kill()
+            service.processes(title)[-1].kill()
             if title == "gcs_server":
                 wait_until(lambda: service.client.get("/healthz").status_code == 503)
             wait_until(lambda: notice in (service.job(job_id)["notice"] or ""))

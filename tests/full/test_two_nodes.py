@@ -4,12 +4,14 @@ import json
 import re
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from harness.hosts import INTERFACE, two_hosts
 from harness.ray_node import ADDRESS, TOKEN, ray_node
-from harness.service import gsbp, serve, wait_until
+from harness.service import gsbp, processes, serve, wait_until
 from tests.full.scenarios import assert_as_if_undisturbed, await_new_checkpoint, steerable_spec
+from tests.support.processes import has_loaded_torch
 
 pytestmark = pytest.mark.full
 
@@ -70,6 +72,9 @@ def test_a_cut_link_fails_the_job_with_its_cause_and_it_resumes(cluster, tmp_pat
         steerable_spec(tmp_path, network_interface=INTERFACE, timeout_s=10, cpus_per_worker=1)
     )
     await_new_checkpoint(service, job_id)
+    # Nothing is forked on such a cluster, so torch would cost the controller its whole import.
+    [controller] = processes(psutil.Process(), "ray::TrainController")
+    assert not has_loaded_torch(controller)
     second.run(f"ip link set {INTERFACE} down")
     job = service.wait(job_id)
     assert job["state"] == "failed"

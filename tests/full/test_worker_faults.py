@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from harness.service import serve, wait_until
-from tests.full.scenarios import assert_as_if_undisturbed, processes, steerable_spec
+from tests.full.scenarios import assert_as_if_undisturbed, steerable_spec
 
 pytestmark = pytest.mark.full
 
@@ -23,7 +23,7 @@ def service(tmp_path_factory):
 
 
 def assert_no_worker_is_left(service):
-    wait_until(lambda: not processes(service, "ray::RayTrainWorker"), 60)
+    wait_until(lambda: not service.processes("ray::RayTrainWorker"), 60)
 
 
 def test_killed_and_frozen_workers_change_nothing(service, tmp_path):

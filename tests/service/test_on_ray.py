@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import subprocess
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from gsbp_ray.workloads.coco_score import coco_score
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from harness.service import BIN, REPOSITORY, clean_environment, gsbp, serve, wait_until
-from tests.support.boxes import write_voc
+from tests.support.boxes import NAMES, objects_of, write_voc
 from tests.support.images import write_classes
+from tests.support.processes import has_loaded_torch
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +54,11 @@ def test_its_metrics(service, demo_job):
         parts = [metric[f"{part}_ms"] for part in ("data", "compute", "codec", "wait")]
         assert min(*parts, metric["residual_norm"], metric["lr"]) > 0
         assert sum(parts) == pytest.approx(metric["step_ms"])
+    # Computing is what the other parts leave of a step, so the step is held against the clock.
+    spans = [(a, b) for a, b in pairwise(metrics) if b["accuracy"] is None]
+    stepping_s = sum((b["step"] - a["step"]) * b["step_ms"] / 1000 for a, b in spans)
+    clock_s = sum(b["elapsed_s"] - a["elapsed_s"] for a, b in spans)
+    assert stepping_s == pytest.approx(clock_s, rel=0.25)
     assert service.metrics(demo_job["id"], after_step=300) == metrics[-1:]
     thinned = service.metrics(demo_job["id"], points=20)
     assert len(thinned) <= 20
@@ -102,12 +110,22 @@ def test_a_detector_with_its_events_and_its_exported_model(service, tmp_path):
     assert [event["step"] for event in events if "step" in event] == [2, 4]
     assert events[-1] == service.job(job_id)
     assert (events[-1]["state"], events[-1]["summary"]["accuracy"]) == ("succeeded", None)
-    assert 0 <= events[-1]["summary"]["map"] <= 1
+    scores = [event["map"] for event in events if "step" in event]
+    assert events[-1]["summary"]["map"] == scores[-1]
 
     service.run("export", job_id, "--best", "-o", tmp_path / "best.safetensors")
-    arguments = tmp_path / "best.safetensors", tmp_path / "voc/JPEGImages/0.png", "--threshold", 0
-    [result] = json.loads(gsbp("predict", *arguments, "--json").stdout)
-    assert {found["class"] for found in result["predictions"]} == {"blue", "red"}
+    held_out = {index: tmp_path / f"voc/JPEGImages/{index}.png" for index in (8, 9, 10)}
+    arguments = tmp_path / "best.safetensors", *held_out.values(), "--threshold", 0
+    results = json.loads(gsbp("predict", *arguments, "--json").stdout)
+    assert {found["class"] for found in results[0]["predictions"]} == {"blue", "red"}
+    truths = [[i, *box, NAMES.index(name), 0] for i in held_out for name, box in objects_of(i)]
+    answers = [
+        [index, *found["box"], NAMES.index(found["class"]), found["score"]]
+        for index, result in zip(held_out, results, strict=True)
+        for found in result["predictions"]
+    ]
+    rescored, _ = coco_score(torch.tensor(truths).float(), torch.tensor(answers))
+    assert 0 < rescored == pytest.approx(max(scores), rel=0.05)
 
 
 def test_a_failure_shows_its_real_cause_and_is_not_retried(service):
@@ -132,6 +150,15 @@ def test_a_job_that_can_never_fit_fails_with_what_it_asked_and_what_there_is(ser
     assert "1000 workers of 0.5 CPU and 1 GPU each, but the cluster has" in job["reason"]
 
 
+def assert_started_quickly(service):
+    """Of a running job with two workers: no process has had to import torch for it."""
+    drivers = service.processes("gsbp_ray.cluster.driver")  # and the shell around it
+    assert drivers
+    assert not any(map(has_loaded_torch, drivers))
+    parents = [worker.parent().cmdline() for worker in service.processes("ray::RayTrainWorker")]
+    assert ["gsbp_ray.cluster.fork_server" in parent for parent in parents] == [True, True]
+
+
 def test_stop_saves_lets_the_next_job_start_and_resumes_with_other_workers(service):
     cpus = service.client.get("/healthz").json()["resources"]["CPU"]
     cluster = {"workers": 2, "cpus_per_worker": cpus // 2 or 0.5}
@@ -140,6 +167,7 @@ def test_stop_saves_lets_the_next_job_start_and_resumes_with_other_workers(servi
     first, second = service.submit(endless), service.submit(endless)
     service.wait_for_steps(first)
     assert service.job(second)["reason"].startswith("waiting for room: it needs")
+    assert_started_quickly(service)
 
     service.client.post(f"/v1/jobs/{first}/stop").raise_for_status()
     job = service.wait(first)

@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +29,11 @@ _IDX_FILES = [
 
 def open_digits(spec: DataSpec, roots: DataRoots) -> Source:
     """The 1,797 handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI)."""
-    from sklearn.datasets import load_digits  # takes a second to import
-
-    digits = load_digits()
-    pixels = (digits.images * (255 / 16)).round().astype("uint8")
-    return Source(LabelledArrays(pixels, digits.target), None, list("0123456789"))
+    # Its file, since importing scikit-learn takes nearly as long as importing torch.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), delimiter=",", dtype="int64")
+    pixels = (rows[:, :-1].reshape(-1, 8, 8) * (255 / 16)).round().astype("uint8")
+    return Source(LabelledArrays(pixels, rows[:, -1]), None, list("0123456789"))
 
 
 def open_named(spec: DataSpec, roots: DataRoots) -> Source:
