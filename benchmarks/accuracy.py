@@ -1,12 +1,9 @@
-"""Accuracy on CIFAR-10's test split, against dense, with paired seeds and the same recipe.
+"""Accuracy on CIFAR-10's test split, against dense, of gsbp without shared momentum.
 
 python -m benchmarks.accuracy PATH/TO/cifar10-jpeg [PATTERN...]
 
 A pattern, such as "AdamW/*" or "*/gsbp/1", picks trials by setting/method/seed.
 """
-
-import sys
-from fnmatch import fnmatch
 
 from benchmarks import arguments
 from benchmarks.rivals import best_rate, with_method
@@ -48,10 +45,7 @@ def main(data: str, *patterns: str) -> None:
         for setting, compared in settings(cifar_recipe(data)).items()
         for label, spec in compared.items()
     }
-    for pattern in patterns:
-        if not any(fnmatch(name, pattern) for name in specs):
-            sys.exit(f"No trial matches {pattern}. They are: {'; '.join(specs)}")
-    chosen = [name for name in specs if any(fnmatch(name, p) for p in patterns or "*")]
+    chosen = arguments.matching(specs, patterns)
     run_missing("accuracy", {name: specs[name] for name in chosen})
 
 

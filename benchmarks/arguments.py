@@ -1,7 +1,9 @@
 """The benchmarks' command lines, so that a mistake is refused before anything is measured."""
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
 
@@ -21,6 +23,14 @@ def data_and_names(usage: str | None, known: Collection[str] = ()) -> list[str]:
     if known and (unknown := [name for name in given.names if name not in known]):
         command.error(f"{unknown[0]} is not one of: {', '.join(known)}")
     return [str(given.data), *given.names]
+
+
+def matching(names: Collection[str], patterns: Sequence[str]) -> list[str]:
+    """The names that match any of the patterns; all of them without a pattern."""
+    for pattern in patterns:
+        if not any(fnmatch(name, pattern) for name in names):
+            sys.exit(f"No trial matches {pattern}. They are: {'; '.join(names)}")
+    return [name for name in names if any(fnmatch(name, p) for p in patterns or "*")]
 
 
 def _with_data(usage: str | None) -> ArgumentParser:

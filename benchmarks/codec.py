@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from benchmarks import arguments, machine
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport, Wait
-from gsbp_ray.compression.methods.gsbp import Gsbp
+from gsbp_ray.compression.block_exchange import BlockExchange, blocks_per_replica
+from gsbp_ray.compression.roll_call import RollCall
+from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 
 WARMUP, ROUNDS = 30, 60
@@ -68,12 +71,16 @@ def measure(device: torch.device, workers: int) -> dict[str, float]:
     for tensor in weights:
         tensor.grad = torch.randn_like(tensor)
     setup = Setup(Channel(Echo(workers), device), [w.shape for w in weights], ratio=100, seed=0)
-    method = Gsbp(setup, GsbpOptions())
-    method.start(weights)
+    options, roll_call = GsbpOptions(), RollCall(setup.channel)
+    rule = UpdateRule.choose(workers, torch.optim.SGD(weights, momentum=0.9), options)
+    exchange = BlockExchange(setup, options)
+    exchange.configure(rule, blocks_per_replica(setup, exchange.blocks.count, rule.bits, delay=0))
+    shared, steps = [tensor.clone() for tensor in weights], count(1)
 
     def codec() -> None:
-        method.synchronize(weights, learning_rate=0.001)
-        method.steps += 1
+        message = exchange.encode(shared, weights, next(steps), rate=0.001)
+        exchange.communicate(message, roll_call)
+        exchange.land(message, shared, weights)
 
     contenders: dict[str, Callable[[], object]] = {
         name: torch.optim.SGD(weights, lr=0.001, **options).step

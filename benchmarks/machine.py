@@ -27,6 +27,12 @@ def describe(device: torch.device) -> dict[str, Any]:
     return {"processor": processor, "torch": torch.__version__, "precision auto": auto}
 
 
+def share_cores_calmly() -> None:
+    """Workers outnumber cores here, and would keep interrupting each other."""
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def load(name: str) -> dict[str, Any]:
     path = RESULTS / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else {}

@@ -33,7 +33,9 @@ class Contender:
         self._optimizer = make_optimizer(OptimizerSpec(lr=0.001), self.model)
         self.exchange: gsbp_ray.CompressedOptimizer | gsbp_ray.HookHandle | None = None
         if name == "gsbp":
-            self._optimizer = gsbp_ray.CompressedOptimizer(self._optimizer, self.model, ratio=RATIO)
+            self._optimizer = gsbp_ray.CompressedOptimizer(
+                self._optimizer, self.model, ratio=RATIO, shared_momentum=False
+            )
             self.exchange = self._optimizer
         elif name != "none":
             self._module = self._with_ddp(name)

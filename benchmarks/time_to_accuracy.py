@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import arguments, machine
 from benchmarks.rivals import with_method
-from benchmarks.trials import cifar_recipe, evaluations
+from benchmarks.trials import cifar_recipe, evaluations, without_shared_momentum
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from harness.hosts import INTERFACE, shape_own_link, two_hosts
@@ -74,7 +74,7 @@ def two_nodes() -> Iterator[Service]:
 
 
 def train(service: Service, spec: JobSpec) -> list[dict[str, Any]]:
-    job_id = service.submit(spec.model_dump(mode="json"))
+    job_id = service.submit(without_shared_momentum(spec).model_dump(mode="json"))
     # Seldom: the service shares the workers' cores.
     while (job := service.job(job_id))["state"] not in ENDED:
         time.sleep(2)

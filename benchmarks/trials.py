@@ -11,6 +11,7 @@ from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
+from gsbp_ray.training.allocator import allocator_environment
 from harness.local_run import continue_locally, create_run
 
 _RECIPE = Path(__file__).parents[1] / "jobs" / "cifar10-gsbp.yaml"
@@ -24,14 +25,24 @@ def cifar_recipe(data: str) -> JobSpec:
     return load_spec(_RECIPE).changed("data", path=data).changed("training", eval_every_steps=780)
 
 
-def run_missing(suite: str, specs: Mapping[str, JobSpec]) -> None:
+def without_shared_momentum(spec: JobSpec) -> JobSpec:
+    if spec.compression.method != "gsbp":
+        return spec
+    return spec.changed(
+        "compression", options=spec.compression.options | {"shared_momentum": False}
+    )
+
+
+def run_missing(suite: str, specs: Mapping[str, JobSpec], shared_momentum: bool = False) -> None:
     """Saves after each trial, and skips those that are saved."""
-    # Workers outnumber cores here, and would keep interrupting each other.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ |= allocator_environment()
+    machine.share_cores_calmly()
     for name, spec in specs.items():
         if machine.lacks(suite, name):
             print(f"Training {name}", flush=True)
-            machine.add(suite, name, _train(spec))
+            machine.add(
+                suite, name, _train(spec if shared_momentum else without_shared_momentum(spec))
+            )
 
 
 def evaluations(folder: RunFolder, *more_figures: str) -> Evaluations:

@@ -12,10 +12,10 @@ from urllib.parse import quote
 import httpx
 
 from gsbp_api.comparisons.schemas import Comparison
-from gsbp_api.schemas import Job, JobPage, MetricSeries
+from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.spec.records import DecisionRecord, Metric
 
 __all__ = ["Client", "Comparison", "Job", "JobSpec", "Metric", "ServiceError"]
 
@@ -96,6 +96,10 @@ class Client:
         document = self._json("GET", f"{_job(job_id)}/metrics", params={"after_step": after_step})
         return MetricSeries.model_validate(document).items
 
+    def decisions(self, job_id: str) -> list[DecisionRecord]:
+        """Each ratio and delay that the job `job_id` has had with `gsbp`, and why."""
+        return DecisionList.model_validate(self._json("GET", f"{_job(job_id)}/decisions")).items
+
     def logs(self, job_id: str) -> str:
         return self._logs_after(job_id, 0)[0]
 
@@ -126,7 +130,7 @@ class Client:
         self,
         spec: Spec,
         methods: Sequence[str] | None = None,
-        ratios: Sequence[float] | None = None,
+        ratios: Sequence[float | str] | None = None,
         seeds: Sequence[int] | None = None,
         target: float | None = None,
     ) -> Comparison:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gsbp_ray.spec.fields import Section, Whole
 from gsbp_ray.spec.job import MAX_WORKERS, JobSpec
-from gsbp_ray.spec.records import Layer, Metric, Progress, State, Summary
+from gsbp_ray.spec.records import DecisionRecord, Layer, Metric, Progress, State, Summary
 
 ACTIVE_STATES = ("queued", "starting", "running")
 
@@ -43,6 +43,10 @@ class Resumption(Section):
 
 class MetricSeries(BaseModel):
     items: list[Metric]
+
+
+class DecisionList(BaseModel):
+    items: list[DecisionRecord]
 
 
 class LayerList(BaseModel):

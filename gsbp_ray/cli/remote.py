@@ -75,7 +75,7 @@ class Remote:
         self,
         spec: Path,
         methods: Sequence[str] | None,
-        ratios: Sequence[float] | None,
+        ratios: Sequence[str] | None,
         seeds: Sequence[int] | None,
         target: float | None,
         wait: bool,

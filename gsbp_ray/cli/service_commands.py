@@ -107,7 +107,7 @@ def compare(
         list[str] | None, typer.Option(help="Repeatable. Default: the spec's.")
     ] = None,
     ratio: Annotated[
-        list[float] | None, typer.Option(help="Repeatable. Default: the spec's.")
+        list[str] | None, typer.Option(help="A number, or auto. Repeatable. Default: the spec's.")
     ] = None,
     seed: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: three.")] = None,
     target: Annotated[float | None, typer.Option(help="The score to time, from 0 to 1.")] = None,

@@ -43,17 +43,17 @@ def examine(check_up: CheckUp) -> Iterator[Finding]:
     yield from findings
 
     if all(finding.ok or finding.topic == "data" for finding in findings):
-        yield from _exchange(check_up, cluster)
+        yield from _exchange(check_up, cluster, has_data=all(finding.ok for finding in findings))
     else:
         yield Finding(topic="exchange", ok=False, text="not tried: mend the above first")
 
 
-def _exchange(check_up: CheckUp, cluster: ClusterSpec) -> Iterator[Finding]:
+def _exchange(check_up: CheckUp, cluster: ClusterSpec, has_data: bool) -> Iterator[Finding]:
     if busy := cluster.crowding(node_resources(), ray.available_resources(), "other jobs"):
         yield Finding(topic="exchange", ok=False, text=f"not tried: {busy}")
         return
     folder = Storage(check_up.storage).scratch(check_up.name)
-    config = {"check_up": check_up, "cluster": cluster}
+    config = {"check_up": check_up, "cluster": cluster, "has_data": has_data}
     try:
         make_trainer(trial_exchange, config, cluster, folder, check_up.name, "SPREAD").fit()
     except WorkerGroupError as error:

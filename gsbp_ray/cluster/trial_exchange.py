@@ -1,4 +1,4 @@
-"""The workers of `gsbp doctor`: they time their link, and verify one real exchange."""
+"""The workers of `gsbp doctor`: they time their link, verify an exchange, and try `auto`."""
 
 import json
 import time
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from gsbp_ray.cluster.collective_group import join_group
 from gsbp_ray.collective.channel import Channel, ring_bytes
 from gsbp_ray.collective.transport import Transport
+from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.check_up import Finding
+from gsbp_ray.spec.job import JobSpec
 
 _LARGEST_PROBE = 2**24  # values
 
@@ -24,6 +26,9 @@ def trial_exchange(config: dict[str, Any]) -> None:
     channel = Channel(group, device)
     nodes = len(set(channel.gather_json(group.node)))
     findings = [_bandwidth(channel, nodes), _exchange(group, channel)]
+    if config["has_data"]:
+        torch.set_num_threads(config["threads"])
+        findings.append(_auto(check_up.spec, group, device))
     if channel.rank == 0:
         content = json.dumps([finding.model_dump() for finding in findings])
         Storage(check_up.storage).scratch(check_up.name).files.write("findings", content.encode())
@@ -44,6 +49,22 @@ def _bandwidth(channel: Channel, nodes: int) -> Finding:
     where = f"{channel.world_size} workers on {nodes} node{'s' * (nodes > 1)}"
     return Finding(
         topic="bandwidth", ok=True, text=f"{mbit:,.0f} Mbit/s in an all-reduce of {where}"
+    )
+
+
+def _auto(spec: JobSpec | None, group: Transport, device: torch.device) -> Finding:
+    from gsbp_ray.training.auto_trial import first_decision  # torchvision loads slowly
+
+    job = "this job" if spec else "the demo job (give a spec for your own)"
+    try:
+        decision = first_decision(spec or JobSpec(), group, device)
+    except SetupError as error:  # which does not keep the job from running as its spec says
+        return Finding(topic="auto", ok=True, text=f"cannot be tried for {job}: {error}")
+    if decision is None:
+        return Finding(topic="auto", ok=True, text="one replica has nothing to exchange")
+    chosen = f"ratio {decision['ratio']:g} and delay {decision['delay']}"
+    return Finding(
+        topic="auto", ok=True, text=f"would choose {chosen} for {job}. {decision['reason']}"
     )
 
 

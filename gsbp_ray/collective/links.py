@@ -28,28 +28,42 @@ def group_workers(nodes: Sequence[Hashable], workers_per_replica: int | None) ->
 class Links:
     """One worker's channels.
 
-    - `between`: the method's traffic between replicas. Only this counts as `bytes_sent`.
-    - `meetings`: the same peers, outside training steps.
-    - `inside`: the workers of this replica; None where every worker is its own replica.
-    - `everyone`: all workers, for set-up and evaluation.
+    - `exchange`: the method's traffic between replicas. Only this counts as `bytes_sent`.
+    - `control`: the same peers, outside training steps.
+    - `intra_replica`: the workers of this replica; None where every worker is its own replica.
+    - `world`: all workers, for set-up and evaluation.
     """
 
     def __init__(
         self, transport: Transport, device: torch.device, workers_per_replica: int | None
     ) -> None:
-        self.everyone = Channel(transport, device)
-        self.inside: Channel | None = None
-        replicas = group_workers(self.everyone.gather_json(transport.node), workers_per_replica)
-        if len(replicas) < transport.world_size:
-            node = transport.split(replicas)
-            assert node is not None
-            leaders = transport.split([[ranks[0] for ranks in replicas]])
-            index = next(i for i, ranks in enumerate(replicas) if transport.rank in ranks)
-            self.inside = Channel(node, device)
-            transport = NodeTransport(node, leaders, index, len(replicas))
-        self.between = Channel(transport, device)
-        self.meetings = Channel(transport, device)
+        self._transport = transport
+        self.setup_bytes = 0  # what this process sent before it had these channels
+        self.world = Channel(transport, device)
+        self._replicas = group_workers(self.world.gather_json(transport.node), workers_per_replica)
+        self.intra_replica: Channel | None = None
+        if len(self._replicas) < transport.world_size:
+            transport = self._connect_nodes()
+            self.intra_replica = Channel(transport.node_workers, device)
+        self.exchange = Channel(transport, device)
+        self.control = Channel(transport, device)
+
+    def open_channel(self) -> Channel:
+        """A channel between the replicas whose calls cannot interleave with any other's.
+
+        All workers call it.
+        """
+        transport = self._connect_nodes() if self.intra_replica else self._transport.duplicate()
+        return Channel(transport, self.world.device)
 
     def wait_seconds(self) -> float:
-        inside = self.inside.waiting.seconds() if self.inside else 0.0
-        return self.between.waiting.seconds() + inside
+        intra_replica = self.intra_replica.waiting.seconds() if self.intra_replica else 0.0
+        return self.exchange.waiting.seconds() + intra_replica
+
+    def _connect_nodes(self) -> NodeTransport:
+        transport, replicas = self._transport, self._replicas
+        node = transport.split(replicas)
+        assert node is not None
+        leaders = transport.split([[ranks[0] for ranks in replicas]])
+        index = next(i for i, ranks in enumerate(replicas) if transport.rank in ranks)
+        return NodeTransport(node, leaders, index, len(replicas))

@@ -75,6 +75,18 @@ class Transport:
         own = [group for group in made if isinstance(group, dist.ProcessGroup)]
         return Transport(own[0], self.timeout_s) if own else None
 
+    def duplicate(self) -> "Transport":
+        """A new group of the same ranks, which all call this."""
+        group = self.process_group
+        made = dist.new_group(
+            dist.get_process_group_ranks(group),
+            self._timeout,
+            dist.get_backend(group),
+            # Or the ranks outside this group would have to take part.
+            use_local_synchronization=group is not dist.group.WORLD,
+        )
+        return Transport(made, self.timeout_s)
+
     def _waiter(self, work: dist.Work) -> Wait:
         def wait() -> None:
             try:
@@ -98,7 +110,7 @@ class NodeTransport(Transport):
 
     def __init__(self, node: Transport, leaders: Transport | None, index: int, count: int) -> None:
         super().__init__(node.process_group, node.timeout_s)
-        self._node, self._leaders, self._index, self._count = node, leaders, index, count
+        self.node_workers, self._leaders, self._index, self._count = node, leaders, index, count
 
     @property
     def rank(self) -> int:
@@ -126,6 +138,6 @@ class NodeTransport(Transport):
         def wait() -> None:
             if wait_for_leaders:
                 wait_for_leaders()
-            self._node.start_broadcast(result)()
+            self.node_workers.start_broadcast(result)()
 
         return wait

@@ -1,41 +1,67 @@
-"""One GSBP exchange: draw, encode, all-to-all, reduce, all-gather, apply, learn.
+"""One GSBP exchange, in three parts: encode, communicate and land.
 
-docs/algorithm.md gives the formulas. Each row of the all-to-all starts with the same header, so
-every replica hears from every other at no extra call.
+Only the first reads the weights and only the last writes them, so the second can run beside a
+training step. docs/algorithm.md gives the formulas.
 """
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel, ring_bytes
-from gsbp_ray.compression.agreement import name_ranks, uneven_steps
-from gsbp_ray.compression.inbox import Inbox
+from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.compression.kernels import kernels_for, reference, wire
 from gsbp_ray.compression.kernels.blocks import Blocks
-from gsbp_ray.compression.kernels.posterior import NO_ENERGY, Posterior, log_rate, step_salt
+from gsbp_ray.compression.kernels.posterior import (
+    IN_FLIGHT,
+    NO_ENERGY,
+    Posterior,
+    log_rate,
+    step_salt,
+)
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.restraint import Restraint
-from gsbp_ray.errors import NonFiniteError, RankMismatchError, SetupError
+from gsbp_ray.compression.roll_call import (
+    CHECKSUM,
+    HEADER_BYTES,
+    RATE,
+    STATUS,
+    RollCall,
+    Status,
+    headers_of,
+)
+from gsbp_ray.compression.timing import Timings
+from gsbp_ray.compression.update_rule import UpdateRule
+from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import GsbpOptions
 
-# The header's int16 fields. Rank 0's rate serves all, so their schedules need not agree.
-CHECKSUM, RATE, FLAG = range(3)
-HEADER_BYTES = 6
-FINITE, NON_FINITE, NOT_STEPPING = range(3)
+
+@dataclass
+class Message:
+    """An exchange on its way from `encode` to `land`, with all the buffers that it uses."""
+
+    step: int
+    drawn: Tensor
+    header: Tensor
+    sent: Tensor
+    ages: Tensor | None = None  # of the drawn blocks, where later draws come before the landing
+    # Filled by `communicate`.
+    owner: int = 0
+    received: Tensor = field(default_factory=lambda: torch.empty(0))
+    reduced: Tensor = field(default_factory=lambda: torch.empty(0))
 
 
-def blocks_per_replica(setup: Setup, blocks: int) -> int:
+def blocks_per_replica(setup: Setup, blocks: int, bits: int, delay: int) -> int:
     """How many blocks each replica owns in a step: as many as the budget buys."""
     replicas = setup.channel.world_size
-    headers, per_block = (replicas - 1) * HEADER_BYTES, 2 * (replicas - 1) * wire.RECORD
-    if blocks < replicas:
+    headers, per_block = (replicas - 1) * HEADER_BYTES, 2 * (replicas - 1) * wire.record_size(bits)
+    most = blocks // (replicas * max(delay, 1))  # a block in flight is not drawn again
+    if not most:
+        in_flight = f" and each of {delay} exchanges in flight" if delay > 1 else ""
         raise SetupError(
             f"gsbp cannot compress this model: it has {blocks} blocks of {wire.BLOCK} values, "
-            f"and needs one for each of the {replicas} replicas. Use method='dense'."
+            f"and needs one for each of the {replicas} replicas{in_flight}. Use method='dense'."
         )
     least = headers + max(per_block, ring_bytes(len(setup.sizes), replicas))
     if setup.budget < least:
@@ -45,50 +71,115 @@ def blocks_per_replica(setup: Setup, blocks: int) -> int:
             f"gsbp cannot reach a ratio of {setup.ratio:g} with {setup.size:,} parameters and "
             f"{replicas} replicas: the most it can reach is {reachable:g}. {advice}."
         )
-    return min(int((setup.budget - headers) // per_block), blocks // replicas)
+    return min(int((setup.budget - headers) // per_block), most)
 
 
 class BlockExchange:
-    def __init__(
-        self, setup: Setup, options: GsbpOptions, restraint: Restraint, share: int | None = None
-    ) -> None:
-        self._restraint = restraint
-        self._channel, self._seed = setup.channel, setup.seed
+    """Call `configure` before the first exchange."""
+
+    def __init__(self, setup: Setup, options: GsbpOptions) -> None:
+        self._options, self._seed = options, setup.seed
+        self._replicas, self._device = setup.channel.world_size, setup.device
         self._kernels = kernels_for(setup.device)
-        self._inbox = Inbox()
         self.blocks = Blocks(setup.sizes, setup.device)
-        self.share = share or blocks_per_replica(setup, self.blocks.count)
-        drawn = self.share * self._channel.world_size
-        self.posterior = Posterior(self.blocks.count, drawn, options, setup.device)
-        self.state = {"energy": self.posterior.energy, "age": self.posterior.age}
+        self.posterior = Posterior(self.blocks.count, setup.device)
+        self.rule, self.share, self.delay = UpdateRule(), 0, 0
+        self.velocity = torch.zeros(0, wire.BLOCK, dtype=torch.float32, device=setup.device)
+        self.timings = Timings(setup.device)
         self._tensor_edges = torch.tensor([0, *self.blocks.counts], device=setup.device).cumsum(0)
         self._drawn_before_edge = torch.zeros_like(self._tensor_edges)
 
-    def run(
-        self, shared: Sequence[Tensor], local: Sequence[Tensor], step: int, rate: float
+    def configure(self, rule: UpdateRule, share: int, delay: int = 0) -> None:
+        """Each replica owns `share` blocks in a step from now on. Nothing may be in flight."""
+        self.rule, self.share, self.delay = rule, share, delay
+        self.posterior.configure(share * self._replicas, self._options)
+        rows = self.blocks.count if rule.outer_momentum else 0
+        if len(self.velocity) != rows:
+            self.velocity = self.velocity.new_zeros(rows, wire.BLOCK)
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        velocity = {"velocity": self.velocity} if self.rule.outer_momentum else {}
+        return {"energy": self.posterior.energy, "age": self.posterior.age, **velocity}
+
+    @property
+    def row_bytes(self) -> int:
+        """The records that go to one peer, in each of the two calls."""
+        return self.share * wire.record_size(self.rule.bits)
+
+    @property
+    def group_bytes(self) -> int:
+        """What all replicas together send in `communicate`."""
+        return self._replicas * (self._replicas - 1) * (HEADER_BYTES + 2 * self.row_bytes)
+
+    def seed_energies(
+        self, shared: Sequence[Tensor], local: Sequence[Tensor], rate: float, roll_call: RollCall
     ) -> None:
-        """Move `shared` towards the mean of the replicas' `local`, and those towards each other."""
+        """The first step sends no block, only one scale byte for each tensor's first update."""
+        pairs = zip(shared, local, strict=True)
+        mean_squares = [torch.dist(x, w).square() / len(x) for x, w in pairs]
+        scales = reference.scale_of(torch.stack(mean_squares))
+        header = self._header(scales.new_zeros(()), rate, scales, Status.STEPPING)
+        received = roll_call.with_payload(roll_call.empty_payload(), header, 0)
+        roll_call.channel.all_reduce(scales, "max")
+        energies = self.posterior.tables.scale_energy[scales.long()] - _shared_rate(received)
+        self.posterior.energy.copy_(energies.clamp(min=NO_ENERGY)[self.blocks.tensor_of])
+
+    def encode(
+        self,
+        shared: Sequence[Tensor],
+        local: Sequence[Tensor],
+        step: int,
+        rate: float,
+        status: Status = Status.STEPPING,
+    ) -> Message:
+        """Draw this step's blocks, and encode their residuals, `shared` less `local`."""
         self.blocks.bind(shared, local)
-        if step == 0:
-            self._seed_energies(rate)
-            return
-        kernels, channel, share = self._kernels, self._channel, self.share
         salt = step_salt(self._seed, step)
-        drawn = kernels.draw(self.posterior, share * channel.world_size, salt)
-
-        payload = self._empty_payload(share)
-        sent = _records(payload)
-        kernels.encode(self.blocks, drawn, sent)
-        checksum = (drawn.square().sum() + salt) % 32749
-        received, shared_rate = self._trade(payload, checksum, rate, sent[..., 0], step)
-
-        own = payload.new_empty((share, wire.RECORD))
-        owned = drawn[channel.rank * share :][:share]
-        kernels.reduce(self.blocks, owned, _records(received), own, self._restraint)
-        reduced = channel.all_gather(own)
-        kernels.apply(self.blocks, drawn, sent, reduced, self._restraint)
-        kernels.learn(self.posterior, drawn, reduced, shared_rate)
+        with self.timings.of("draw"):
+            drawn = self._kernels.draw(self.posterior, self.share * self._replicas, salt)
         self._drawn_before_edge += torch.searchsorted(drawn, self._tensor_edges)
+
+        shape = self._replicas, HEADER_BYTES + self.row_bytes
+        sent = torch.empty(shape, dtype=torch.uint8, device=self._device)
+        records = self._records(sent)
+        with self.timings.of("encode"):
+            self._kernels.encode(self.blocks, drawn, records)
+        checksum = (drawn.square().sum() + salt) % 32749
+        message = Message(step, drawn, self._header(checksum, rate, records[..., 0], status), sent)
+        if self.delay > 1:
+            message.ages = self.posterior.age[drawn]
+            self.posterior.age.index_fill_(0, drawn, IN_FLIGHT)
+        return message
+
+    def communicate(self, message: Message, roll_call: RollCall) -> None:
+        """All-to-all, average the blocks that this replica owns, and all-gather."""
+        message.owner = roll_call.channel.rank
+        message.received = roll_call.with_payload(message.sent, message.header, message.step)
+        records = self._records(message.received)
+        own = records.new_empty(records.shape[1:])
+        with self.timings.of("reduce"):
+            self._kernels.reduce(self.blocks, self._owned(message), records, own, self.rule)
+        with self.timings.of("gather"):
+            message.reduced = roll_call.channel.all_gather(own)
+
+    def land(self, message: Message, shared: Sequence[Tensor], local: Sequence[Tensor]) -> None:
+        """Move `shared` towards the mean of the replicas' `local`, and those towards each other."""
+        kernels, blocks, rule, reduced = self._kernels, self.blocks, self.rule, message.reduced
+        blocks.bind(shared, local)
+        owned, own = self._owned(message), reduced[message.owner]
+        sent, received = self._records(message.sent), self._records(message.received)
+        with self.timings.of("land"):
+            kernels.feed_back(blocks, owned, received, own, rule)
+            kernels.apply(blocks, message.drawn, sent, reduced, self.velocity, rule)
+        self.learn(message)
+
+    def learn(self, message: Message) -> None:
+        """The part of `land` that updates the posterior."""
+        if message.ages is not None:
+            self.posterior.age.index_copy_(0, message.drawn, message.ages)
+        rate = _shared_rate(message.received)
+        self._kernels.learn(self.posterior, message.drawn, message.reduced, rate)
 
     def take_draw_counts(self) -> Tensor:
         """How many blocks of each tensor were drawn since the last call."""
@@ -96,64 +187,19 @@ class BlockExchange:
         self._drawn_before_edge.zero_()
         return counts
 
-    def meet(self, channel: Channel, step: int) -> None:
-        """Answer a step's all-to-all with the news that this replica is not stepping."""
-        payload = self._empty_payload(self.share if step else 0).zero_()
-        header = torch.tensor([0, 0, NOT_STEPPING], dtype=torch.int16, device=payload.device)
-        payload[:, :HEADER_BYTES] = header.view(torch.uint8)
-        self._inbox.post(_headers(channel.all_to_all(payload)), partial(_check_headers, step))
-        self._inbox.flush()
-
-    def _seed_energies(self, rate: float) -> None:
-        """The first step sends no block, only one scale byte for each tensor's first update."""
-        pairs = zip(self.blocks.shared, self.blocks.local, strict=True)
-        mean_squares = [torch.dist(x, w).square() / len(x) for x, w in pairs]
-        scales = reference.scale_of(torch.stack(mean_squares))
-        _, shared_rate = self._trade(self._empty_payload(0), scales.new_zeros(()), rate, scales, 0)
-        self._channel.all_reduce(scales, "max")
-        energies = self.posterior.tables.scale_energy[scales.long()] - shared_rate
-        self.posterior.energy.copy_(energies.clamp(min=NO_ENERGY)[self.blocks.tensor_of])
-
-    def _empty_payload(self, share: int) -> Tensor:
-        shape = self._channel.world_size, HEADER_BYTES + share * wire.RECORD
-        return torch.empty(shape, dtype=torch.uint8, device=self._channel.device)
-
-    def _trade(
-        self, payload: Tensor, checksum: Tensor, rate: float, scales: Tensor, step: int
-    ) -> tuple[Tensor, Tensor]:
-        """Fill in the headers and run the all-to-all. Returns what came, and the rate to use."""
-        header = torch.full((3,), log_rate(rate), dtype=torch.int16, device=payload.device)
+    def _header(self, checksum: Tensor, rate: float, scales: Tensor, status: Status) -> Tensor:
+        header = torch.full((3,), log_rate(rate), dtype=torch.int16, device=self._device)
         header[CHECKSUM] = checksum
-        header[FLAG] = scales.amax() == wire.NON_FINITE
-        payload[:, :HEADER_BYTES] = header.view(torch.uint8)
-        received = self._channel.all_to_all(payload)
-        headers = _headers(received)
-        self._inbox.post(headers, partial(_check_headers, step))
-        return received, headers[0, RATE].int()
+        header[STATUS] = torch.where(scales.amax() == wire.NON_FINITE, Status.NON_FINITE, status)
+        return header
+
+    def _records(self, payload: Tensor) -> Tensor:
+        return payload[:, HEADER_BYTES:].unflatten(1, (self.share, -1))
+
+    def _owned(self, message: Message) -> Tensor:
+        return message.drawn[message.owner * self.share :][: self.share]
 
 
-def _records(payload: Tensor) -> Tensor:
-    return payload[:, HEADER_BYTES:].unflatten(1, (-1, wire.RECORD))
-
-
-def _headers(payload: Tensor) -> Tensor:
-    return torch.cat(payload[:, :HEADER_BYTES].unbind()).view(torch.int16).view(len(payload), -1)
-
-
-def _check_headers(step: int, headers: list[list[int]]) -> None:
-    def ranks_with(flag: int) -> list[int]:
-        return [rank for rank, header in enumerate(headers) if header[FLAG] == flag]
-
-    if 0 < len(ranks_with(NOT_STEPPING)) < len(headers):
-        raise uneven_steps(name_ranks(ranks_with(NOT_STEPPING)), step)
-    if ranks_with(NON_FINITE):
-        raise NonFiniteError(
-            f"the weights of {name_ranks(ranks_with(NON_FINITE))} hold inf or NaN at step "
-            f"{step + 1}: training has diverged. A lower learning rate usually helps."
-        )
-    others = [r for r, header in enumerate(headers) if header[CHECKSUM] != headers[0][CHECKSUM]]
-    if others:
-        raise RankMismatchError(
-            f"at step {step + 1}, the draw of {name_ranks(others)} differs from that of rank 0. "
-            "Did the ranks load states from different steps or runs?"
-        )
+def _shared_rate(received: Tensor) -> Tensor:
+    """Rank 0's rate serves all, so their schedules need not agree."""
+    return headers_of(received)[0, RATE].int()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +15,23 @@ from gsbp_ray.collective.channel import Channel, ring_bytes
 
 @dataclass(frozen=True)
 class Setup:
-    """What a method is told once. It is the same on all replicas, but for `channel.rank`."""
+    """What a method is told once. It is the same on all replicas, but for `channel.rank`.
+
+    Attributes:
+        channel: The collective operations between the replicas, which count their bytes.
+        shapes: Those of the trained parameters, in the order that they have in a flat gradient.
+        ratio: How many times fewer bytes than dense training the user asked for.
+        seed: Of the method's random draws.
+        optimizer: The user's own optimizer, or None in a DDP hook.
+        reserved_bytes: What a step sends besides the method's own payload.
+    """
 
     channel: Channel
     shapes: Sequence[torch.Size]
     ratio: float
     seed: int
-    optimizer: torch.optim.Optimizer | None = None  # None in a DDP hook
-    reserved_bytes: float = 0  # what a step sends besides the method's own payload
+    optimizer: torch.optim.Optimizer | None = None
+    reserved_bytes: float = 0
 
     @property
     def device(self) -> torch.device:
@@ -68,8 +78,9 @@ class Method:
     def generator(self, *, shared: bool) -> torch.Generator:
         """Random numbers for this step, which leave the user's generators alone.
 
-        A shared generator is on the CPU and gives all replicas the same numbers; the other kind
-        is on the model's device and gives each replica its own.
+        Args:
+            shared: If true, the generator is on the CPU and gives all replicas the same numbers.
+                Otherwise it is on the model's device, and gives each replica its own.
         """
         stream = 0 if shared else 1 + self.channel.rank
         generator = torch.Generator("cpu" if shared else self.setup.device)
@@ -86,7 +97,9 @@ class GradientMethod(Method, ABC):
     def average(self, gradient: Tensor) -> Tensor:
         """Return an estimate of the mean gradient, the same on every replica.
 
-        `gradient` is flat, fp32, finite and free of any loss scale. It may be overwritten.
+        Args:
+            gradient: All of this replica's gradients, as one flat fp32 tensor that is finite and
+                free of any loss scale. It may be overwritten.
         """
 
     def average_in_place(self, gradients: Sequence[Tensor]) -> None:
@@ -105,24 +118,42 @@ class WeightMethod(Method, ABC):
         self.state["global_weights"] = setup.zeros()
         self.shared = self.state["global_weights"].split(setup.sizes)
 
+    @property
+    def residual_gain(self) -> float:
+        """How far the global weights move in the end, for each unit that the local ones did."""
+        return 1.0
+
     def start(self, weights: Sequence[Tensor]) -> None:
         """Take the weights that all replicas start from."""
         torch._foreach_copy_(self.shared, list(weights))
 
-    def notice_edit(self) -> None:
-        """The script has changed the weights itself, since the last step."""
+    def note_load(self, weights: Sequence[Tensor]) -> None:
+        """The script has loaded these weights since the last step."""
 
     @abstractmethod
     def synchronize(self, weights: Sequence[Tensor], learning_rate: float) -> None:
         """Runs after each local step, and changes the flat fp32 `weights` in place."""
 
-    @abstractmethod
-    def meet(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return the global weights, outside a step.
+    def drain(self, weights: Sequence[Tensor]) -> None:
+        """Land every exchange that is in flight."""
 
-        Its first collective call matches the first of a step, so that a replica that is still
-        training gets an error and not a hang.
-        """
+    @abstractmethod
+    def decline(self, channel: Channel) -> None:
+        """Answer the next exchange's roll call as a replica that has stopped."""
+
+    @abstractmethod
+    def global_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Follows `decline`. It may overwrite `weights`, but leaves no other trace."""
+
+    def progress(self) -> dict[str, Any]:
+        """What is saved besides `state`: plain values, and tensors on the CPU."""
+        return {}
+
+    def load_progress(self, progress: dict[str, Any]) -> None:
+        """Comes before `state` is loaded, and may change which tensors that has."""
+
+    def continue_run(self, progress: dict[str, Any], steps: int) -> None:
+        """Before the first step: another set of replicas has taken `steps`, and saved this."""
 
     def residual_norm(self, weights: Sequence[Tensor]) -> float:
         distances = [torch.dist(x, w) for x, w in zip(self.shared, weights, strict=True)]

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from gsbp_ray.compression.agreement import digest
 from gsbp_ray.errors import SetupError
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -35,6 +36,11 @@ def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(values.isfinite(), values.clamp(-largest, largest), values).to(dtype)
 
 
+def to_host(tensor: Tensor) -> Tensor:
+    """A copy that later steps do not change, and that takes no GPU memory."""
+    return tensor.detach().to("cpu", copy=True)
+
+
 def is_trained(parameter: Tensor) -> bool:
     return parameter.requires_grad and parameter.numel() > 0
 
@@ -51,11 +57,11 @@ class Parameters:
         self.shapes = [p.shape for p in self.tensors]
         self.layouts = [describe(p) for p in self.tensors]
         self._addresses: list[int] = []
-        self._views: list[Tensor] = []
+        self.views: list[Tensor] = []
         self._masters: dict[int, Tensor] = {}
-        self.follow()
+        self.refresh_views()
 
-    def follow(self) -> None:
+    def refresh_views(self) -> None:
         """Keep up with storage that has moved, as cuDNN's `flatten_parameters` moves it."""
         for name, parameter in self._frozen:
             if parameter.requires_grad and parameter.grad is not None:
@@ -73,32 +79,36 @@ class Parameters:
                     f"{describe(parameter)} on {parameter.device}. Convert or move the model first."
                 )
         self._addresses = addresses
-        self._views = [flat_view(parameter) for parameter in self.tensors]
+        self.views = [flat_view(parameter) for parameter in self.tensors]
+
+    def digest(self) -> str:
+        """A checksum of the model's own values."""
+        return digest(view.float() for view in self.views)
 
     def make_masters(self) -> None:
-        halves = (i for i, view in enumerate(self._views) if view.dtype != torch.float32)
-        self._masters = {index: self._views[index].float() for index in halves}
+        halves = (i for i, view in enumerate(self.views) if view.dtype != torch.float32)
+        self._masters = {index: self.views[index].float() for index in halves}
 
     def weights(self) -> list[Tensor]:
-        """The fp32 weights. After changing them, call `publish`."""
+        """The fp32 weights. After changing them, call `copy_masters_to_model`."""
         if not self._masters:
-            return self._views
-        return [self._masters.get(index, view) for index, view in enumerate(self._views)]
+            return self.views
+        return [self._masters.get(index, view) for index, view in enumerate(self.views)]
 
-    def absorb(self) -> None:
+    def accumulate_into_masters(self) -> None:
         """Add to the masters what the optimizer did to their half-precision parameters."""
         for index, master in self._masters.items():
-            view = self._views[index]
+            view = self.views[index]
             master += view.float() - master.to(view.dtype).float()
 
-    def publish(self) -> None:
+    def copy_masters_to_model(self) -> None:
         for index, master in self._masters.items():
-            self._views[index].copy_(master)
+            self.views[index].copy_(master)
 
     def assign(self, weights: Sequence[Tensor]) -> None:
         for target, source in zip(self.weights(), weights, strict=True):
             target.copy_(source)
-        self.publish()
+        self.copy_masters_to_model()
 
 
 def _require_supported(names: Sequence[str], tensors: Sequence[Tensor]) -> None:

@@ -3,12 +3,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Stats:
-    """One replica's totals since the first step. They carry over a save and load."""
+    """One replica's totals since the first step. They carry over a save and load.
+
+    Attributes:
+        steps: The steps taken.
+        bytes_sent: All that the method handed to the network in training steps.
+        dense_bytes: What a ring all-reduce of fp32 gradients would have sent.
+        other_bytes: What set-up and evaluation sent.
+        codec_seconds: The time that steps spent on compressing.
+        wait_seconds: The time that steps spent waiting for the network and for slower peers.
+        replicas: How many replicas exchange.
+    """
 
     steps: int
-    bytes_sent: int  # all that the method handed to the network in training steps
-    dense_bytes: int  # what a ring all-reduce of fp32 gradients would have sent
-    other_bytes: int  # set-up and evaluation
+    bytes_sent: int
+    dense_bytes: int
+    other_bytes: int
     codec_seconds: float
     wait_seconds: float
     replicas: int

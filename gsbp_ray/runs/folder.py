@@ -11,11 +11,21 @@ from pydantic import BaseModel, TypeAdapter
 from gsbp_ray.runs.checkpoint_store import CheckpointStore
 from gsbp_ray.runs.files import Files
 from gsbp_ray.runs.metric_log import MetricLog
-from gsbp_ray.spec.records import ON_REQUEST, RUN_FORMAT, Heartbeat, Layer, Result, Run, Status
+from gsbp_ray.spec.records import (
+    ON_REQUEST,
+    RUN_FORMAT,
+    DecisionRecord,
+    Heartbeat,
+    Layer,
+    Result,
+    Run,
+    Status,
+)
 
 WhichModel = Literal["last", "best"]
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
 _LAYERS = TypeAdapter(list[Layer])
+_DECISIONS = TypeAdapter(list[DecisionRecord])
 
 
 class _Versioned(BaseModel):
@@ -84,6 +94,12 @@ class RunFolder:
 
     def read_layers(self) -> list[Layer]:
         return _LAYERS.validate_json(self.files.read("layers.json") or b"[]")
+
+    def write_decisions(self, decisions: list[DecisionRecord]) -> None:
+        self.files.write("decisions.json", _DECISIONS.dump_json(decisions))
+
+    def read_decisions(self) -> list[DecisionRecord]:
+        return _DECISIONS.validate_json(self.files.read("decisions.json") or b"[]")
 
     def request_stop(self, reason: str = ON_REQUEST) -> None:
         self.files.write("stop", reason.encode())

@@ -2,12 +2,13 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.runs.periodic import periodically
-from gsbp_ray.spec.records import Manifest, Metric, Progress, Run, Status, Summary
+from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.spec.records import DecisionRecord, Manifest, Metric, Progress, Run, Status, Summary
 
 _recording: list["Recorder"] = []
 
@@ -31,6 +32,8 @@ class Recorder:
         self.status = Status(launch=run.launch)
         self._adding, self._writing = threading.Lock(), threading.Lock()
         self._unwritten: list[Metric] = []
+        self._decisions: list[DecisionRecord] = []
+        self._written_decisions: list[DecisionRecord] = []
         self._started_from = 0, 0.0  # a step, and the seconds that it took to get there
         self._began = self._written_at = time.monotonic()
 
@@ -58,7 +61,8 @@ class Recorder:
         self._folder.metrics.rewind(self._started_from[0])
         self._folder.write_status(self.status)
 
-    def add(self, metric: Metric) -> None:
+    def add(self, metric: Metric, decisions: Sequence[Decision] = ()) -> None:
+        """`decisions` are all of the run's so far."""
         before, (first_step, earlier_s) = self.status, self._started_from
         share = (metric.step - before.progress.step) / metric.step
 
@@ -83,15 +87,19 @@ class Recorder:
         progress = Progress(step=metric.step, total_steps=total_steps, eta_s=eta_s)
         with self._adding:
             self._unwritten.append(metric)
+            self._decisions = [DecisionRecord(**d) for d in decisions if d["step"] <= metric.step]
             self.status = before.model_copy(update={"progress": progress, "summary": summary})
 
     def flush(self) -> None:
         with self._writing:
             with self._adding:
-                metrics, status = list(self._unwritten), self.status
+                metrics, status, decisions = list(self._unwritten), self.status, self._decisions
             if not metrics:
                 return
             self._folder.write_status(status)
+            if decisions and decisions != self._written_decisions:
+                self._folder.write_decisions(decisions)
+                self._written_decisions = decisions
             self._folder.metrics.add(self._attempt, metrics)
             del self._unwritten[: len(metrics)]
             self._written_at = time.monotonic()

@@ -1,11 +1,19 @@
 """The kinds of value that specs are made of."""
 
 import unicodedata
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 
-from gsbp_ray.spec.methods import IMPORT_PATH
+from gsbp_ray.spec.methods import IMPORT_PATH, MAX_RATIO
 
 
 def _refuse_truth_value(value: Any) -> Any:
@@ -24,6 +32,22 @@ Whole = Annotated[int, BeforeValidator(_refuse_truth_value)]
 Number = Annotated[float, BeforeValidator(_refuse_truth_value)]
 Line = Annotated[str, Field(min_length=1), AfterValidator(_refuse_control_characters)]
 Options = Annotated[dict[Line, bool | int | float | Line | None], Field(max_length=32)]
+_FixedRatio = Annotated[
+    float, Field(ge=1, le=MAX_RATIO, allow_inf_nan=False), BeforeValidator(_refuse_truth_value)
+]
+_FIXED_RATIO: TypeAdapter[float] = TypeAdapter(_FixedRatio)
+
+
+def _read_ratio(value: Any) -> Any:
+    """One error at the field itself, where the union would give one for each of its sides."""
+    try:
+        return value if value == "auto" else _FIXED_RATIO.validate_python(value)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ValueError(f"{cause}; a ratio is a number, or auto") from None
+
+
+Ratio = Annotated[_FixedRatio | Literal["auto"], BeforeValidator(_read_ratio)]
 
 
 def names_own_code(name: str | None) -> bool:

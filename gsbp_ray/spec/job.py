@@ -7,18 +7,28 @@ from typing import Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from gsbp_ray.spec import methods
-from gsbp_ray.spec.fields import Line, Number, Options, Section, Whole, names_own_code
+from gsbp_ray.spec.decisions import AUTO, MAX_DELAY, parse_decisions, require_supported
+from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole, names_own_code
 from gsbp_ray.spec.workload import DataSpec, ModelSpec, TaskName, require_fit, task_of
 
 DEFAULT_RATES = {"sgd": 0.1, "adamw": 0.001}
 MAX_WORKERS = 1024
 
 
+class DecisionSpec(Section):
+    step: Whole = Field(ge=1, le=10**9)
+    ratio: Number = Field(ge=1, le=methods.MAX_RATIO)
+    delay: Whole = Field(ge=0, le=MAX_DELAY)
+    reason: Line | None = Field(None, max_length=500)
+
+
 class CompressionSpec(Section):
     method: Line = Field("gsbp", max_length=200)
-    ratio: Number = Field(methods.DEFAULT_RATIO, ge=1, le=methods.MAX_RATIO)
+    ratio: Ratio = methods.DEFAULT_RATIO
     options: Options = Field({})
     workers_per_replica: Whole | None = Field(None, ge=1, le=1024)
+    delay: Whole | None = Field(None, ge=0, le=MAX_DELAY)
+    decisions: list[DecisionSpec] | None = None
 
     @field_validator("method")
     @classmethod
@@ -29,9 +39,28 @@ class CompressionSpec(Section):
     @field_validator("options")
     @classmethod
     def _fit_method(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if info.data.get("method") in methods.METHOD_OPTIONS:
+        if info.data.get("method") in methods.METHODS:
             methods.parse_options(info.data["method"], options)
         return options
+
+    @field_validator("ratio", "delay")
+    @classmethod
+    def _suits_method(cls, value: Any, info: ValidationInfo) -> Any:
+        if "method" in info.data:
+            require_supported(info.data["method"], **{str(info.field_name): value})
+        return value
+
+    @field_validator("delay")
+    @classmethod
+    def _default_by_ratio(cls, delay: int | None, info: ValidationInfo) -> int | None:
+        return delay if info.data.get("ratio") == AUTO else delay or 0
+
+    @field_validator("decisions")
+    @classmethod
+    def _can_be_replayed(cls, decisions: Any, info: ValidationInfo) -> Any:
+        if decisions is not None and {"ratio", "delay"} <= info.data.keys():
+            parse_decisions(map(dict, decisions), info.data["ratio"], info.data["delay"])
+        return decisions
 
 
 class OptimizerSpec(Section):

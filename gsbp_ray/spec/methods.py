@@ -1,4 +1,4 @@
-"""The built-in compression methods and their options.
+"""The built-in compression methods: their options, and all that others need to know of them.
 
 Plain dataclasses: the service checks them without torch, and the library without pydantic.
 """
@@ -13,17 +13,17 @@ from gsbp_ray.errors import SetupError
 
 DEFAULT_RATIO = 100.0
 MAX_RATIO = 100_000.0
-# These run in DDP, and overlap its backward pass.
-OVERLAPPED_METHODS = ("dense", "fp16", "bf16")
-FIXED_RATIO_METHODS = (*OVERLAPPED_METHODS, "signsgd")
 IMPORT_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
 
 
-def require_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
+def require_number(
+    name: str, value: Any, low: float, high: float, *, whole: bool = False, otherwise: str = ""
+) -> None:
     kind = int if whole else (int, float)
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
         noun = "a whole number" if whole else "a number"
-        raise SetupError(f"{name} must be {noun} from {low:g} to {high:g}, not {value!r}")
+        allowed = f"{noun} from {low:g} to {high:g}{otherwise and f' or {otherwise}'}"
+        raise SetupError(f"{name} must be {allowed}, not {value!r}")
 
 
 def _require_one_of(name: str, value: Any, *choices: Any) -> None:
@@ -42,12 +42,12 @@ class GsbpOptions:
     likelihood: bool = True
     prior: bool = True
     restraint: bool = True
+    shared_momentum: bool = True
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature, 0, 10)
-        _require_one_of("likelihood", self.likelihood, True, False)
-        _require_one_of("prior", self.prior, True, False)
-        _require_one_of("restraint", self.restraint, True, False)
+        for name in ("likelihood", "prior", "restraint", "shared_momentum"):
+            _require_one_of(name, getattr(self, name), True, False)
 
 
 @dataclass(frozen=True)
@@ -83,35 +83,50 @@ class PrecisionOptions:
         _require_one_of("precision", self.precision, "fp32", "bf16")
 
 
-METHOD_OPTIONS: dict[str, Any] = {
-    "gsbp": GsbpOptions,
-    "gsbp-plain": GsbpPlainOptions,
-    "dense": NoOptions,
-    "fp16": NoOptions,
-    "bf16": NoOptions,
-    "topk": NoOptions,
-    "dgc": DgcOptions,
-    "randomk": NoOptions,
-    "qsgd": NoOptions,
-    "signsgd": NoOptions,
-    "powersgd": PrecisionOptions,
-    "local-sgd": PrecisionOptions,
+@dataclass(frozen=True)
+class MethodFacts:
+    implementation: str  # module:Class in gsbp_ray.compression.methods
+    options: Any = NoOptions
+    on_gradients: str | None = None  # the class for DDP hooks, if the first one works on weights
+    takes_ratio: bool = True
+    overlaps_backward: bool = False  # it runs in DDP, bucket by bucket
+    takes_delay: bool = False  # and ratio="auto"
+
+
+METHODS = {
+    "gsbp": MethodFacts("gsbp:Gsbp", GsbpOptions, "gsbp_hook:GsbpOnGradients", takes_delay=True),
+    "gsbp-plain": MethodFacts("gsbp_plain:GsbpPlain", GsbpPlainOptions),
+    "dense": MethodFacts("cast:Dense", takes_ratio=False, overlaps_backward=True),
+    "fp16": MethodFacts("cast:Fp16", takes_ratio=False, overlaps_backward=True),
+    "bf16": MethodFacts("cast:Bf16", takes_ratio=False, overlaps_backward=True),
+    "topk": MethodFacts("topk:TopK"),
+    "dgc": MethodFacts("dgc:Dgc", DgcOptions),
+    "randomk": MethodFacts("randomk:RandomK"),
+    "qsgd": MethodFacts("qsgd:Qsgd"),
+    "signsgd": MethodFacts("signsgd:SignSgd", takes_ratio=False),
+    "powersgd": MethodFacts("powersgd:PowerSgd", PrecisionOptions),
+    "local-sgd": MethodFacts("local_sgd:LocalSgd", PrecisionOptions),
 }
 
 
+def facts_of(method: object) -> MethodFacts:
+    """Of a built-in method's name. Anything else is a user's own method."""
+    own = MethodFacts(implementation="")
+    return METHODS.get(method, own) if isinstance(method, str) else own
+
+
 def require_method_name(method: str) -> None:
-    if method not in METHOD_OPTIONS and not IMPORT_PATH.fullmatch(method):
+    if method not in METHODS and not IMPORT_PATH.fullmatch(method):
         raise SetupError(
-            f"unknown method {method!r}: use one of {', '.join(METHOD_OPTIONS)}, "
-            "or package.module:Class"
+            f"unknown method {method!r}: use one of {', '.join(METHODS)}, or package.module:Class"
         )
 
 
 def parse_options(method: str, options: Mapping[str, Any]) -> Any:
     """The checked options of a built-in method."""
-    known = [field.name for field in dataclasses.fields(METHOD_OPTIONS[method])]
+    known = [field.name for field in dataclasses.fields(METHODS[method].options)]
     for name in options:
         if name not in known:
             offered = f"it takes {', '.join(known)}" if known else "it takes none"
             raise SetupError(f"{method} has no option {name!r}: {offered}")
-    return METHOD_OPTIONS[method](**options)
+    return METHODS[method].options(**options)

@@ -49,6 +49,15 @@ class Sampling(BaseModel):
     longest_wait: int
 
 
+class DecisionRecord(BaseModel):
+    """The ratio and the delay that `gsbp` had from `step` on."""
+
+    step: int
+    ratio: float
+    delay: int
+    reason: str
+
+
 class Metric(BaseModel):
     """The steps since the previous record. Times are means per step, over all workers."""
 
@@ -76,6 +85,10 @@ class Metric(BaseModel):
     # Each worker's step, less its waiting.
     worker_ms: list[float] = []
     sampling: Sampling | None = None
+    # Only with `gsbp`: what this step's exchange was set to, and why.
+    ratio: float | None = None
+    delay: int | None = None
+    reason: str | None = None
 
     @property
     def score(self) -> float | None:

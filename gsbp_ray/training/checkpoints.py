@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel
+from gsbp_ray.compression.agreement import digest
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import (
     CheckpointStore,
@@ -53,13 +54,15 @@ class Checkpoints:
                 manifest = self._store.read_manifest(name)
                 same = (len(manifest.checksums), manifest.replicas) == self._shape()
                 ranks = [self._channel.rank] if same else range(len(manifest.checksums))
-                state = _mean_of(self._read(name, rank, manifest) for rank in ranks)
+                states = (self._read(name, rank, manifest) for rank in ranks)
+                joined = not same and len(manifest.checksums) > manifest.replicas
+                state = _mean_of(_one_for_each_replica(states) if joined else states)
             except DamagedCheckpointError as error:
                 problem = f"the checkpoint of step {step_of(name)} is damaged ({error})"
             if problems := [found for found in self._channel.gather_json(problem) if found]:
                 damage.append(problems[0])
                 continue
-            self._load(state, same)
+            self._load(state, same, manifest.last.step)
             if damage and self._channel.rank == 0:
                 for damaged in names[: len(damage)]:
                     self._store.set_aside(damaged)
@@ -76,9 +79,9 @@ class Checkpoints:
         content = io.BytesIO(self._store.read_part(name, rank, manifest))
         return torch.load(content, "cpu", weights_only=True)
 
-    def _load(self, state: dict[str, Any], same_workers: bool) -> None:
+    def _load(self, state: dict[str, Any], same_workers: bool, step: int) -> None:
         if not same_workers:
-            self._parallel.start_from(state)
+            self._parallel.continue_run(state, step)
             return
         self._parallel.load_state_dict(state)
         torch.set_rng_state(state["generators"]["cpu"])
@@ -89,6 +92,17 @@ class Checkpoints:
         device = self._channel.device
         on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
         return {"cpu": torch.get_rng_state(), **on_gpu}
+
+
+def _one_for_each_replica(states: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A replica's workers hold the same residual, and replicas may differ in size."""
+    seen = set()
+    for state in states:
+        own = state["optimizer"]["gsbp"]
+        tensors = [t.flatten().float() for t in (*own["weights"], *own["method"].values())]
+        if (checksum := digest(tensors) if tensors else None) not in seen:
+            seen.add(checksum)
+            yield state
 
 
 def _mean_of(states: Iterator[dict[str, Any]]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from gsbp_ray.training.meter import Meter
 from gsbp_ray.training.parallel import parallelize
 from gsbp_ray.training.plan import Plan
 from gsbp_ray.training.precision import uses_bf16
+from gsbp_ray.training.step import take_step
 from gsbp_ray.workloads.tasks import open_task
 
 logger = logging.getLogger(__name__)
@@ -79,22 +80,9 @@ class Trainer:
             for step in range(plan.done + 1, plan.total + 1):
                 with meter.loading():
                     batch = next(batches)
-                meter.add(self._step(batch, plan.rate(step)))
+                meter.add(take_step(self._task, self.parallel, batch, plan.rate(step), self._bf16))
                 if plan.records(step) and self._pause(step, meter):
                     return
-
-    def _step(self, batch: Any, rate: float) -> torch.Tensor:
-        optimizer = self.parallel.optimizer
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.zero_grad()
-        with torch.autocast(self._channel.device.type, torch.bfloat16, enabled=self._bf16):
-            loss = self._task.loss(self.parallel.module, batch)
-        loss.backward()
-        if clip_norm := self._spec.optimizer.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm)
-        optimizer.step()
-        return loss
 
     def _pause(self, step: int, meter: Meter) -> bool:
         """Record, and evaluate and save where due. Returns whether to stop."""
@@ -107,7 +95,7 @@ class Trainer:
             self._evaluate(metric, export=is_last or stop)
             metric.elapsed_s = meter.elapsed_s()
         if self._leads:
-            self._recorder.add(metric)
+            self._recorder.add(metric, self.parallel.decisions())
         if not is_last and (stop or overdue or plan.saves(step)):
             self._save(metric)
         meter.restart()

@@ -19,7 +19,7 @@ from gsbp_ray.training.parallel import Parallel
 class Meter:
     def __init__(self, parallel: Parallel, channel: Channel, earlier: Metric | None) -> None:
         """Totals go on from `earlier`, the last record before a checkpoint."""
-        self._exchange, self._channel = parallel.exchange, channel
+        self._parallel, self._exchange, self._channel = parallel, parallel.exchange, channel
         self._sampling = parallel.watch_sampling() if channel.rank == 0 else None
         self.layers = self._sampling.layers if self._sampling else []
         self._began = time.perf_counter() - (earlier.elapsed_s if earlier else 0)
@@ -71,6 +71,9 @@ class Meter:
                 )
         loss, residual_norm, step_ms, data_ms, codec_ms, wait_ms = rows.double().mean(0).tolist()
         sent = totals["bytes_sent"]
+        in_force = [d for d in self._parallel.decisions() if d["step"] <= totals["step"]]
+        if in_force:
+            known |= {name: value for name, value in in_force[-1].items() if name != "step"}
         metric = Metric(
             elapsed_s=self.elapsed_s(),
             loss=loss,

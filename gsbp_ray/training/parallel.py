@@ -11,9 +11,10 @@ from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.ddp_hook import HookHandle, register_ddp_hook
 from gsbp_ray.compression.methods.gsbp import Gsbp
 from gsbp_ray.compression.optimizer import CompressedOptimizer
+from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.spec.fields import names_own_code
 from gsbp_ray.spec.job import JobSpec, OptimizerSpec
-from gsbp_ray.spec.methods import OVERLAPPED_METHODS
+from gsbp_ray.spec.methods import facts_of
 from gsbp_ray.training.sampling import SamplingWatch
 
 
@@ -37,19 +38,22 @@ class Parallel:
         if isinstance(self.exchange, HookHandle):
             self.exchange.load_state_dict(state["hook"])
 
-    def start_from(self, mean: dict[str, Any]) -> None:
+    def continue_run(self, mean: dict[str, Any], steps: int) -> None:
         """Begin a new exchange from the mean state of another set of workers."""
         self.model.load_state_dict(mean["model"])
         if isinstance(self.optimizer, CompressedOptimizer):
-            self.optimizer._start_from(mean["optimizer"])
+            self.optimizer._continue_run(mean["optimizer"], steps)
         else:
             self.optimizer.load_state_dict(mean["optimizer"])
 
+    def decisions(self) -> list[Decision]:
+        return self.exchange.decisions() if isinstance(self.exchange, CompressedOptimizer) else []
+
     def watch_sampling(self) -> SamplingWatch | None:
-        session = self.exchange._session
-        if not isinstance(session.method, Gsbp):
+        synchronizer = self.exchange._synchronizer
+        if not isinstance(synchronizer.method, Gsbp):
             return None
-        return SamplingWatch(session.method.exchange, session.parameters.names)
+        return SamplingWatch(synchronizer.method.exchange, synchronizer.parameters.names)
 
 
 def make_optimizer(spec: OptimizerSpec, model: nn.Module) -> torch.optim.Optimizer:
@@ -69,7 +73,10 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
         "seed": spec.training.seed,
         "workers_per_replica": compression.workers_per_replica,
     }
-    if compression.method not in OVERLAPPED_METHODS:
+    facts = facts_of(compression.method)
+    if facts.takes_delay:
+        settings |= compression.model_dump(include={"delay", "decisions"})
+    if not facts.overlaps_backward:
         options: dict[str, Any] = compression.options
         compressed = CompressedOptimizer(optimizer, model, **settings, **options)
         return Parallel(model, model, compressed, compressed)

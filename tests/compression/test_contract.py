@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gsbp_ray.spec.methods import METHOD_OPTIONS
+from gsbp_ray.spec.methods import METHODS
 from harness.ranks import run_ranks
 from tests.support.scripts import CLASSES, Script, all_equal, flat, mlp
 
@@ -15,7 +15,7 @@ WORKERS, SAVED_AT, RATIO = 3, 50, 10
 OWN_METHOD = "examples.own_method:TakeTurns"
 CASES = [
     (form, method)
-    for method in [*METHOD_OPTIONS, OWN_METHOD]
+    for method in [*METHODS, OWN_METHOD]
     for form in ("optimizer", "hook")
     if (form, method) != ("hook", "local-sgd")
 ]

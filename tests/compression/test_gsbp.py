@@ -25,16 +25,31 @@ def awkward_model():
     return model
 
 
-def watch_training(rank, steps=80):
-    script = Script("optimizer", awkward_model(), ratio=100)
+def heading(script):
+    """Where this replica's weights are heading: y_i of docs/algorithm.md."""
+    local = flat(script.model).double()
+    if dist.get_world_size() == 1:
+        return local
+    state, momentum = script.method.state, script.method.rule.outer_momentum
+    if not momentum:
+        return local
+    sizes = [parameter.numel() for parameter in script.model.parameters()]
+    rows = state["velocity"].split([math.ceil(size / 64) for size in sizes])
+    velocity = torch.cat([row.flatten()[:size] for row, size in zip(rows, sizes, strict=True)])
+    shared = state["global_weights"].double()
+    return shared + (local - shared - momentum**2 * velocity.double()) / (1 - momentum)
+
+
+def watch_training(rank, options, steps=80):
+    script = Script("optimizer", awkward_model(), ratio=100, **options)
     warmup = torch.optim.lr_scheduler.LambdaLR(script.optimizer, lambda step: min(step / 30, 1))
     seen = {"before": [], "after": [], "global": [], "oldest": 0}
     seen["unused_at_start"] = flat(script.model[0].unused)
-    script.inner.register_step_post_hook(lambda *_: seen["before"].append(flat(script.model)))
+    script.inner.register_step_post_hook(lambda *_: seen["before"].append(heading(script)))
     for step in range(steps):
         script.train(rank, 1, first=step)
         warmup.step()
-        seen["after"].append(flat(script.model))
+        seen["after"].append(heading(script))
         seen["global"].append(script.weights())
         if dist.get_world_size() > 1:
             seen["oldest"] = max(seen["oldest"], int(script.method.state["age"].max()))
@@ -42,12 +57,18 @@ def watch_training(rank, steps=80):
             seen["cycle"] = exchange.blocks.count / (exchange.share * dist.get_world_size())
     with script.exchange.global_weights():
         seen["unused_at_end"] = flat(script.model[0].unused)
+    seen["gain"] = getattr(script.method, "residual_gain", 1)
     return seen | {"loss": script.test_loss(), "stats": script.exchange.stats()}
 
 
-@pytest.fixture(scope="module", params=WORKERS)
+CASES = [(workers, {}) for workers in (*WORKERS, 5)]
+CASES += [(3, {"shared_momentum": False}), (5, {"delay": 1})]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=str)
 def ranks(request):
-    return run_ranks(request.param, watch_training)
+    workers, options = request.param
+    return run_ranks(workers, watch_training, options)
 
 
 def test_global_weights_are_bit_identical_after_every_step(ranks):
@@ -55,12 +76,14 @@ def test_global_weights_are_bit_identical_after_every_step(ranks):
     assert not torch.equal(ranks[0]["global"][0], ranks[0]["global"][-1])
 
 
-def test_an_exchange_leaves_the_mean_of_the_local_weights_unchanged(ranks):
+def test_an_exchange_leaves_the_mean_of_where_the_replicas_are_heading_unchanged(ranks):
     before, after = (
         torch.stack([torch.stack(seen[moment]) for seen in ranks]).double()
         for moment in ("before", "after")
     )
-    torch.testing.assert_close(after.mean(0), before.mean(0), rtol=0, atol=1e-7)
+    # The weights' own rounding, which the outer momentum multiplies by up to 5.
+    gain = ranks[0]["gain"]
+    torch.testing.assert_close(after.mean(0), before.mean(0), rtol=0, atol=1e-7 * gain)
     moved = (after - before).abs().max()
     assert moved > 1e-3 if len(ranks) > 1 else moved == 0
 
@@ -68,7 +91,7 @@ def test_an_exchange_leaves_the_mean_of_the_local_weights_unchanged(ranks):
 def test_no_block_starves_after_a_start_at_rate_zero(ranks):
     seen = ranks[0]
     if len(ranks) == 1:
-        assert all_equal([torch.stack(seen["global"]), torch.stack(seen["after"])])
+        assert all_equal([torch.stack(seen["global"]).double(), torch.stack(seen["after"])])
     else:
         assert seen["oldest"] <= math.ceil(3 * seen["cycle"]) + math.ceil(seen["cycle"])
     assert seen["loss"] < 0.5 * math.log(CLASSES), "the global weights have kept up"
@@ -87,10 +110,11 @@ def test_the_ratio_is_met_and_the_budget_is_used(ranks):
 def train_with(rank, oracle):
     if oracle:
         block_exchange.kernels_for = lambda device: reference
-    return Script("optimizer", awkward_model()).train(rank, 12).weights()
+    ratio = 20 if dist.get_world_size() < 5 else 100  # where one bit a value is sent
+    return Script("optimizer", awkward_model(), ratio=ratio).train(rank, 12).weights()
 
 
-@pytest.mark.parametrize("workers", WORKERS[1:])
+@pytest.mark.parametrize("workers", [*WORKERS[1:], 5])
 def test_training_with_the_oracle_gives_the_same_weights(workers):
     fused, oracle = (run_ranks(workers, train_with, oracle)[0] for oracle in (False, True))
     torch.testing.assert_close(fused, oracle)

@@ -13,12 +13,13 @@ CPU = torch.device("cpu")
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
 
+@pytest.mark.parametrize("rule", kernel_checks.RULES.values(), ids=kernel_checks.RULES)
 @seeded
 @given(
     st.lists(st.integers(1, 400), min_size=4, max_size=12), st.integers(1, 4), st.integers(0, 99)
 )
-def test_numba_codec_agrees_with_the_oracle(sizes, replicas, seed):
-    kernel_checks.check_codec(cpu, "cpu", sizes, replicas, seed)
+def test_numba_codec_agrees_with_the_oracle(rule, sizes, replicas, seed):
+    kernel_checks.check_codec(cpu, "cpu", rule, sizes, replicas, seed)
 
 
 @pytest.mark.parametrize("kernels", [cpu, reference], ids=["numba", "oracle"])
@@ -35,10 +36,10 @@ def test_numba_sampler_agrees_with_the_oracle(options):
     kernel_checks.check_sampler(cpu, "cpu", options=GsbpOptions(**options))
 
 
-def encoded(residual):
+def encoded(residual, bits=2):
     blocks = Blocks([len(residual)], CPU)
     blocks.bind([residual], [torch.zeros_like(residual)])
-    records = torch.zeros(1, blocks.count, wire.RECORD, dtype=torch.uint8)
+    records = torch.zeros(1, blocks.count, wire.record_size(bits), dtype=torch.uint8)
     cpu.encode(blocks, torch.arange(blocks.count), records)
     return records[0]
 
@@ -51,6 +52,13 @@ def test_the_wire_format_byte_by_byte():
     assert encoded(residual).tolist() == [[192, *signs, *large]]
     decoded = reference.decode(encoded(residual))[0]
     assert decoded[[0, 1, 2, 62]].tolist() == pytest.approx([-0.525, 1.575, 0.525, -1.575])
+
+
+def test_one_bit_a_value_is_the_scale_and_the_signs():
+    residual = torch.ones(64)
+    residual[[0, 9]] = -1
+    assert encoded(residual, bits=1).tolist() == [[192, 1, 2, 0, 0, 0, 0, 0, 0]]
+    torch.testing.assert_close(reference.decode(encoded(residual, bits=1))[0], 0.7875 * residual)
 
 
 def test_the_code_leaves_an_eighth_of_a_gaussian_residual():
@@ -73,10 +81,12 @@ def test_kernels_are_never_handed_a_tensor_of_the_wrong_kind():
 
 
 def test_energy_follows_its_formula():
-    posterior = Posterior(2, 1, GsbpOptions(), CPU)
+    posterior = Posterior(2, CPU).configure(1, GsbpOptions())
     posterior.energy[:] = OCTAVE // 2 * 3  # an energy of 8
     posterior.age[:] = 4
-    records = torch.full((1, 1, wire.RECORD), wire.UNIT + 4, dtype=torch.uint8)  # an RMS of 2
+    records = torch.full(
+        (1, 1, wire.record_size(2)), wire.UNIT + 4, dtype=torch.uint8
+    )  # an RMS of 2
     cpu.learn(posterior, torch.tensor([1]), records, torch.tensor(log_rate(0.25)))
     energies = (2 ** (posterior.energy / (OCTAVE / 2))).tolist()
     assert energies == pytest.approx([8, 0.7 * 8 + 0.3 * (2 / 0.25) ** 2 / 4], rel=0.03)
@@ -86,7 +96,7 @@ def test_energy_follows_its_formula():
 @pytest.mark.parametrize("temperature", [1, 0.5])
 def test_a_single_draw_follows_the_posterior(temperature):
     amplitudes, ages = torch.tensor([1.0, 2, 4, 1]), torch.tensor([1, 2, 1, 3])
-    posterior = Posterior(4, 1, GsbpOptions(temperature), CPU)
+    posterior = Posterior(4, CPU).configure(1, GsbpOptions(temperature))
     posterior.energy[:] = OCTAVE * amplitudes.log2()
     counts = torch.zeros(4)
     for step in range(8000):
@@ -97,7 +107,7 @@ def test_a_single_draw_follows_the_posterior(temperature):
 
 
 def test_with_no_energy_and_no_temperature_blocks_take_turns():
-    posterior = Posterior(6, 2, GsbpOptions(temperature=0), CPU)
+    posterior = Posterior(6, CPU).configure(2, GsbpOptions(temperature=0))
     turns = []
     for step in range(4):
         turns.append(cpu.draw(posterior, 2, step).tolist())

@@ -7,8 +7,10 @@ from torch import nn
 
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
+from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.registry import Settings, make_method
+from gsbp_ray.compression.registry import make_method
+from gsbp_ray.compression.settings import Settings
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat
 
@@ -30,8 +32,9 @@ def zeros(rank, step):
 
 def drive(rank, name, steps, ratio=10, source=gradient, **options):
     """Feeds a method gradients directly."""
-    setup = Setup(Channel(Transport(), torch.device("cpu")), SHAPES, ratio, seed=0)
-    method = make_method(Settings(name, ratio, 0, None, options), setup, gradients_only=True)
+    links = Links(Transport(), torch.device("cpu"), None)
+    setup = Setup(links.exchange, SHAPES, ratio, seed=0)
+    method = make_method(Settings(name, ratio, 0, None, options), setup, links)
     outputs, sent = [], []
     for step in range(steps):
         before = setup.channel.bytes_sent

@@ -50,7 +50,8 @@ def test_a_job_from_the_form_to_a_comparison(service):
         page.get_by_role("link", name="New job").last.click()
         page.get_by_label("Job name").fill(NAME)
         page.get_by_label("Epochs").fill("5000")
-        spec = {"name": NAME, "training": {"epochs": 5000}}
+        page.get_by_label("Ratio", exact=True).fill("auto")
+        spec = {"name": NAME, "compression": {"ratio": "auto"}, "training": {"epochs": 5000}}
         assert yaml.safe_load(page.inner_text("#yaml")) == spec
         assert json.loads(shlex.split(page.inner_text("#curl"))[-1]) == spec
         page.keyboard.press("Enter")
@@ -62,6 +63,9 @@ def test_a_job_from_the_form_to_a_comparison(service):
         early = wait_until(points)
         wait_until(lambda: points() > early)
         expect(page.locator(".heat canvas")).to_have_count(13)
+        expect(page.locator("#decisions tbody tr").nth(1)).to_contain_text("Mbit/s")
+        for title in ("Ratio in use", "Delay in use"):
+            expect(page.get_by_label(f"Chart: {title}").locator("canvas")).to_be_visible()
         press(page, "Stop")
         expect(page.locator("h1 .state")).to_have_text("stopped")
         job_id = page.url.rpartition("/")[2]

@@ -9,7 +9,8 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.block_exchange import BlockExchange
 from gsbp_ray.compression.kernels import kernels_for
-from gsbp_ray.spec.methods import METHOD_OPTIONS, GsbpOptions
+from gsbp_ray.compression.roll_call import RollCall
+from gsbp_ray.spec.methods import METHODS, GsbpOptions
 from harness.ranks import run_ranks
 from tests.support import kernel_checks
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
@@ -23,25 +24,29 @@ def exchange_alone(rank, device="cuda:0"):
     local = [parameter.detach().view(-1) for parameter in model.parameters()]
     shared = [tensor.clone() for tensor in local]
     setup = Setup(Channel(Transport(), device), [t.shape for t in local], 100, seed=0)
-    exchange = BlockExchange(setup, GsbpOptions(), kernel_checks.RESTRAINT, share=30)
+    exchange = BlockExchange(setup, GsbpOptions())
+    exchange.configure(kernel_checks.RULES["stride"], share=30)
+    roll_call = RollCall(setup.channel)
     for step in range(100):
         inner.zero_grad()
         loss_of(model, rank, step).backward()
         inner.step()
         if device.type == "cuda" and step > 2:
             torch.cuda.set_sync_debug_mode("error")  # any wait for the device now raises
-        exchange.run(shared, local, step, 0.05)
+        message = exchange.encode(shared, local, step, 0.05)
+        exchange.communicate(message, roll_call)
+        exchange.land(message, shared, local)
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    exchange.meet(setup.channel, 100)
+    roll_call.decline_payload(exchange.row_bytes, 100)
     torch._foreach_copy_(local, shared)
     return float(loss_of(model, 999, 999, 1000).detach())
 
 
-def train(rank, form, method, device="cuda:0"):
+def train(rank, form, method, device="cuda:0", momentum=0.5, ratio=10, **settings):
     model = mlp(seed=rank).to(device)
-    inner = torch.optim.SGD(model.parameters(), 0.001 if method == "signsgd" else 0.1, 0.5)
-    script = Script(form, model, method, 10, inner).train(rank, 120)
+    inner = torch.optim.SGD(model.parameters(), 0.001 if method == "signsgd" else 0.1, momentum)
+    script = Script(form, model, method, ratio, inner, **settings).train(rank, 120)
     return script.weights().cpu(), script.test_loss()
 
 
@@ -54,12 +59,19 @@ def diverge(rank, device="cuda:0"):
     return "no error", bool(flat(script.model).isfinite().all())
 
 
+def check_overlap(device):
+    for settings in ({"ratio": 100, "delay": 1}, {"ratio": "auto"}):
+        ranks = run_ranks(2, train, "optimizer", "gsbp", device, momentum=0.8, **settings)
+        assert all_equal([weights for weights, _ in ranks])
+        assert ranks[0][1] < 0.7  # from 1.39
+
+
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
 class OnGpu(unittest.TestCase):
     def test_kernels_agree_with_the_oracle(self):
         kernels = kernels_for(torch.device("cuda"))
-        for replicas in (1, 2, 3, 4):
-            kernel_checks.check_codec(kernels, "cuda:0", replicas=replicas, seed=replicas)
+        for replicas, rule in enumerate(kernel_checks.RULES.values(), start=1):
+            kernel_checks.check_codec(kernels, "cuda:0", rule, replicas=replicas, seed=replicas)
         kernel_checks.check_non_finite(kernels, "cuda:0")
         kernel_checks.check_sampler(kernels, "cuda:0")
 
@@ -71,12 +83,15 @@ class OnGpu(unittest.TestCase):
             assert run_ranks(1, train, form, "gsbp", backend="nccl")[0][1] < 0.35
 
     def test_two_gloo_ranks_share_the_card(self):
-        cases = [("optimizer", method) for method in METHOD_OPTIONS]
+        cases = [("optimizer", method) for method in METHODS]
         for form, method in [*cases, ("hook", "gsbp"), ("hook", "dense"), ("hook", "fp16")]:
             with self.subTest(form=form, method=method):
                 weights, losses = zip(*run_ranks(2, train, form, method), strict=True)
                 assert all_equal(weights)
                 assert losses[0] < 0.35
+
+    def test_two_gloo_ranks_exchange_on_a_stream_of_their_own(self):
+        check_overlap("cuda:0")
 
     def test_nan_is_reported_a_step_later(self):
         for message, finite in run_ranks(2, diverge):
@@ -91,3 +106,4 @@ class OnCpu(unittest.TestCase):
         assert run_ranks(1, exchange_alone, "cpu")[0] < 0.35
         assert run_ranks(2, train, "optimizer", "gsbp", "cpu")[0][1] < 0.35
         assert "at step 4" in run_ranks(2, diverge, "cpu")[0][0]
+        check_overlap("cpu")

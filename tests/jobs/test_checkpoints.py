@@ -42,11 +42,12 @@ def assert_same_run(folder, other):
     "changes",
     [
         {},
+        {"compression": {"delay": 1}},
         {"compression": {"method": "dense"}},
         {"compression": {"method": "powersgd", "ratio": 10}, "optimizer": {"name": "adamw"}},
         {"model": {"name": "squeezenet1_1"}},  # which has dropout
     ],
-    ids=["gsbp", "dense", "powersgd", "dropout"],
+    ids=["gsbp", "delay", "dense", "powersgd", "dropout"],
 )
 def test_a_continued_run_equals_an_undisturbed_one(tmp_path, spec, changes):
     folder = continue_locally(create_run(tmp_path, **spec | changes), last_step=10)
@@ -98,11 +99,46 @@ def restored_weights(rank, folder):
     return trainer.model.fc.weight.detach()
 
 
-def test_other_workers_start_from_the_mean_and_finish_the_epochs(interrupted):
-    first, second = run_ranks(2, restored_weights, interrupted)
-    assert not torch.equal(first, second)
-    for weights in run_ranks(3, restored_weights, interrupted):
-        torch.testing.assert_close(weights, (first + second) / 2)
+def drained_weights(rank, folder):
+    """Where the global weights end if the workers learn nothing more, and send all that is left."""
+    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 1)
+    local = trainer.model.fc.weight.detach().clone()
+    for _ in range(400):
+        trainer.parallel.optimizer.step()
+    with trainer.parallel.exchange.global_weights():
+        return local, trainer.model.fc.weight.detach().clone()
+
+
+@pytest.mark.parametrize(("delay", "workers"), [(1, 3), (0, 1)])
+def test_other_workers_start_where_the_saved_ones_were_heading(tmp_path, spec, delay, workers):
+    run = create_run(tmp_path, **spec, compression={"delay": delay})
+    folder = continue_locally(run, last_step=8)
+    local, drained = zip(*run_ranks(2, drained_weights, folder), strict=True)
+    lost_by_the_plain_mean = torch.dist(torch.stack(local).mean(0), drained[0])
+    for weights in run_ranks(workers, restored_weights, folder):
+        assert torch.dist(weights, drained[0]) < 0.05 * lost_by_the_plain_mean
+
+
+def local_and_global_weights(rank, folder):
+    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 1)
+    local = trainer.model.fc.weight.detach().clone()
+    with trainer.parallel.exchange.global_weights():
+        return local, trainer.model.fc.weight.detach().clone()
+
+
+def test_other_workers_make_up_for_the_short_strides_of_the_saved_ones(tmp_path, spec):
+    changes = {"cluster": {"workers": 7}, "compression": {"options": {"shared_momentum": False}}}
+    changes["training"] = TRAINING | {"batch_size": 2}
+    folder = continue_locally(create_run(tmp_path, **spec | changes), last_step=4)
+    local, (shared, *_) = zip(*run_ranks(7, local_and_global_weights, folder), strict=True)
+    unsent = (torch.stack(local).mean(0) - shared) / (7 / 8)
+    assert (
+        torch.dist(run_ranks(2, restored_weights, folder)[0] - shared, unsent)
+        < 0.01 * unsent.norm()
+    )
+
+
+def test_other_workers_finish_the_epochs(interrupted):
     metrics = list(continue_locally(interrupted, workers=3).metrics.read())
     assert [metric.step for metric in metrics] == list(range(2, 17, 2))
     assert (metrics[-1].epoch, metrics[-1].accuracy, len(metrics[-1].worker_ms)) == (3, 1, 3)

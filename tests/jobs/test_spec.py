@@ -38,6 +38,11 @@ def test_a_name_stays_as_it_was_written(tmp_path, name):
     assert read(tmp_path, f"name: {name}").name == name
 
 
+def test_the_delay_is_zero_unless_auto_is_to_choose_it(tmp_path):
+    texts = "{}", "{ratio: auto}", "{ratio: auto, delay: 0}"
+    assert [read(tmp_path, f"compression: {t}").compression.delay for t in texts] == [0, None, 0]
+
+
 def test_a_heading_without_lines_means_the_defaults(tmp_path):
     assert read(tmp_path, "training:\n  # epochs: 3\n") == JobSpec()
 
@@ -46,6 +51,19 @@ def test_a_heading_without_lines_means_the_defaults(tmp_path):
     ("text", "message"),
     [
         ("training: {epoch: 3}", "training.epoch: unknown field"),
+        (
+            "compression: {ratio: fast}",
+            "compression.ratio: [^;]*number; a ratio is a number, or auto$",
+        ),
+        ("compression: {ratio: 0.5}", "compression.ratio: .*greater than or equal to 1"),
+        ("compression: {ratio: true}", "compression.ratio: expected a number"),
+        ("compression: {method: topk, ratio: auto}", "compression.ratio: topk cannot choose"),
+        ("compression: {method: dense, delay: 1}", "compression.delay: dense cannot delay"),
+        ("compression: {delay: 9}", "compression.delay: .*less than or equal to 4"),
+        (
+            "compression: {decisions: [{step: 1, ratio: 30, delay: 0}]}",
+            "compression.decisions: .*only where the ratio is auto",
+        ),
         ("training: {epochs: true}", "training.epochs: expected a number"),
         ("training: {epochs: 1.5}", "training.epochs: .*integer"),
         ("optimizer: {lr: nan}", "optimizer.lr: .*finite"),

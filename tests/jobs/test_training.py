@@ -3,7 +3,7 @@ import torch
 
 from gsbp_ray import NonFiniteError
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.spec.methods import METHOD_OPTIONS
+from gsbp_ray.spec.methods import METHODS
 from gsbp_ray.training.loop import Trainer
 from harness.local_run import create_run, last_metric, load_model, run_locally
 from harness.ranks import run_ranks
@@ -30,7 +30,7 @@ def test_more_workers_than_validation_samples(tmp_path, colours):
     assert (metric.step, metric.eval_samples) == (2, 2)
 
 
-@pytest.mark.parametrize("method", METHOD_OPTIONS)
+@pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs_in_a_job(tmp_path, colours, method):
     optimizer = {"lr": 0.0002 if method == "signsgd" else 0.01}
     training = {"batch_size": 8, "epochs": 4, "eval_every_steps": 100}

@@ -19,8 +19,22 @@ JOB = "route > GET /v1/jobs/{job_id}"
 STATE = f"{JOB} > 200 > application/json > state"
 
 
+# What the list holds, though no program could rely on it.
+NOT_PROMISED = (
+    # It took the package's private types: only register_ddp_hook makes a handle.
+    "python > gsbp_ray.HookHandle > __init__ > ",
+    # The service always refused ratios outside these bounds, but its schema left them out.
+    *(
+        f"route > POST /v1/comparisons > body application/{kind} > ratios > []: {bound}"
+        for kind in ("json", "yaml")
+        for bound in ("minimum was None, and is 1.0", "maximum was None, and is 100000.0")
+    ),
+)
+
+
 def test_nothing_public_is_gone_or_narrowed(service):
-    assert list(breaks(RELEASED, describe(service))) == []
+    found = breaks(RELEASED, describe(service))
+    assert [text for text in found if not text.startswith(NOT_PROMISED)] == []
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -33,6 +33,18 @@ def test_dense_runs_on_every_seed_and_fixed_methods_once(service):
     assert service.client.get("/v1/comparisons").json()["items"][0]["runs_ended"] == 12
 
 
+def test_only_gsbp_gets_auto_and_the_specs_delay():
+    def settings(compression, **lists):
+        request = ComparisonRequest(spec={"compression": compression}, seeds=[0], **lists)
+        return [(c.method, c.ratio, c.delay) for c in (s.compression for s in request.specs())]
+
+    dense, topk = ("dense", 1, 0), ("topk", 100, 0)
+    assert settings({"delay": 1}, methods=["gsbp", "topk"]) == [dense, ("gsbp", 100, 1), topk]
+    assert settings({}, methods=["gsbp", "topk"], ratios=["auto", 100]) == [
+        *(dense, ("gsbp", "auto", None), ("gsbp", 100, 0), topk)
+    ]
+
+
 @pytest.mark.parametrize(
     ("body", "place", "message"),
     [

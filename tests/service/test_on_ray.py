@@ -8,13 +8,15 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.torch
 import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from gsbp_api.client import Client
 from gsbp_ray.workloads.coco_score import coco_score
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
+from harness.local_run import load_model, run_locally
 from harness.service import BIN, REPOSITORY, clean_environment, gsbp, serve, wait_until
 from tests.support.boxes import NAMES, objects_of, write_voc
 from tests.support.images import write_classes
@@ -93,6 +95,23 @@ def test_its_model_reproduces_the_reported_accuracy(service, demo_job, tmp_path)
     answers = model((pixels - mean[:, None, None]) / std[:, None, None]).argmax(1)
     right = int((answers == torch.tensor(digits.target)[held]).sum())
     assert right / 359 == demo_job["summary"]["accuracy"]
+
+
+def test_a_job_chooses_its_ratio_and_its_decisions_replay_it(service, tmp_path):
+    spec = {"compression": {"ratio": "auto"}, "training": {"epochs": 5}}
+    job = service.wait(service.submit(spec))
+    assert job["state"] == "succeeded"
+    with Client(str(service.client.base_url)) as client:
+        decisions = [decision.model_dump() for decision in client.decisions(job["id"])]
+    assert [decision["step"] for decision in decisions[:2]] == [1, 11]
+    assert "Mbit/s" in decisions[1]["reason"]
+    for metric in service.metrics(job["id"]):
+        in_force = [decision for decision in decisions if decision["step"] <= metric["step"]][-1]
+        assert all(metric[name] == in_force[name] for name in ("ratio", "delay", "reason"))
+
+    spec["compression"]["decisions"] = decisions
+    model = safetensors.torch.load(service.client.get(f"/v1/jobs/{job['id']}/model").content)
+    torch.testing.assert_close(load_model(run_locally(tmp_path, **spec)), model, rtol=0, atol=0)
 
 
 def test_a_detector_with_its_events_and_its_exported_model(service, tmp_path):

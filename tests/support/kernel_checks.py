@@ -4,13 +4,18 @@ import torch
 
 from gsbp_ray.compression.kernels import reference, wire
 from gsbp_ray.compression.kernels.blocks import Blocks
-from gsbp_ray.compression.kernels.posterior import Posterior, step_salt
-from gsbp_ray.compression.restraint import Restraint
+from gsbp_ray.compression.kernels.posterior import IN_FLIGHT, Posterior, step_salt
+from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 
 AWKWARD_SIZES = [1, 63, 64, 65, 10, 1000, 128, 7, 640, 300]
 GUARD = 12345.0
-RESTRAINT = Restraint(stride=0.6, overshoot=1.3)
+RULES = {
+    "plain": UpdateRule(),
+    "stride": UpdateRule(stride=0.6, overshoot=1.3),
+    "momentum": UpdateRule(overshoot=1.2, outer_momentum=0.7),
+    "one bit": UpdateRule(overshoot=1.4, outer_momentum=0.8, bits=1),
+}
 
 
 def make_replica(sizes, seed, device):
@@ -32,13 +37,14 @@ def make_replica(sizes, seed, device):
     return blocks, buffer
 
 
-def strided_records(replicas, share, device):
+def strided_records(replicas, share, device, bits=2):
     """As in a payload, where each row follows a header."""
-    payload = torch.zeros(replicas, 6 + share * wire.RECORD, dtype=torch.uint8, device=device)
-    return payload[:, 6:].unflatten(1, (share, wire.RECORD))
+    size = wire.record_size(bits)
+    payload = torch.zeros(replicas, 6 + share * size, dtype=torch.uint8, device=device)
+    return payload[:, 6:].unflatten(1, (share, size))
 
 
-def check_codec(kernels, device, sizes=AWKWARD_SIZES, replicas=3, seed=0):
+def check_codec(kernels, device, rule, sizes=AWKWARD_SIZES, replicas=3, seed=0):
     (ours, our_buffer), (oracle, oracle_buffer) = (
         make_replica(sizes, seed, place) for place in (device, "cpu")
     )
@@ -46,21 +52,29 @@ def check_codec(kernels, device, sizes=AWKWARD_SIZES, replicas=3, seed=0):
     order = torch.randperm(ours.count, generator=torch.Generator().manual_seed(seed))
     drawn = order[: share * replicas].sort().values
 
-    sent, expected_sent = (strided_records(replicas, share, place) for place in (device, "cpu"))
+    sent, expected_sent = (
+        strided_records(replicas, share, place, rule.bits) for place in (device, "cpu")
+    )
     kernels.encode(ours, drawn.to(device), sent)
     reference.encode(oracle, drawn, expected_sent)
     assert torch.equal(sent.cpu(), expected_sent)
 
     # The rows of `sent` are valid records, so they can stand in for the peers' too.
-    reduced = torch.zeros(share, wire.RECORD, dtype=torch.uint8, device=device)
-    expected_reduced = torch.zeros(share, wire.RECORD, dtype=torch.uint8)
-    kernels.reduce(ours, drawn[-share:].to(device), sent, reduced, RESTRAINT)
-    reference.reduce(oracle, drawn[-share:], expected_sent, expected_reduced, RESTRAINT)
+    reduced = torch.zeros(sent.shape[1:], dtype=torch.uint8, device=device)
+    expected_reduced = torch.zeros(sent.shape[1:], dtype=torch.uint8)
+    kernels.reduce(ours, drawn[-share:].to(device), sent, reduced, rule)
+    reference.reduce(oracle, drawn[-share:], expected_sent, expected_reduced, rule)
     assert torch.equal(reduced.cpu(), expected_reduced)
+    assert torch.equal(our_buffer.cpu(), make_replica(sizes, seed, "cpu")[1]), "no weight moved yet"
+    kernels.feed_back(ours, drawn[-share:].to(device), sent, reduced, rule)
+    reference.feed_back(oracle, drawn[-share:], expected_sent, expected_reduced, rule)
 
     gathered = expected_sent.flip(0).contiguous()
-    kernels.apply(ours, drawn.to(device), sent, gathered.to(device), RESTRAINT)
-    reference.apply(oracle, drawn, expected_sent, gathered, RESTRAINT)
+    expected_velocity = torch.randn(ours.count, wire.BLOCK, generator=torch.Generator())
+    velocity = expected_velocity.to(device, copy=True)
+    kernels.apply(ours, drawn.to(device), sent, gathered.to(device), velocity, rule)
+    reference.apply(oracle, drawn, expected_sent, gathered, expected_velocity, rule)
+    assert torch.equal(velocity.cpu(), expected_velocity), "u must agree to the bit"
     assert torch.equal(our_buffer[0].cpu(), oracle_buffer[0]), "x must agree to the bit"
     torch.testing.assert_close(our_buffer[1].cpu(), oracle_buffer[1], rtol=1e-5, atol=0)
     assert (our_buffer == GUARD).sum() == 2 * len(sizes)
@@ -75,23 +89,28 @@ def check_non_finite(kernels, device):
     sent = strided_records(1, 3, device)
     kernels.encode(blocks, drawn, sent)
     assert sent[0, :, 0].tolist() == [wire.NON_FINITE, wire.NON_FINITE, wire.UNIT]
-    kernels.apply(blocks, drawn, sent, sent, RESTRAINT)
+    velocity = torch.zeros(3, wire.BLOCK, device=device)
+    kernels.apply(blocks, drawn, sent, sent, velocity, RULES["momentum"])
+    assert not velocity[:2].any()
     assert not shared[0][: 2 * wire.BLOCK].any()
 
 
 def check_sampler(kernels, device, blocks=1500, count=60, steps=100, options=None, seed=0):
     ours, oracle = (
-        Posterior(blocks, count, options or GsbpOptions(), torch.device(place))
+        Posterior(blocks, torch.device(place)).configure(count, options or GsbpOptions())
         for place in (device, "cpu")
     )
     generator = torch.Generator().manual_seed(seed)
     scales = torch.randint(100, 200, (blocks,), generator=generator, dtype=torch.uint8)
     scales[::5] = wire.ZERO
     for step in range(steps):
+        if step == steps // 2:
+            ours.age[::3] = oracle.age[::3] = IN_FLIGHT
         drawn = kernels.draw(ours, count, step_salt(seed, step))
         expected = reference.draw(oracle, count, step_salt(seed, step))
         assert torch.equal(drawn.cpu(), expected), f"step {step}"
-        records = torch.zeros(1, count, wire.RECORD, dtype=torch.uint8)
+        assert step < steps // 2 or (expected % 3).all(), "no block in flight is drawn"
+        records = torch.zeros(1, count, wire.record_size(1 + step % 2), dtype=torch.uint8)
         records[0, :, 0] = scales[expected]
         rate = torch.tensor(-300 + step, dtype=torch.int32)
         kernels.learn(ours, drawn, records.to(device), rate.to(device))

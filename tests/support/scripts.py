@@ -92,4 +92,4 @@ class Script:
 
     @property
     def method(self):
-        return self.exchange._session.method
+        return self.exchange._synchronizer.method

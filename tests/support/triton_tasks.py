@@ -15,8 +15,8 @@ POINTERS[torch.float32] = "*fp32"
 
 
 def interpret():
-    for replicas in (1, 2, 3, 4):
-        kernel_checks.check_codec(cuda, "cpu", replicas=replicas, seed=replicas)
+    for replicas, rule in enumerate(kernel_checks.RULES.values(), start=1):
+        kernel_checks.check_codec(cuda, "cpu", rule, replicas=replicas, seed=replicas)
     kernel_checks.check_non_finite(cuda, "cpu")
     for options in (GsbpOptions(), GsbpOptions(temperature=0, prior=False)):
         kernel_checks.check_sampler(cuda, "cpu", options=options)
@@ -48,13 +48,17 @@ def compile_for(architecture):
 
     cuda._launch = compile_instead
     blocks, _ = kernel_checks.make_replica(kernel_checks.AWKWARD_SIZES, 0, "cpu")
-    for replicas, share in ((4, 5), (2, 1)):
-        posterior = Posterior(blocks.count, replicas * share, GsbpOptions(), torch.device("cpu"))
-        records = kernel_checks.strided_records(replicas, share, "cpu")
+    velocity = torch.zeros(blocks.count, 64)
+    for replicas, share, name in ((4, 5, "one bit"), (2, 1, "stride")):
+        rule = kernel_checks.RULES[name]
+        posterior = Posterior(blocks.count, torch.device("cpu"))
+        posterior.configure(replicas * share, GsbpOptions())
+        records = kernel_checks.strided_records(replicas, share, "cpu", rule.bits)
         drawn = cuda.draw(posterior, replicas * share, salt=12345)
         cuda.encode(blocks, drawn, records)
-        cuda.reduce(blocks, drawn[:share], records, records[0], kernel_checks.RESTRAINT)
-        cuda.apply(blocks, drawn, records, records, kernel_checks.RESTRAINT)
+        cuda.reduce(blocks, drawn[:share], records, records[0], rule)
+        cuda.feed_back(blocks, drawn[:share], records, records[0], rule)
+        cuda.apply(blocks, drawn, records, records, velocity, rule)
         cuda.learn(posterior, drawn, records, torch.tensor(0, dtype=torch.int32))
 
 

@@ -1,6 +1,6 @@
 """How long a step would take on another link. docs/comparisons.md gives the model's limits."""
 
-from gsbp_ray.spec.methods import OVERLAPPED_METHODS
+from gsbp_ray.spec.methods import facts_of
 from gsbp_ray.spec.records import Summary
 
 # What TCP carries, of Ethernet's nominal rate.
@@ -14,7 +14,7 @@ def project_step_ms(method: str, own: Summary, dense: Summary, steps: int, mbit:
     """`own` and `dense` are runs of `steps` steps on one link."""
     busy_ms, sent = own.busy_ms or 0, own.bytes_sent or 0
     on_the_wire_ms = 8 * sent / steps / (_PAYLOAD_SHARE * mbit) / 1000
-    if method in OVERLAPPED_METHODS and (own.dense_bytes or 0) / steps > 2 * _FIRST_BUCKET:
+    if facts_of(method).overlaps_backward and (own.dense_bytes or 0) / steps > 2 * _FIRST_BUCKET:
         on_the_wire_ms = max(on_the_wire_ms - _OVERLAPPED_SHARE * busy_ms, 0)
     # Waiting that its bytes do not explain, at dense's pace, is for latency and for slower peers.
     for_bytes_ms = _wait_ms(dense) * sent / (dense.bytes_sent or 1)

@@ -1,13 +1,14 @@
 """What the comparison routes take and answer."""
 
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from gsbp_ray.spec.fields import Line, Number, Section, Whole
+from gsbp_ray.spec.decisions import AUTO
+from gsbp_ray.spec.fields import Line, Number, Ratio, Section, Whole
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.methods import FIXED_RATIO_METHODS, MAX_RATIO, require_method_name
+from gsbp_ray.spec.methods import DEFAULT_RATIO, facts_of, require_method_name
 
 BASELINE = "dense"
 MAX_RUNS = 100
@@ -19,17 +20,22 @@ def _known(method: str) -> str:
 
 
 Method = Annotated[Line, Field(max_length=200), AfterValidator(_known)]
-Ratio = Annotated[Number, Field(ge=1, le=MAX_RATIO)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
-Variant = tuple[str, float | None]  # a method, and its ratio if it takes one
+Variant = tuple[str, float | Literal["auto"] | None]  # a method, and its ratio if it takes one
 
 
-def variant_of(method: str, ratio: float) -> Variant:
-    return method, None if method in FIXED_RATIO_METHODS else ratio
+def variant_of(method: str, ratio: float | Literal["auto"]) -> Variant:
+    """Beside `gsbp` at `auto`, a method that cannot choose has the default ratio."""
+    facts = facts_of(method)
+    if ratio == AUTO and not facts.takes_delay:
+        ratio = DEFAULT_RATIO
+    return method, ratio if facts.takes_ratio else None
 
 
 def label_of(variant: Variant) -> str:
     method, ratio = variant
+    if ratio == AUTO:
+        return f"{method} at auto"
     return f"{method} at {ratio:g}x" if ratio else method
 
 
@@ -67,8 +73,12 @@ class ComparisonRequest(Section):
 
     def _spec(self, variant: Variant, seed: int) -> JobSpec:
         (method, ratio), own = variant, self.spec.compression
-        options = own.options if method == own.method else {}
-        spec = self.spec.changed("compression", method=method, ratio=ratio or 1, options=options)
+        changes: dict[str, Any] = {"method": method, "ratio": ratio or 1}
+        if method != own.method:
+            changes |= {"options": {}, "delay": None, "decisions": None}
+        elif ratio != own.ratio:  # a delay of 0 is only the default of a fixed ratio
+            changes |= {"delay": own.delay or None, "decisions": None}
+        spec = self.spec.changed("compression", **changes)
         suffix = f": {label_of(variant)[-60:]}, seed {seed}"
         name = self.spec.name[: 200 - len(suffix)] + suffix
         return spec.changed("training", seed=seed).model_copy(update={"name": name})
@@ -84,7 +94,7 @@ class Entry(BaseModel):
 
     label: str
     method: str
-    ratio: float | None
+    ratio: float | Literal["auto"] | None
     job_ids: list[str]
     succeeded: int
     problem: str | None = None  # why its first failed run failed

@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse
 from gsbp_api.access import COOKIE
 from gsbp_api.dependencies import TheService
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.methods import METHOD_OPTIONS
+from gsbp_ray.spec.methods import METHODS
 from gsbp_ray.spec.workload import MODEL_NAMES, SOURCE_NAMES
 
 FILES = Path(__file__).parents[1] / "dashboard"
@@ -44,5 +44,5 @@ def get_choices(service: TheService) -> dict[str, Any]:
         "needs_token": service.access.token is not None,
         "models": MODEL_NAMES,
         "sources": SOURCE_NAMES,
-        "methods": list(METHOD_OPTIONS),
+        "methods": list(METHODS),
     }

@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from gsbp_api.dependencies import TheFolder, TheJob
-from gsbp_api.schemas import LayerList, MetricSeries
+from gsbp_api.schemas import DecisionList, LayerList, MetricSeries
 from gsbp_ray.runs.folder import WhichModel
 from gsbp_ray.runs.metric_log import OVERVIEW_POINTS
 from gsbp_ray.runs.thinning import FEWEST_POINTS, thin
@@ -39,6 +39,12 @@ def get_metrics(
 def get_layers(folder: TheFolder) -> LayerList:
     """What the entries of a metric's `sampling.draw_rates` stand for. Empty but for `gsbp`."""
     return LayerList(items=folder.read_layers())
+
+
+@router.get("/decisions")
+def get_decisions(folder: TheFolder) -> DecisionList:
+    """Each ratio and delay of `gsbp`, and why. As `compression.decisions`, they replay the run."""
+    return DecisionList(items=folder.read_decisions())
 
 
 @router.get("/logs", response_class=PlainTextResponse)

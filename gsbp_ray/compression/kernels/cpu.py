@@ -17,7 +17,7 @@ from gsbp_ray.compression.kernels.blocks import (
     Blocks,
 )
 from gsbp_ray.compression.kernels.posterior import Posterior
-from gsbp_ray.compression.restraint import Restraint
+from gsbp_ray.compression.update_rule import UpdateRule
 
 # Drawn blocks are scattered, so the processor cannot guess them: fetch this many ahead.
 AHEAD = 8
@@ -45,23 +45,33 @@ def learn(posterior: Posterior, drawn: Tensor, records: Tensor, rate: Tensor) ->
 
 
 def encode(blocks: Blocks, drawn: Tensor, records: Tensor) -> None:
-    _encode(blocks.table.numpy(), blocks.tensor_of.numpy(), drawn.numpy(), records.numpy())
+    _encode(*_places(blocks, drawn), records.numpy())
 
 
 def reduce(
-    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, restraint: Restraint
+    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
     payloads = received.numpy(), reduced.numpy()[None]
-    gains = restraint.overshoot, restraint.shared_gain, restraint.stride
-    _reduce(blocks.table.numpy(), blocks.tensor_of.numpy(), owned.numpy(), *payloads, *gains)
+    _reduce(*_places(blocks, owned), *payloads, rule.shared_gain, rule.stride)
+
+
+def feed_back(
+    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
+) -> None:
+    payloads = received.numpy(), reduced.numpy()[None]
+    _feed_back(*_places(blocks, owned), *payloads, rule.shared_gain, rule.stride, rule.overshoot)
 
 
 def apply(
-    blocks: Blocks, drawn: Tensor, sent: Tensor, reduced: Tensor, restraint: Restraint
+    blocks: Blocks, drawn: Tensor, sent: Tensor, reduced: Tensor, velocity: Tensor, rule: UpdateRule
 ) -> None:
-    payloads = sent.numpy(), reduced.numpy()
-    gains = restraint.overshoot, restraint.shared_gain
-    _apply(blocks.table.numpy(), blocks.tensor_of.numpy(), drawn.numpy(), *payloads, *gains)
+    payloads = sent.numpy(), reduced.numpy(), velocity.data_ptr()
+    gains = rule.overshoot, rule.shared_gain, rule.outer_momentum
+    _apply(*_places(blocks, drawn), *payloads, *gains)
+
+
+def _places(blocks: Blocks, chosen: Tensor) -> tuple[np.ndarray, ...]:
+    return blocks.table.numpy(), blocks.tensor_of.numpy(), chosen.numpy()
 
 
 @_inlined
@@ -96,10 +106,10 @@ def _keys(
         mixed = np.uint32((block + salt) * p.MIX_1)
         keys[block] = np.uint32((mixed ^ mixed >> 15) * p.MIX_2) >> 32 - p.NOISE_BITS
     for block in range(len(energy)):
-        waited = np.uint32(min(age[block], len(prior) - 1))
+        waited = np.uint32(min(max(age[block], 0), len(prior) - 1))
         key = _look_up(likelihood, origin + energy[block]) + prior[waited]
         key += noise[np.uint32(keys[block])]
-        keys[block] = overdue_key + waited if waited >= overdue_age else key
+        keys[block] = overdue_key + waited if waited >= overdue_age else key * (waited > 0)
     return keys
 
 
@@ -164,28 +174,55 @@ def _ahead(drawn: np.ndarray, position: int) -> int:
 
 @_inlined
 def _record(records: np.ndarray, owner: int, slot: int) -> int:
-    return int(np.int64(records.ctypes.data)) + owner * records.strides[0] + slot * wire.RECORD
+    row = int(np.int64(records.ctypes.data)) + owner * records.strides[0]
+    return row + slot * records.shape[2]
 
 
 @_inlined
-def _write(record: int, values: Any, length: int) -> None:
+def _write(records: np.ndarray, owner: int, slot: int, values: Any, length: int) -> None:
+    record = _record(records, owner, slot)
     bits = simd.float_bits(simd.total(values * values) / np.float32(length))
     exponent, mantissa = bits >> 23 & 0xFF, bits & 0x7FFFFF
     scale = 2 * exponent + wire.EXPONENT_OFFSET
     scale += (mantissa >= wire.FIRST_MANTISSA) + (mantissa >= wire.SECOND_MANTISSA)
     scale = wire.NON_FINITE if exponent == 0xFF else min(max(scale, 0), wire.LARGEST)
-    large = simd.less(simd.fill(_STEPS[scale]), simd.absolute(values))
     simd.store_byte(record, scale)
     simd.store_bits(record + wire.SIGNS_AT, simd.less(values, simd.fill(0)))
-    simd.store_bits(record + wire.LARGE_AT, large)
+    if records.shape[2] > wire.LARGE_AT:
+        large = simd.less(simd.fill(_STEPS[scale]), simd.absolute(values))
+        simd.store_bits(record + wire.LARGE_AT, large)
 
 
 @_inlined
-def _read(record: int) -> Any:
-    levels = simd.select(simd.load_bits(record + wire.LARGE_AT), simd.fill(1.5), simd.fill(0.5))
+def _read(records: np.ndarray, owner: int, slot: int) -> Any:
+    record = _record(records, owner, slot)
     step = _STEPS[simd.load_byte(record)]
     negative = simd.load_bits(record + wire.SIGNS_AT)
-    return levels * simd.select(negative, simd.fill(-step), simd.fill(step))
+    steps = simd.select(negative, simd.fill(-step), simd.fill(step))
+    if records.shape[2] == wire.LARGE_AT:
+        return simd.fill(wire.ONE_BIT_LEVEL) * steps
+    large = simd.load_bits(record + wire.LARGE_AT)
+    return simd.select(large, simd.fill(1.5), simd.fill(0.5)) * steps
+
+
+@_inlined
+def _total(received: np.ndarray, slot: int, length: int, shared_gain: float, stride: float) -> Any:
+    replicas = len(received)
+    total = squares = simd.fill(0)
+    for replica in range(replicas):
+        code = _read(received, replica, slot)
+        total = total + code
+        if stride < 1:
+            squares = squares + code * code
+    if length < wire.BLOCK:
+        total = simd.select((1 << length) - 1, total, simd.fill(0))
+        squares = simd.select((1 << length) - 1, squares, simd.fill(0))
+    if stride < 1:
+        allowed = replicas * simd.total(squares) / shared_gain**2
+        cut = np.sqrt(allowed / max(simd.total(total * total), wire.TINY))
+        cut = np.floor(cut * wire.CUT_LEVELS) / wire.CUT_LEVELS
+        total = total * simd.fill(min(max(cut, stride), 1))
+    return total
 
 
 @_compiled("void(i8[:, ::1], i4[::1], i8[::1], u1[:, :, :])")
@@ -199,61 +236,71 @@ def _encode(
             simd.prefetch(x)
             simd.prefetch(w)
             x, w, length = _locate(table, tensor_of, drawn[owner * share + slot])
-            residual = simd.load(x, length) - simd.load(w, length)
-            _write(_record(records, owner, slot), residual, length)
+            _write(records, owner, slot, simd.load(x, length) - simd.load(w, length), length)
 
 
-@_compiled("void(i8[:, ::1], i4[::1], i8[::1], u1[:, :, :], u1[:, :, :], f4, f4, f4)")
+@_compiled("void(i8[:, ::1], i4[::1], i8[::1], u1[:, :, :], u1[:, :, :], f4, f4)")
 def _reduce(
     table: np.ndarray,
     tensor_of: np.ndarray,
     owned: np.ndarray,
     received: np.ndarray,
     reduced: np.ndarray,
-    overshoot: float,
     shared_gain: float,
     stride: float,
 ) -> None:
-    replicas = len(received)
+    for slot in range(len(owned)):
+        length = _locate(table, tensor_of, owned[slot])[2]
+        total = _total(received, slot, length, shared_gain, stride)
+        _write(reduced, 0, slot, total * simd.fill(1 / len(received)), length)
+
+
+@_compiled("void(i8[:, ::1], i4[::1], i8[::1], u1[:, :, :], u1[:, :, :], f4, f4, f4)")
+def _feed_back(
+    table: np.ndarray,
+    tensor_of: np.ndarray,
+    owned: np.ndarray,
+    received: np.ndarray,
+    reduced: np.ndarray,
+    shared_gain: float,
+    stride: float,
+    overshoot: float,
+) -> None:
     for slot in range(len(owned)):
         simd.prefetch(_locate(table, tensor_of, _ahead(owned, slot))[1])
         _, w, length = _locate(table, tensor_of, owned[slot])
-        total = squares = simd.fill(0)
-        for replica in range(replicas):
-            code = _read(_record(received, replica, slot))
-            total, squares = total + code, squares + code * code
-        if length < wire.BLOCK:
-            total = simd.select((1 << length) - 1, total, simd.fill(0))
-            squares = simd.select((1 << length) - 1, squares, simd.fill(0))
-        if stride < 1:
-            allowed = replicas * simd.total(squares) / shared_gain**2
-            cut = np.sqrt(allowed / max(simd.total(total * total), wire.TINY))
-            cut = np.floor(cut * wire.CUT_LEVELS) / wire.CUT_LEVELS
-            total = total * simd.fill(min(max(cut, stride), 1))
-        record = _record(reduced, 0, slot)
-        _write(record, total * simd.fill(1 / replicas), length)
-        lost = total - simd.fill(replicas) * _read(record)
+        total = _total(received, slot, length, shared_gain, stride)
+        lost = total - simd.fill(len(received)) * _read(reduced, 0, slot)
         simd.store(w, length, simd.load(w, length) - simd.fill(overshoot) * lost)
 
 
-@_compiled("void(i8[:, ::1], i4[::1], i8[::1], u1[:, :, :], u1[:, :, :], f4, f4)")
+@_compiled("void(i8[:, ::1], i4[::1], i8[::1], u1[:, :, :], u1[:, :, :], i8, f4, f4, f4)")
 def _apply(
     table: np.ndarray,
     tensor_of: np.ndarray,
     drawn: np.ndarray,
     sent: np.ndarray,
     reduced: np.ndarray,
+    velocity: int,
     overshoot: float,
     shared_gain: float,
+    momentum: float,
 ) -> None:
     owners, share, _ = sent.shape
     for owner in range(owners):
         for slot in range(share):
-            x, w, _ = _locate(table, tensor_of, _ahead(drawn, owner * share + slot))
+            block, ahead = drawn[owner * share + slot], _ahead(drawn, owner * share + slot)
+            x, w, _ = _locate(table, tensor_of, ahead)
             simd.prefetch(x)
             simd.prefetch(w)
-            x, w, length = _locate(table, tensor_of, drawn[owner * share + slot])
-            q = simd.fill(overshoot) * _read(_record(sent, owner, slot))
-            r = simd.fill(shared_gain) * _read(_record(reduced, owner, slot))
-            simd.store(x, length, simd.load(x, length) - r)
-            simd.store(w, length, simd.load(w, length) + (q - r))
+            move = simd.fill(shared_gain) * _read(reduced, owner, slot)
+            if momentum:
+                simd.prefetch(velocity + 4 * wire.BLOCK * ahead)
+                u = velocity + 4 * wire.BLOCK * block
+                updated = simd.fill(momentum) * simd.load(u, wire.BLOCK) + move
+                simd.store(u, wire.BLOCK, updated)
+                move = move + simd.fill(momentum) * updated
+            x, w, length = _locate(table, tensor_of, block)
+            q = simd.fill(overshoot) * _read(sent, owner, slot)
+            simd.store(x, length, simd.load(x, length) - move)
+            simd.store(w, length, simd.load(w, length) + (q - move))

@@ -16,12 +16,12 @@ from gsbp_ray.compression.kernels import posterior as p
 from gsbp_ray.compression.kernels import reference, wire
 from gsbp_ray.compression.kernels.blocks import Blocks
 from gsbp_ray.compression.kernels.posterior import Posterior
-from gsbp_ray.compression.restraint import Restraint
+from gsbp_ray.compression.update_rule import UpdateRule
 
 # A kernel sees only the globals that are marked as constant.
 ROWS = tl.constexpr(16)  # blocks for each program of the codec
 SPAN = tl.constexpr(1024)  # blocks for each program of the sampler
-BLOCK, RECORD = tl.constexpr(wire.BLOCK), tl.constexpr(wire.RECORD)
+BLOCK, ONE_BIT_LEVEL = tl.constexpr(wire.BLOCK), tl.constexpr(wire.ONE_BIT_LEVEL)
 SIGNS_AT, LARGE_AT = tl.constexpr(wire.SIGNS_AT), tl.constexpr(wire.LARGE_AT)
 LARGEST, NON_FINITE = tl.constexpr(wire.LARGEST), tl.constexpr(wire.NON_FINITE)
 EXPONENT_OFFSET, TINY = tl.constexpr(wire.EXPONENT_OFFSET), tl.constexpr(wire.TINY)
@@ -58,26 +58,37 @@ def encode(blocks: Blocks, drawn: Tensor, records: Tensor) -> None:
 
 
 def reduce(
-    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, restraint: Restraint
+    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
-    gains = restraint.overshoot, restraint.shared_gain, restraint.stride
-    payloads = received, received.stride(0), reduced, *gains, len(received)
-    _launch(_reduce, len(owned), ROWS, *_places(blocks, owned), *payloads)
+    _launch(_reduce, len(owned), ROWS, *_places(blocks, owned), *_owned(received, reduced, rule))
+
+
+def feed_back(
+    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
+) -> None:
+    arguments = *_places(blocks, owned), *_owned(received, reduced, rule), rule.overshoot
+    _launch(_feed_back, len(owned), ROWS, *arguments)
 
 
 def apply(
-    blocks: Blocks, drawn: Tensor, sent: Tensor, reduced: Tensor, restraint: Restraint
+    blocks: Blocks, drawn: Tensor, sent: Tensor, reduced: Tensor, velocity: Tensor, rule: UpdateRule
 ) -> None:
-    payloads = *_rows(sent), reduced, reduced.stride(0), restraint.overshoot, restraint.shared_gain
-    _launch(_apply, len(drawn), ROWS, *_places(blocks, drawn), *payloads)
+    payloads = *_rows(sent), reduced, reduced.stride(0), velocity
+    gains = rule.overshoot, rule.shared_gain, rule.outer_momentum
+    _launch(_apply, len(drawn), ROWS, *_places(blocks, drawn), *payloads, *gains)
+
+
+def _owned(received: Tensor, reduced: Tensor, rule: UpdateRule) -> tuple[Any, ...]:
+    replicas, _, size = received.shape
+    return received, received.stride(0), replicas, size, reduced, rule.shared_gain, rule.stride
 
 
 def _places(blocks: Blocks, chosen: Tensor) -> tuple[Any, ...]:
     return blocks.table, blocks.tensor_of, chosen, len(chosen), wire.step_table(chosen.device)
 
 
-def _rows(records: Tensor) -> tuple[Tensor, int, int]:
-    return records, records.stride(0), records.shape[1]
+def _rows(records: Tensor) -> tuple[Any, ...]:
+    return records, records.stride(0), *records.shape[1:]
 
 
 def _launch(kernel: Any, items: int, per_program: Any, *arguments: Any) -> None:
@@ -107,18 +118,19 @@ def _keys(
     key = _look_up(likelihood, likelihoods, tl.load(origin) + tl.load(energy + block, live, 0))
     key += _look_up(prior, ages, waited) + tl.load(noise + (mixed >> 32 - NOISE_BITS))
     key = tl.where(waited >= overdue_age, overdue_key + tl.minimum(waited, ages - 1), key)
+    key = tl.where(waited > 0, key, 0)
     tl.store(keys + block, key.to(tl.int64) * blocks - block, live)
 
 
 @triton.jit
 def _learn(
-    energy, age, drawn, count, records, stride, share, rate,
+    energy, age, drawn, count, records, stride, share, size: tl.constexpr, rate,
     log_age, ages, log_add, distances, scale_energy,
 ):  # fmt: skip
     position = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     live = position < count
     block = tl.load(drawn + position, live, 0)
-    scale = tl.load(_record(records, stride, share, position), live, 0).to(tl.int32)
+    scale = tl.load(_record(records, stride, share, size, position), live, 0).to(tl.int32)
     kept = tl.load(energy + block, live, 0).to(tl.int32) + KEPT
     learned = tl.load(scale_energy + scale) + LEARNED - tl.load(rate)
     learned -= _look_up(log_age, ages, tl.load(age + block, live, 0))
@@ -129,8 +141,8 @@ def _learn(
 
 
 @triton.jit
-def _record(records, stride, share, position):
-    return records + (position // share).to(tl.int64) * stride + position % share * RECORD
+def _record(records, stride, share, size, position):
+    return records + (position // share).to(tl.int64) * stride + position % share * size
 
 
 @triton.jit
@@ -150,12 +162,6 @@ def _locate(table, tensor_of, chosen, count):
 
 
 @triton.jit
-def _levels(negative, large, step):
-    magnitude = tl.where(large, 1.5 * step, 0.5 * step)
-    return tl.where(negative, -magnitude, magnitude)
-
-
-@triton.jit
 def _store_bits(at, live, bits):
     eight = tl.arange(0, 8)
     packed = tl.sum(tl.reshape(bits.to(tl.int32), (ROWS, 8, 8)) << eight[None, None, :], 2)
@@ -169,63 +175,91 @@ def _load_bits(at, live):
 
 
 @triton.jit
-def _write(record, live, values, length, steps):
-    """Encode, and return what that decodes to."""
+def _write(record, size: tl.constexpr, live, values, length, steps):
     bits = (tl.sum(values * values, 1) / length.to(tl.float32)).to(tl.int32, bitcast=True)
     exponent, mantissa = bits >> 23 & 0xFF, bits & 0x7FFFFF
     scale = 2 * exponent + EXPONENT_OFFSET + (mantissa >= FIRST_MANTISSA).to(tl.int32)
     scale += (mantissa >= SECOND_MANTISSA).to(tl.int32)
     scale = tl.where(exponent == 0xFF, NON_FINITE, tl.minimum(tl.maximum(scale, 0), LARGEST))
-    step = tl.load(steps + scale)[:, None]
-    negative, large = values < 0, tl.abs(values) > step
     tl.store(record, scale.to(tl.uint8), live)
-    _store_bits(record + SIGNS_AT, live, negative)
-    _store_bits(record + LARGE_AT, live, large)
-    return _levels(negative, large, step)
+    _store_bits(record + SIGNS_AT, live, values < 0)
+    if size > LARGE_AT:
+        _store_bits(record + LARGE_AT, live, tl.abs(values) > tl.load(steps + scale)[:, None])
 
 
 @triton.jit
-def _read(record, live, steps):
+def _read(record, size: tl.constexpr, live, steps):
     step = tl.load(steps + tl.load(record, live, 0).to(tl.int32))[:, None]
-    return _levels(_load_bits(record + SIGNS_AT, live), _load_bits(record + LARGE_AT, live), step)
+    signed = tl.where(_load_bits(record + SIGNS_AT, live), -step, step)
+    if size > LARGE_AT:
+        values = tl.where(_load_bits(record + LARGE_AT, live), 1.5 * signed, 0.5 * signed)
+    else:
+        values = ONE_BIT_LEVEL * signed
+    return values
 
 
 @triton.jit
-def _encode(table, tensor_of, drawn, count, steps, records, stride, share):
-    position, live, x, w, inside, length = _locate(table, tensor_of, drawn, count)
-    residual = tl.load(x, inside, 0.0) - tl.load(w, inside, 0.0)
-    _write(_record(records, stride, share, position), live, residual, length, steps)
-
-
-@triton.jit
-def _reduce(
-    table, tensor_of, owned, count, steps, received, stride, reduced,
-    overshoot, shared_gain, least_cut, replicas: tl.constexpr,
+def _total(
+    record, stride, replicas: tl.constexpr, size: tl.constexpr, live, inside, steps,
+    shared_gain, least_cut,
 ):  # fmt: skip
-    position, live, _, w, inside, length = _locate(table, tensor_of, owned, count)
-    record = received + position * RECORD
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
     for _replica in range(replicas):
-        code = tl.where(inside, _read(record, live, steps), 0.0)
+        code = tl.where(inside, _read(record, size, live, steps), 0.0)
         total += code
         squares += code * code
         record += stride
     allowed = replicas * tl.sum(squares, 1) / (shared_gain * shared_gain)
     cut = tl.sqrt(allowed / tl.maximum(tl.sum(total * total, 1), TINY))
     cut = tl.floor(cut * CUT_LEVELS) / CUT_LEVELS
-    total *= tl.minimum(tl.maximum(cut, least_cut), 1.0)[:, None]
-    r = _write(reduced + position * RECORD, live, total * (1.0 / replicas), length, steps)
+    return total * tl.minimum(tl.maximum(cut, least_cut), 1.0)[:, None]
+
+
+@triton.jit
+def _encode(table, tensor_of, drawn, count, steps, records, stride, share, size: tl.constexpr):
+    position, live, x, w, inside, length = _locate(table, tensor_of, drawn, count)
+    residual = tl.load(x, inside, 0.0) - tl.load(w, inside, 0.0)
+    _write(_record(records, stride, share, size, position), size, live, residual, length, steps)
+
+
+@triton.jit
+def _reduce(
+    table, tensor_of, owned, count, steps, received, stride, replicas: tl.constexpr,
+    size: tl.constexpr, reduced, shared_gain, least_cut,
+):  # fmt: skip
+    position, live, _, _, inside, length = _locate(table, tensor_of, owned, count)
+    record = received + position * size
+    total = _total(record, stride, replicas, size, live, inside, steps, shared_gain, least_cut)
+    _write(reduced + position * size, size, live, total * (1.0 / replicas), length, steps)
+
+
+@triton.jit
+def _feed_back(
+    table, tensor_of, owned, count, steps, received, stride, replicas: tl.constexpr,
+    size: tl.constexpr, reduced, shared_gain, least_cut, overshoot,
+):  # fmt: skip
+    position, live, _, w, inside, _ = _locate(table, tensor_of, owned, count)
+    record = received + position * size
+    total = _total(record, stride, replicas, size, live, inside, steps, shared_gain, least_cut)
+    r = _read(reduced + position * size, size, live, steps)
     tl.store(w, tl.load(w, inside, 0.0) - overshoot * (total - r * replicas), inside)
 
 
 @triton.jit
 def _apply(
-    table, tensor_of, drawn, count, steps, sent, stride, share, reduced, reduced_stride,
-    overshoot, shared_gain,
+    table, tensor_of, drawn, count, steps, sent, stride, share, size: tl.constexpr,
+    reduced, reduced_stride, velocity, overshoot, shared_gain, momentum,
 ):  # fmt: skip
     position, live, x, w, inside, _ = _locate(table, tensor_of, drawn, count)
-    q = overshoot * _read(_record(sent, stride, share, position), live, steps)
-    r = shared_gain * _read(_record(reduced, reduced_stride, share, position), live, steps)
-    tl.store(x, tl.load(x, inside, 0.0) - r, inside)
-    tl.store(w, tl.load(w, inside, 0.0) + (q - r), inside)
+    q = overshoot * _read(_record(sent, stride, share, size, position), size, live, steps)
+    record = _record(reduced, reduced_stride, share, size, position)
+    move = shared_gain * _read(record, size, live, steps)
+    if momentum > 0:
+        block = tl.load(drawn + position, live, 0)
+        u = velocity + block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        updated = momentum * tl.load(u, live[:, None], 0.0) + move
+        tl.store(u, updated, live[:, None])
+        move += momentum * updated
+    tl.store(x, tl.load(x, inside, 0.0) - move, inside)
+    tl.store(w, tl.load(w, inside, 0.0) + (q - move), inside)

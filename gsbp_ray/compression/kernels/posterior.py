@@ -7,6 +7,7 @@ every function of them is a table.
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ LIKELIHOOD_FLOOR = 0.05
 KEPT = round(OCTAVE / 2 * math.log2(0.7))  # the old energy's share of the new one
 LEARNED = round(OCTAVE / 2 * math.log2(0.3))
 OVERDUE_CYCLES = 3
+IN_FLIGHT = -(2**20)  # as an age: the block is not drawn again until its exchange has landed
 
 NOISE_BITS = 12
 BELOW_MEAN = 16 * OCTAVE  # where `Tables.likelihood` starts
@@ -40,22 +42,25 @@ class Tables(NamedTuple):
 class Posterior:
     """Each block's energy and age, which all replicas hold alike."""
 
-    def __init__(
-        self, blocks: int, per_step: int, options: GsbpOptions, device: torch.device
-    ) -> None:
+    def __init__(self, blocks: int, device: torch.device) -> None:
         self.energy = torch.full((blocks,), NO_ENERGY, dtype=torch.int16, device=device)
         self.age = torch.zeros(blocks, dtype=torch.int32, device=device)
+
+    def configure(self, per_step: int, options: GsbpOptions) -> "Posterior":
+        """Make the tables for drawing that many blocks in a step. Energies and ages stay."""
+        blocks, device = len(self.age), self.age.device
         cycle = math.ceil(blocks / per_step)
         overdue = math.ceil(OVERDUE_CYCLES * blocks / per_step)
         # Overdue blocks go oldest first, so none waits more than one further cycle.
         ages = overdue + cycle + 2 if options.prior else 2**16
-        # A block's key is likelihood + prior + noise, all from 0 up; an overdue block's is
-        # `overdue_key` + age, which is larger than any of those.
+        # A block's key is likelihood + prior + noise, from 1 up; an overdue block's is
+        # `overdue_key` + age, which is larger than any of those; that of one in flight is 0.
         self.overdue_age = overdue if options.prior else 2**31 - 1
         tables = _make_tables(ages, options)
         self.overdue_key = sum(int(t.max()) for t in tables[1:4]) + 1
         self.key_limit = self.overdue_key + ages
         self.tables = Tables(*(table.to(device) for table in tables))
+        return self
 
 
 def log_rate(rate: float) -> int:
@@ -69,6 +74,7 @@ def step_salt(seed: int, step: int) -> int:
     return (mixed ^ mixed >> 31) * 0x94D049BB133111EB % 2**64 >> 33
 
 
+@lru_cache(maxsize=32)
 def _make_tables(ages: int, options: GsbpOptions) -> Tables:
     def table(size: int, function: Callable[[int], float]) -> torch.Tensor:
         values = [round(function(index)) for index in range(size)]
@@ -84,7 +90,7 @@ def _make_tables(ages: int, options: GsbpOptions) -> Tables:
         weight=table(32 * OCTAVE, lambda distance: 2 ** (30 - distance / OCTAVE)),
         likelihood=table(BELOW_MEAN + 32 * OCTAVE, lambda i: options.likelihood * likelihood(i)),
         prior=table(ages, lambda age: options.prior * OCTAVE * math.log2(max(age, 1))),
-        noise=table(2**NOISE_BITS, lambda i: options.temperature * (gumbel(i) - gumbel(0))),
+        noise=table(2**NOISE_BITS, lambda i: options.temperature * (gumbel(i) - gumbel(0))) + 1,
         log_age=table(ages, lambda age: OCTAVE / 2 * math.log2(max(age, 1))),
         log_add=table(4 * OCTAVE, lambda d: OCTAVE / 2 * math.log2(1 + 2 ** (-2 * d / OCTAVE))),
         scale_energy=table(256, _scale_energy),

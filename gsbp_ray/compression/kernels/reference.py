@@ -1,7 +1,8 @@
 """The kernels in plain torch: their definition, their test oracle, and the path for other devices.
 
-`drawn` lists block numbers in rising order. `records` is uint8 (replicas, share, 17): replica i
-owns the blocks `drawn[i * share : (i + 1) * share]`. `draw` and `learn` never wait for the device.
+`drawn` lists block numbers in rising order. `records` is uint8 (replicas, share, 17 or 9): replica
+i owns the blocks `drawn[i * share : (i + 1) * share]`. `draw` and `learn` never wait for the
+device, and `reduce` touches no weights, so it can run beside a step.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from gsbp_ray.compression.kernels import posterior as p
 from gsbp_ray.compression.kernels import wire
 from gsbp_ray.compression.kernels.blocks import FIRST_BLOCK, SIZE, Blocks
 from gsbp_ray.compression.kernels.posterior import Posterior
-from gsbp_ray.compression.restraint import Restraint
+from gsbp_ray.compression.update_rule import UpdateRule
 
 
 def draw(posterior: Posterior, count: int, salt: int) -> Tensor:
@@ -29,7 +30,7 @@ def draw(posterior: Posterior, count: int, salt: int) -> Tensor:
         + tables.noise[mixed >> 32 - p.NOISE_BITS]
     )
     overdue = posterior.overdue_key + age.clamp(max=len(tables.prior) - 1)
-    keys = torch.where(age >= posterior.overdue_age, overdue, keys)
+    keys = torch.where(age >= posterior.overdue_age, overdue, keys) * (age > 0)
     return (keys.long() * len(keys) - block).topk(count, sorted=False).indices.sort().values
 
 
@@ -55,36 +56,40 @@ def learn(posterior: Posterior, drawn: Tensor, records: Tensor, rate: Tensor) ->
 def encode(blocks: Blocks, drawn: Tensor, records: Tensor) -> None:
     """Write x - w of the drawn blocks into `records`."""
     residual = _stack(blocks.shared)[drawn] - _stack(blocks.local)[drawn]
-    records.copy_(_encode(residual, _lengths(blocks, drawn)).view_as(records))
+    records.copy_(_encode(residual, _lengths(blocks, drawn), records).view_as(records))
 
 
 def reduce(
-    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, restraint: Restraint
+    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
-    """Encode the replicas' mean m as r into `reduced`, and keep the loss: w -= β N (m - r).
+    """Encode the replicas' mean m as r, into `reduced`."""
+    lengths = _lengths(blocks, owned)
+    reduced.copy_(_encode(_total(received, lengths, rule) / len(received), lengths, reduced))
 
-    m is first cut back, by at most the stride, until x would move no further than the RMS of the
-    replicas' own codes.
-    """
-    lengths, replicas = _lengths(blocks, owned), len(received)
-    codes = decode(received) * _inside(lengths)
-    total = codes.sum(0)
-    allowed = replicas * codes.square().sum((0, 2)) / restraint.shared_gain**2
-    cut = (allowed / total.square().sum(1).clamp(min=wire.TINY)).sqrt()
-    cut = (cut * wire.CUT_LEVELS).floor() / wire.CUT_LEVELS
-    total *= cut.clamp(restraint.stride, 1).unsqueeze(1)
-    reduced.copy_(_encode(total / replicas, lengths))
-    _add(blocks.local, owned, restraint.overshoot * (replicas * decode(reduced) - total))
+
+def feed_back(
+    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
+) -> None:
+    """The owner keeps what `reduce` lost, as error feedback: w -= β N (m - r)."""
+    total = _total(received, _lengths(blocks, owned), rule)
+    _add(blocks.local, owned, rule.overshoot * (len(received) * decode(reduced) - total))
 
 
 def apply(
-    blocks: Blocks, drawn: Tensor, sent: Tensor, reduced: Tensor, restraint: Restraint
+    blocks: Blocks, drawn: Tensor, sent: Tensor, reduced: Tensor, velocity: Tensor, rule: UpdateRule
 ) -> None:
-    """x -= k r and w += β q - k r, where β is the overshoot and k the shared gain."""
-    q = restraint.overshoot * decode(sent).flatten(0, 1)
-    r = restraint.shared_gain * decode(reduced).flatten(0, 1)
-    _add(blocks.shared, drawn, -r)
-    _add(blocks.local, drawn, q - r)
+    """u = μ u + k r, move = k r + μ u, x -= move and w += β q - move.
+
+    β is the overshoot, k the shared gain, and μ the outer momentum. `velocity` is u, with a whole
+    row of 64 values for each block; where μ is 0 it is left alone.
+    """
+    q = rule.overshoot * decode(sent).flatten(0, 1)
+    move = rule.shared_gain * decode(reduced).flatten(0, 1)
+    if rule.outer_momentum:
+        velocity[drawn] = rule.outer_momentum * velocity[drawn] + move
+        move += rule.outer_momentum * velocity[drawn]
+    _add(blocks.shared, drawn, -move)
+    _add(blocks.local, drawn, q - move)
 
 
 def scale_of(mean_square: Tensor) -> Tensor:
@@ -98,7 +103,9 @@ def scale_of(mean_square: Tensor) -> Tensor:
 def decode(records: Tensor) -> Tensor:
     step = wire.step_table(records.device)[records[..., :1].long()]
     negative = unpack_bits(records[..., wire.SIGNS_AT : wire.LARGE_AT])
-    magnitude = torch.where(unpack_bits(records[..., wire.LARGE_AT :]), 1.5 * step, 0.5 * step)
+    magnitude = wire.ONE_BIT_LEVEL * step
+    if records.shape[-1] > wire.LARGE_AT:
+        magnitude = torch.where(unpack_bits(records[..., wire.LARGE_AT :]), 1.5 * step, 0.5 * step)
     return torch.where(negative, -magnitude, magnitude)
 
 
@@ -113,10 +120,25 @@ def unpack_bits(packed: Tensor) -> Tensor:
     return (packed.unsqueeze(-1) >> shifts & 1).flatten(-2).bool()
 
 
-def _encode(values: Tensor, lengths: Tensor) -> Tensor:
+def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> Tensor:
+    """N times the replicas' mean.
+
+    Under a short stride it is cut back, by at most the stride, until x would move no further than
+    the RMS of the replicas' own codes.
+    """
+    codes = decode(received) * _inside(lengths)
+    total = codes.sum(0)
+    allowed = len(received) * codes.square().sum((0, 2)) / rule.shared_gain**2
+    cut = (allowed / total.square().sum(1).clamp(min=wire.TINY)).sqrt()
+    cut = (cut * wire.CUT_LEVELS).floor() / wire.CUT_LEVELS
+    return total * cut.clamp(rule.stride, 1).unsqueeze(1)
+
+
+def _encode(values: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
     scale = scale_of(values.square().sum(1) / lengths).unsqueeze(1)
     step = wire.step_table(values.device)[scale.long()]
-    return torch.cat([scale, pack_bits(values < 0), pack_bits(values.abs() > step)], 1)
+    records = torch.cat([scale, pack_bits(values < 0), pack_bits(values.abs() > step)], 1)
+    return records[:, : like.shape[-1]]
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
-"""How a block of 64 values travels: 17 bytes, the same on every device.
+"""How a block of 64 values travels: 17 bytes or 9, the same on every device.
 
     byte 0       the block's RMS in quarter octaves, or ZERO, or NON_FINITE
     bytes 1-8    bit j is set where value j is negative
     bytes 9-16   bit j is set where value j lies more than one step from zero
 
-A value decodes to 0.5 or 1.5 steps, with its sign; a step is 1.05 x RMS.
+A value decodes to 0.5 or 1.5 steps, with its sign; a step is 1.05 x RMS. A record of one bit a
+value ends after the signs, and its values decode to 0.75 steps.
 """
 
 from functools import cache
@@ -12,9 +13,9 @@ from functools import cache
 import torch
 
 BLOCK = 64
-RECORD = 17
 SIGNS_AT = 1
 LARGE_AT = 9
+ONE_BIT_LEVEL = 0.75
 
 # Both decode to zeros. ZERO also stands for an RMS under 4e-15, which stays in the residual.
 ZERO = 0
@@ -29,6 +30,10 @@ CUT_LEVELS = 64  # an owner's cut is rounded, so that the order of its sums hard
 EXPONENT_OFFSET = UNIT - 2 * 127
 FIRST_MANTISSA = round((2**0.25 - 1) * 2**23)
 SECOND_MANTISSA = round((2**0.75 - 1) * 2**23)
+
+
+def record_size(bits: int) -> int:
+    return SIGNS_AT + bits * BLOCK // 8
 
 
 @cache

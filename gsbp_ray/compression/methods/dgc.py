@@ -5,14 +5,14 @@ in which the share that is sent falls exponentially from 25%.
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from gsbp_ray.compression.method import Setup
 from gsbp_ray.compression.methods.topk import TopK
+from gsbp_ray.compression.update_rule import overridden
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import DgcOptions
 
@@ -51,19 +51,13 @@ class Dgc(TopK):
         velocity.index_fill_(0, chosen, 0)
         return mean
 
-    @contextmanager
-    def around_optimizer_step(self) -> Iterator[None]:
+    def around_optimizer_step(self) -> AbstractContextManager[None]:
         """The optimizer steps without momentum, and decays as fast as it would have with it."""
         groups = self._taken_over()
-        before = [{key: g[key] for key in ("momentum", "nesterov", "weight_decay")} for g in groups]
-        for group in groups:
-            decay = group["weight_decay"] / (1 - group["momentum"])
-            group.update(momentum=0, nesterov=False, weight_decay=decay)
-        try:
-            yield
-        finally:
-            for group, settings in zip(groups, before, strict=True):
-                group.update(settings)
+        decays = (group["weight_decay"] / (1 - group["momentum"]) for group in groups)
+        return overridden(
+            groups, [{"momentum": 0, "nesterov": False, "weight_decay": d} for d in decays]
+        )
 
     def _taken_over(self) -> list[dict]:
         optimizer = self.setup.optimizer

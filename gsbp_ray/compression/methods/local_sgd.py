@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel, ring_bytes
-from gsbp_ray.compression.agreement import name_ranks, uneven_steps
 from gsbp_ray.compression.method import Setup, WeightMethod
+from gsbp_ray.compression.roll_call import RollCall
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.spec.methods import PrecisionOptions
 
-_ROLL_CALL_BYTES = 8
+_ROLL_CALL_BYTES = 8  # at most; the periods of saved runs rest on this figure
 
 
 class LocalSgd(WeightMethod):
@@ -25,13 +25,18 @@ class LocalSgd(WeightMethod):
 
     def synchronize(self, weights: Sequence[Tensor], learning_rate: float) -> None:
         if (self.steps + 1) % self.period == 0:
-            self._call_roll(self.channel, self.steps + 1, stepping=True)
+            roll_call = RollCall(self.channel)
+            header = torch.zeros(3, dtype=torch.int16, device=self.channel.device)
+            roll_call.with_payload(roll_call.empty_payload(), header, self.steps)
+            roll_call.flush()
             self.state["global_weights"].copy_(self._mean(self.channel, weights, self._wire_dtype))
             torch._foreach_copy_(list(weights), self.shared)
 
-    def meet(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    def decline(self, channel: Channel) -> None:
+        RollCall(channel).decline_payload(0, self.steps)
+
+    def global_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """The mean as it is now, so that the steps since the last average count too."""
-        self._call_roll(channel, self.steps, stepping=False)
         return self._mean(channel, weights, torch.float32).split(self.setup.sizes)
 
     def _mean(self, channel: Channel, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -45,11 +50,3 @@ class LocalSgd(WeightMethod):
                 "diverged. A lower learning rate usually helps."
             )
         return mean
-
-    def _call_roll(self, channel: Channel, steps: int, stepping: bool) -> None:
-        place = torch.tensor([2 * steps + (not stepping)], device=channel.device)
-        places = channel.all_gather(place).flatten().tolist()
-        if len(set(places)) > 1:
-            first = min(place for place in places if place % 2 or place == max(places))
-            stopped = [rank for rank, place in enumerate(places) if place == first]
-            raise uneven_steps(name_ranks(stopped), first // 2)

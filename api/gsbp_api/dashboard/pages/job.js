@@ -2,6 +2,7 @@ import { isActive, jobPath, metricsOf, request } from "../api.js";
 import { card, choice, h, loading, note, patch } from "../dom.js";
 import * as format from "../format.js";
 import { AXES, AXIS_TITLES, chosenAxis } from "../parts/chart.js";
+import { decisionCharts } from "../parts/decisions.js";
 import { jobCharts } from "../parts/job_charts.js";
 import { action, badge, describe, jobActions, progressBar } from "../parts/job_parts.js";
 import { samplingCharts } from "../parts/sampling.js";
@@ -13,13 +14,15 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   const [path, top, messages] = [jobPath(id), h("div", { class: "stack" }, loading()), h("div")];
   const [log, specText] = [h("pre", { id: "log", tabindex: 0 }), h("pre", { tabindex: 0 })];
   const [plots, sampling] = [h("div", { class: "stack" }), samplingCharts(signal)];
+  const settings = decisionCharts(signal);
   let charts, shownAtRest;
-  let [metrics, layers] = [[], []];
+  let [metrics, layers, decisions] = [[], [], []];
 
   function draw() {
     const axis = AXES[chosenAxis(query)];
     sampling.element.hidden = !layers.length;
     charts.draw(axis, metrics);
+    settings.draw(axis, metrics, decisions);
     sampling.draw(axis, metrics, layers);
   }
 
@@ -30,7 +33,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
       draw();
     });
     const whole = h("a", { href: `${path}/logs`, target: "_blank" }, "all of it");
-    plots.append(chooser, charts.element, sampling.element);
+    plots.append(chooser, charts.element, settings.element, sampling.element);
     root.append(plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
     root.append(h("details", { class: "card" }, h("summary", {}, "The whole spec"), specText));
   }
@@ -69,6 +72,8 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     [metrics, text] = await Promise.all([metricsOf(id), request(`${path}/logs?tail=${LOG_LINES}`)]);
     if (!layers.length && metrics.some((metric) => metric.sampling))
       layers = (await request(`${path}/layers`)).items;
+    const { ratio, delay } = job.spec.compression;
+    if (ratio === "auto" || delay) decisions = (await request(`${path}/decisions`)).items;
     shownAtRest = !isActive(job) && JSON.stringify(job);
     const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 10;
     patch(log, text || "Nothing has been printed yet.");

@@ -13,7 +13,7 @@ export const chosenAxis = (query) => (Object.hasOwn(AXES, query.get("x")) ? quer
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 // Lines through metrics. `draw` takes an axis, and lines as {label, metrics, read}.
-export function lineChart(signal, { title, spell = format.number, fromZero = false, waiting }) {
+export function lineChart(signal, { title, spell = format.number, fromZero = false, stepped, waiting }) {
   const placeholder = h("p", { class: "hint" }, waiting ?? "Nothing has been recorded yet.");
   const element = h("div", { class: "chart", role: "group", "aria-label": `Chart: ${title}` }, placeholder);
   let plot, shape, latest;
@@ -67,6 +67,7 @@ export function lineChart(signal, { title, spell = format.number, fromZero = fal
           dash: index < colours.length ? [] : [6, 4],
           width: 2,
           spanGaps: true,
+          ...(stepped && { paths: uPlot.paths.stepped({ align: -1 }) }),
           value: shown(spell),
         })),
       ],

@@ -20,7 +20,7 @@ const KINDS = {
 
 function spell(value) {
   if (typeof value === "boolean") return value ? "yes" : "no";
-  if (Array.isArray(value)) return value.join(", ") || "none";
+  if (Array.isArray(value) && typeof value[0] !== "object") return value.join(", ") || "none";
   return value === null ? "none" : typeof value === "object" ? JSON.stringify(value) : String(value);
 }
 

@@ -41,11 +41,13 @@ export const SECTIONS = [
     title: "Compression",
     main: [
       ["compression.method", "Method", "methods"],
-      ["compression.ratio", "Ratio", "number", "How many times fewer bytes"],
+      ["compression.ratio", "Ratio", "number", "How many times fewer bytes; or auto, to follow the link"],
+      ["compression.delay", "Delay", "number", "1 runs the exchange beside the next step; auto chooses it"],
     ],
     more: [
       ["compression.options", "Method options", "json", 'Such as {"temperature": 0}'],
       ["compression.workers_per_replica", "Workers per replica", "number"],
+      ["compression.decisions", "Decisions to replay", "json", "Those of an earlier run with auto"],
     ],
   },
   {
@@ -94,7 +96,7 @@ export const SECTIONS = [
 
 export const COMPARISON_FIELDS = [
   ["methods", "Methods", "words", "Such as gsbp, powersgd, topk. Dense always runs."],
-  ["ratios", "Ratios", "numbers", "Such as 30, 100, 300"],
+  ["ratios", "Ratios", "numbers", "Such as 30, 100, auto"],
   ["seeds", "Seeds", "numbers", "Three or more give a useful interval"],
   ["target", "Target score", "number", "0 to 1; empty for just under dense's"],
 ];

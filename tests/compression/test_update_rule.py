@@ -1,4 +1,4 @@
-"""What gsbp does differently with more than four replicas."""
+"""What gsbp does with more than four replicas, where they share no momentum."""
 
 import warnings
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from gsbp_ray.compression.restraint import Restraint
+from gsbp_ray.compression.update_rule import UpdateRule
+from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat, mlp
 
@@ -16,19 +17,21 @@ REPLICAS, SIZE, RATE = 16, 12_800, 0.05
 def test_it_starts_above_four_replicas_and_shortens_only_steps_that_follow_the_rate():
     parameters = list(mlp().parameters())
     sgd, rprop = torch.optim.SGD(parameters), torch.optim.Rprop(parameters)
-    assert [Restraint.choose(replicas, sgd) for replicas in (2, 4, 10, 16, 1000)] == [
-        *[Restraint(1, 1)] * 2,
-        Restraint(0.75, 1.2),
-        *[Restraint(0.5, 1.4)] * 2,
+    assert [
+        UpdateRule.choose(replicas, sgd, GsbpOptions()) for replicas in (2, 4, 10, 16, 1000)
+    ] == [
+        *[UpdateRule(1, 1)] * 2,
+        UpdateRule(0.75, 1.2),
+        *[UpdateRule(0.5, 1.4)] * 2,
     ]
-    assert Restraint.choose(16, rprop) == Restraint(1, 1.4)
+    assert UpdateRule.choose(16, rprop, GsbpOptions()) == UpdateRule(1, 1.4)
 
 
 def wander(rank, restraint):
     """Gradients are noise that ignores the weights, so dense SGD's path is known."""
     model = nn.Linear(SIZE, 1, bias=False)
     nn.init.zeros_(model.weight)
-    script = Script("optimizer", model, ratio=100, restraint=restraint)
+    script = Script("optimizer", model, ratio=100, restraint=restraint, shared_momentum=False)
     alone = torch.zeros_like(model.weight)
     alone_optimizer = torch.optim.SGD([alone], RATE, momentum=0.9)
     noise = torch.Generator().manual_seed(rank)
@@ -49,20 +52,24 @@ def wander(rank, restraint):
     return seen | {"warnings": messages, "rate": script.inner.param_groups[0]["lr"]}
 
 
-def stiff_descent(rank):
+def stiff_descent(rank, shared_momentum):
     """Each value has its own curvature, up to nearly all that dense SGD could bear."""
     curvature = torch.logspace(-2, 0, SIZE) / RATE
     torch.manual_seed(0)
     model = nn.Linear(SIZE, 1, bias=False)
     inner = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=True)
-    script = Script("optimizer", model, ratio=100, inner=inner)
+    script = Script("optimizer", model, ratio=100, inner=inner, shared_momentum=shared_momentum)
     start = script.weights().norm()
     script.train(rank, 175, loss=lambda model, *_: (curvature * model.weight.square()).sum() / 2)
     return float(script.weights().norm() / start)
 
 
 def everything(rank):
-    return wander(rank, True), wander(rank, False), stiff_descent(rank)
+    return (
+        wander(rank, True),
+        wander(rank, False),
+        [stiff_descent(rank, on) for on in (False, True)],
+    )
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +99,9 @@ def test_the_replicas_stay_closer_together(ranks):
 
 
 @pytest.mark.full
-def test_stiff_directions_still_converge(ranks):
-    assert ranks["stiff"][0] < 0.1
+@pytest.mark.parametrize("shared_momentum", [False, True])
+def test_stiff_directions_still_converge(ranks, shared_momentum):
+    assert ranks["stiff"][0][shared_momentum] < 0.1
 
 
 @pytest.mark.full

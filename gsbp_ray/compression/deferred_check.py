@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 
-class Inbox:
-    """Hands a tensor's values to a check: at once on a CPU, and one post later on a GPU."""
+class DeferredCheck:
+    """Hands a tensor's values to a check: at once on a CPU, and one submission later on a GPU."""
 
     def __init__(self) -> None:
         self._pending: tuple[Tensor, Any, Callable[[Any], None]] | None = None
 
-    def post(self, tensor: Tensor, check: Callable[[Any], None]) -> None:
+    def submit(self, tensor: Tensor, check: Callable[[Any], None]) -> None:
         self.flush()
         if not tensor.is_cuda:
             check(tensor.tolist())

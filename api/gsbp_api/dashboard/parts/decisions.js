@@ -1,0 +1,36 @@
+// The ratio and the delay of gsbp's exchange over time, and why each was chosen.
+import { card, h, patch, table } from "../dom.js";
+import * as format from "../format.js";
+import { lineChart } from "./chart.js";
+
+const CHARTS = [
+  ["ratio", "Ratio in use", format.ratio, "A lower ratio sends more bytes, and reaches a better model."],
+  ["delay", "Delay in use", format.number, "For how many steps an exchange runs beside the computation."],
+];
+
+export function decisionCharts(signal) {
+  const charts = CHARTS.map(([field, title, spell, hint]) => {
+    const chart = lineChart(signal, { title, spell, fromZero: true, stepped: true });
+    return { field, title, chart, element: card(title, hint, chart.element) };
+  });
+  const list = h("div", { id: "decisions" });
+  const grid = h(
+    "div",
+    { class: "grid" },
+    charts.map(({ element }) => element),
+  );
+  const element = h("div", { class: "stack" }, grid, list);
+
+  function draw(axis, metrics, decisions) {
+    element.hidden = !decisions.length;
+    for (const { field, title, chart } of charts)
+      chart.draw(axis, [{ label: title, metrics, read: (metric) => metric[field] }]);
+    const row = ({ step, ratio, delay, reason }) => ({
+      key: step,
+      cells: [format.count(step), format.ratio(ratio), String(delay), reason],
+    });
+    const columns = [["From step", "figure"], ["Ratio", "figure"], ["Delay", "figure"], "Why"];
+    patch(list, table(columns, decisions.map(row)));
+  }
+  return { element, draw };
+}

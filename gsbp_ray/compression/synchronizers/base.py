@@ -1,0 +1,212 @@
+"""What both kinds of synchroniser have: the average inside a replica, totals and a saved state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gsbp_ray.collective.links import Links
+from gsbp_ray.collective.stopwatch import Stopwatch
+from gsbp_ray.compression import saved_state
+from gsbp_ray.compression.agreement import require_same
+from gsbp_ray.compression.buffers import saved_buffers, shared_buffers
+from gsbp_ray.compression.gradient_exchange import GradientExchange
+from gsbp_ray.compression.method import Method, Setup
+from gsbp_ray.compression.methods.cast import Dense
+from gsbp_ray.compression.parameters import Parameters, to_host
+from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.stats import Stats
+
+# Takes flat fp32 gradients, which of them this rank used, and whether a loss scale is in use.
+# It averages them in place, and says which any rank used: none, after an overflow.
+Average = Callable[[Sequence[Tensor], Sequence[bool], bool], Sequence[bool]]
+
+
+class Update(Protocol):
+    """An adapter's part in one step."""
+
+    def average_gradients(self, average: Average) -> bool:
+        """Pass the gradients through `average`. Returns whether there is anything to apply."""
+
+    def apply(self) -> None:
+        """Let the optimizer step."""
+
+
+class Synchronizer(ABC):
+    method: Method
+
+    def __init__(
+        self, model: nn.Module, parameters: Parameters, settings: Settings, links: Links
+    ) -> None:
+        self._model, self.parameters, self.settings, self.links = model, parameters, settings, links
+        self.intra_replica: GradientExchange | None = None
+        if links.intra_replica:
+            dense = Dense(Setup(links.intra_replica, parameters.shapes, ratio=1, seed=0))
+            self.intra_replica = GradientExchange(dense)
+        self.steps = 0
+        self._agreed = False
+        self._busy = Stopwatch(parameters.device)
+        self._earlier_seconds = {"busy": 0.0, "wait": 0.0}
+        # This rank's own weights and buffers, while the model holds the global ones.
+        self._set_aside: dict[str, Any] | None = None
+
+    @property
+    def averages_gradients(self) -> bool:
+        return self.intra_replica is not None
+
+    @abstractmethod
+    def step(self, update: Update) -> None:
+        """One training step, with its exchange. All ranks take the same number."""
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Land every exchange that is in flight."""
+
+    @abstractmethod
+    def residual_norm(self) -> float: ...
+
+    @abstractmethod
+    def continue_run(self, mean: dict[str, Any], steps: int) -> None:
+        """Before the first step, take over the mean state of another set of ranks.
+
+        The model already holds the mean of their local weights.
+        """
+
+    @contextmanager
+    def global_weights(self) -> Iterator[None]:
+        """Inside, the model is the same on every rank. All ranks enter."""
+        if self._set_aside is not None:
+            yield
+            return
+        self.require_agreement()
+        self._agreed = self.steps > 0  # until the first step, weights may still be loaded
+        if self.intra_replica:
+            self.intra_replica.decline(self.intra_replica.method.channel)
+        self._decline()
+        self._set_aside = local = self.local_state()
+        try:
+            with self._showing_global_weights(local), shared_buffers(self._model, self.links.world):
+                yield
+        finally:
+            self._set_aside = None
+
+    def require_outside_global_weights(self, action: str) -> None:
+        if self._set_aside is not None:
+            raise RuntimeError(f"{action} inside global_weights(); leave that block first")
+
+    def require_agreement(self) -> None:
+        """Scripts load weights and states after the set-up: so look again before the next step."""
+        if not self._agreed:
+            self._agree()
+            self._agreed = True
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        full_precision = torch.autocast(self.parameters.device.type, enabled=False)
+        with self._busy.running(), torch.no_grad(), full_precision:
+            yield
+
+    def stats(self) -> Stats:
+        links, seconds = self.links, self._seconds()
+        replicas = links.exchange.world_size
+        return Stats(
+            steps=self.steps,
+            bytes_sent=links.exchange.bytes_sent,
+            dense_bytes=self.steps * 8 * (replicas - 1) * self.method.setup.size // replicas,
+            other_bytes=links.setup_bytes + links.world.bytes_sent + links.control.bytes_sent,
+            codec_seconds=max(seconds["busy"] - seconds["wait"], 0.0),
+            wait_seconds=seconds["wait"],
+            replicas=replicas,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": saved_state.FORMAT,
+            "identity": self._identity(),
+            "steps": self.steps,
+            "exchanges": self.method.steps,
+            "method": {name: to_host(tensor) for name, tensor in self.method.state.items()},
+            "bytes": {
+                key: getattr(self.links, name).group_bytes
+                for key, name in saved_state.BYTE_COUNTS.items()
+            },
+            "seconds": self._seconds(),
+        }
+
+    def local_state(self) -> dict[str, Any]:
+        """What differs between the ranks' models."""
+        buffers = saved_buffers(self._model).values()
+        return self._set_aside or {"weights": [], "buffers": [to_host(b) for b in buffers]}
+
+    def read_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state in today's format, if it is this rank's. Nothing is changed yet."""
+        saved_state.require_identity(state, self._identity())
+        return saved_state.upgrade(state, self.method.setup.optimizer)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes what `read_state` returned."""
+        self._agreed = False
+        self.steps, self.method.steps = state["steps"], state["exchanges"]
+        self._load_progress(state)
+        for name, tensor in self.method.state.items():
+            tensor.copy_(state["method"][name])
+        for key, name in saved_state.BYTE_COUNTS.items():
+            getattr(self.links, name).group_bytes = state["bytes"][key]
+        for name, seconds in self._seconds().items():
+            self._earlier_seconds[name] += state["seconds"][name] - seconds
+        if "buffers" in state:
+            buffers = saved_buffers(self._model).values()
+            for buffer, values in zip(buffers, state["buffers"], strict=True):
+                buffer.data.copy_(values)
+
+    @abstractmethod
+    def _decline(self) -> None:
+        """Answer the next exchange's roll call as a rank that has stopped."""
+
+    @abstractmethod
+    def _load_progress(self, state: dict[str, Any]) -> None: ...
+
+    @contextmanager
+    def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:
+        yield
+
+    def _agree(self) -> None:
+        require_same(self.links.world, {"states": [f"step {self.steps}"]})
+
+    def _update(self, update: Update) -> None:
+        if self.averages_gradients:
+            with self.exchanging():
+                if not update.average_gradients(self._average):
+                    return
+        with self.method.around_optimizer_step():
+            update.apply()
+
+    def _average(
+        self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool
+    ) -> Sequence[bool]:
+        if self.intra_replica:
+            used = self.intra_replica.average(gradients, used, scaled)
+            # Every worker weighs the same in the end, also where replicas differ in size.
+            workers = self.intra_replica.method.channel.world_size * self.links.exchange.world_size
+            if workers != self.links.world.world_size:
+                torch._foreach_mul_(list(gradients), workers / self.links.world.world_size)
+        return used
+
+    def _seconds(self) -> dict[str, float]:
+        return {
+            "busy": self._earlier_seconds["busy"] + self._busy.seconds(),
+            "wait": self._earlier_seconds["wait"] + self.links.wait_seconds(),
+        }
+
+    def _identity(self) -> dict[str, list[str]]:
+        world = self.links.world
+        form = "a DDP hook" if self.method.setup.optimizer is None else "CompressedOptimizer"
+        rank = f"rank {world.rank} of {world.world_size}"
+        return {
+            "place": [form, rank, f"{self.links.exchange.world_size} replicas"],
+            "settings": self.settings.describe(),
+            "parameters": [f"a parameter {layout}" for layout in self.parameters.layouts],
+        }

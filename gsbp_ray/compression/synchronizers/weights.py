@@ -1,0 +1,139 @@
+"""Lets each replica take a local step, and then pulls the replicas' weights together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from gsbp_ray.collective.links import Links
+from gsbp_ray.compression.agreement import digest, require_same
+from gsbp_ray.compression.method import WeightMethod
+from gsbp_ray.compression.parameters import Parameters, to_host
+from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.synchronizers.base import Synchronizer, Update
+from gsbp_ray.compression.weight_edits import EditWatch
+from gsbp_ray.errors import SetupError
+
+# Updates are judged relative to the learning rate, but never to less than this share of its peak.
+RATE_FLOOR = 0.02
+
+
+class WeightSynchronizer(Synchronizer):
+    method: WeightMethod
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Parameters,
+        settings: Settings,
+        links: Links,
+        method: WeightMethod,
+    ) -> None:
+        super().__init__(model, parameters, settings, links)
+        self.method = method
+        self._peak_rate = max(map(self._rate, ("lr", "initial_lr", "max_lr")))
+        self._edits = EditWatch(model)
+        self._loaded_digest: str | None = None
+
+    def step(self, update: Update) -> None:
+        method, parameters, edits = self.method, self.parameters, self._edits
+        if method.steps and method.residual_gain > 1:
+            if edits.loaded:
+                parameters.accumulate_into_masters()
+                method.note_load(parameters.weights())
+            else:
+                edits.warn_if_changed(parameters.views, method.residual_gain)
+        self._update(update)
+
+        rate = self._rate("lr")
+        self._peak_rate = max(self._peak_rate, rate)
+        with self._changing_weights():
+            method.synchronize(parameters.weights(), max(rate, RATE_FLOOR * self._peak_rate))
+        edits.loaded = False
+        method.steps += 1
+        self.steps += 1
+
+    def drain(self) -> None:
+        with self._changing_weights():
+            self.method.drain(self.parameters.weights())
+
+    def residual_norm(self) -> float:
+        return self.method.residual_norm(self.parameters.weights()) if self.method.steps else 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"progress": self.method.progress(), "peak_rate": self._peak_rate}
+        return super().state_dict() | own
+
+    def local_state(self) -> dict[str, Any]:
+        if self._set_aside:
+            return self._set_aside
+        self.parameters.refresh_views()
+        self.parameters.accumulate_into_masters()
+        weights = [to_host(tensor).float() for tensor in self.parameters.weights()]
+        return super().local_state() | {"weights": weights, "loaded": self._edits.loaded}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.parameters.refresh_views()
+        self.parameters.make_masters()
+        self.parameters.assign(state["weights"])
+        self._loaded_digest = self.parameters.digest()
+        self._edits.loaded = state["loaded"]
+        self._edits.remember(self.parameters.views)
+
+    def continue_run(self, mean: dict[str, Any], steps: int) -> None:
+        self._peak_rate = mean.get("peak_rate", self._peak_rate)
+        self.method.continue_run(mean.get("progress", {}), steps)
+
+    def _load_progress(self, state: dict[str, Any]) -> None:
+        self._peak_rate = state["peak_rate"]
+        self.method.load_progress(state["progress"])
+
+    def _decline(self) -> None:
+        self.method.decline(self.links.control)
+
+    @contextmanager
+    def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:
+        parameters = self.parameters
+        try:
+            # Weights that are the same everywhere, as when a script goes back to its best, are
+            # the global ones already.
+            if len(set(self.links.world.gather_json(parameters.digest()))) > 1:
+                parameters.assign(
+                    self.method.global_weights(self.links.control, parameters.weights())
+                )
+            yield
+        finally:
+            parameters.refresh_views()
+            parameters.assign(local["weights"])
+            self._edits.loaded = local["loaded"]
+
+    def _agree(self) -> None:
+        super()._agree()
+        method, parameters, world = self.method, self.parameters, self.links.world
+        if method.steps == 0:
+            parameters.make_masters()
+            method.start(parameters.weights())
+        require_same(world, {"weights": [f"the checksum {digest(method.shared)}"]})
+        overwritten = method.steps > 0 and self._loaded_digest not in (None, parameters.digest())
+        if any(world.gather_json(overwritten)):
+            raise SetupError(
+                "the model's weights were changed after the optimizer's state was loaded, which "
+                "lost each rank's unsent updates. Load the model first and the optimizer last."
+            )
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        parameters = self.parameters
+        with self.exchanging():
+            parameters.refresh_views()  # some optimizers replace .data
+            parameters.accumulate_into_masters()
+            yield
+            parameters.copy_masters_to_model()
+            if self.method.residual_gain > 1:
+                self._edits.remember(parameters.views)
+
+    def _rate(self, key: str) -> float:
+        assert self.method.setup.optimizer is not None
+        return max(float(group.get(key) or 0) for group in self.method.setup.optimizer.param_groups)

@@ -1,0 +1,131 @@
+"""How a replica steps, and how an exchange moves the weights. See docs/algorithm.md."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gsbp_ray.spec.methods import GsbpOptions
+
+FEW_REPLICAS, MANY_REPLICAS = 4, 16
+SHORTEST_STRIDE, LARGEST_OVERSHOOT = 0.5, 1.4
+LEAST_MOMENTUM_TO_SHARE = 0.8
+# Under this ratio, blocks are drawn so often that one bit a value and an overshoot gain nothing.
+LOW_RATIO = 70
+
+_NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """The defaults are plain error feedback. Saved states hold these numbers."""
+
+    stride: float = 1.0  # the share of its own step that a replica takes at once
+    overshoot: float = 1.0  # how many times over an exchange delivers a residual
+    outer_momentum: float = 0.0
+    # The next two count only with an outer momentum.
+    inner_momentum: float = 0.5
+    adam_gain: float = 1.0  # makes up for Adam dividing by one replica's noise, not the mean's
+    bits: int = 2  # for each value on the wire
+
+    @property
+    def shared_gain(self) -> float:
+        """The global weights make up for the short strides."""
+        return self.overshoot / self.stride
+
+    @property
+    def residual_gain(self) -> float:
+        """How far the global weights move in the end, for each unit of the mean residual."""
+        return 1 / (self.stride * (1 - self.outer_momentum))
+
+    @property
+    def velocity_gain(self) -> float:
+        """The same for each unit of the outer momentum's buffer."""
+        return self.outer_momentum**2 / (1 - self.outer_momentum)
+
+    @classmethod
+    def choose(
+        cls, replicas: int, optimizer: Optimizer | None, options: GsbpOptions
+    ) -> "UpdateRule":
+        if not options.restraint:
+            return cls()
+        if options.shared_momentum and _has_momentum_to_share(optimizer):
+            few = replicas <= FEW_REPLICAS
+            return cls(
+                overshoot=1.0 if few else LARGEST_OVERSHOOT,
+                outer_momentum=0.7 if few else 0.8,
+                adam_gain=1.7 if few else 2.0,
+                bits=2 if few else 1,
+            )
+        strength = min(max(replicas - FEW_REPLICAS, 0) / (MANY_REPLICAS - FEW_REPLICAS), 1)
+        stride = 1 + strength * (SHORTEST_STRIDE - 1) if _follows_its_rate(optimizer) else 1.0
+        return cls(stride, 1 + strength * (LARGEST_OVERSHOOT - 1))
+
+    def at(self, ratio: float, delay: int) -> "UpdateRule":
+        """The rule for one ratio and delay. Its gains stay, so a run can change between them."""
+        if not self.outer_momentum or ratio >= LOW_RATIO:
+            return self
+        # A delay acts as more momentum, the more so the more often a block is drawn.
+        inner_momentum = 0.2 if delay else self.inner_momentum
+        # The larger level of the two-bit code overshoots by itself; with more, residuals can grow.
+        return dataclasses.replace(self, inner_momentum=inner_momentum, bits=2, overshoot=1.0)
+
+    @contextmanager
+    def local_step(self, optimizer: Optimizer) -> Iterator[None]:
+        """Inside, the optimizer has a replica's settings; outside, the user's own."""
+        groups = optimizer.param_groups
+        with overridden(groups, [self._local_settings(optimizer, group) for group in groups]):
+            yield
+
+    def _local_settings(self, optimizer: Optimizer, group: Group) -> Group:
+        if not self.outer_momentum:
+            return {"lr": self.stride * group["lr"]} if self.stride < 1 else {}
+        # The exchange multiplies each step by 1 / (1 - outer momentum).
+        share = 1 - self.outer_momentum
+        if isinstance(optimizer, torch.optim.SGD):
+            momentum = min(group["momentum"], self.inner_momentum)
+            share *= (1 - momentum) / (1 - group["momentum"])
+            return {"lr": share * group["lr"], "momentum": momentum}
+        beta1, beta2 = group["betas"]
+        settings = {
+            "lr": share * self.adam_gain * group["lr"],
+            "betas": (beta1 * min(self.inner_momentum / max(float(beta1), 1e-9), 1), beta2),
+        }
+        if group["decoupled_weight_decay"]:  # which has no noise to make up for
+            settings["weight_decay"] = group["weight_decay"] / self.adam_gain
+        return settings
+
+
+@contextmanager
+def overridden(groups: Sequence[Group], settings: Sequence[Group]) -> Iterator[None]:
+    """Each parameter group has its entry of `settings`, until the exit."""
+    before = [{key: group[key] for key in new} for group, new in zip(groups, settings, strict=True)]
+    for group, new in zip(groups, settings, strict=True):
+        group.update(new)
+    try:
+        yield
+    finally:
+        for group, old in zip(groups, before, strict=True):
+            group.update(old)
+
+
+def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
+    if isinstance(optimizer, torch.optim.SGD):
+        momenta = [group["momentum"] for group in optimizer.param_groups]
+    elif isinstance(optimizer, torch.optim.Adam):  # AdamW is one
+        momenta = [float(group["betas"][0]) for group in optimizer.param_groups]
+    else:
+        return False
+    return all(LEAST_MOMENTUM_TO_SHARE <= momentum < 1 for momentum in momenta)
+
+
+def _follows_its_rate(optimizer: Optimizer | None) -> bool:
+    if optimizer is None or isinstance(optimizer, _NOT_PROPORTIONAL_TO_RATE):
+        return False
+    return all(group.get("lr") is not None for group in optimizer.param_groups)

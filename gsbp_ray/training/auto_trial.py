@@ -1,0 +1,34 @@
+"""Takes a job's first steps with `ratio: auto`, to see what that would choose."""
+
+import torch
+
+from gsbp_ray.collective.transport import Transport
+from gsbp_ray.compression.schedule import EARLY_REVIEWS
+from gsbp_ray.spec.decisions import AUTO, MAX_DELAY, Decision
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.training.batches import Sampler, load_batches
+from gsbp_ray.training.parallel import parallelize
+from gsbp_ray.training.precision import uses_bf16
+from gsbp_ray.training.step import take_step
+from gsbp_ray.workloads.tasks import open_task
+
+_RATE = 1e-6  # the times are the same at any rate, and at this one nothing diverges
+
+
+def first_decision(spec: JobSpec, transport: Transport, device: torch.device) -> Decision | None:
+    """All workers call it. None where they make one replica, which exchanges nothing."""
+    own = spec.compression
+    options = own.options if own.method == "gsbp" else {}
+    delay = own.delay if own.ratio == AUTO else None
+    spec = spec.changed(
+        "compression", method="gsbp", ratio=AUTO, options=options, delay=delay, decisions=None
+    )
+    task, bf16 = open_task(spec, device), uses_bf16(spec.training.precision, device)
+    parallel = parallelize(spec, task.build_model(), transport)
+    place = transport.rank, transport.world_size
+    sampler = Sampler(len(task.data.train), spec.training.batch_size, *place, spec.training.seed)
+    orders = sampler.steps(0, EARLY_REVIEWS[0] + MAX_DELAY)
+    for batch in load_batches(task.training_batch, orders, processes=0):
+        take_step(task, parallel, batch, _RATE, bf16)
+    with parallel.exchange.global_weights():  # so that nothing is in flight when a worker leaves
+        return next(reversed(parallel.decisions()), None)
