@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gsbp_ray.training.allocator import allocator_environment
+from harness.delay_line import MTU, delay_line, open_tun
 
 INTERFACE = "eth0"
 _RENDEZVOUS_PORT = 29500
@@ -43,19 +44,28 @@ def _enter(namespace: int) -> None:
 
 
 @contextmanager
-def two_hosts() -> Iterator[list[Host]]:
+def two_hosts(round_trip_s: float = 0) -> Iterator[list[Host]]:
     hosts = [Host(f"gsbp-{os.getpid()}-{index}", f"10.77.0.{index + 1}") for index in range(2)]
     with ExitStack() as stack:
         for host in hosts:
             subprocess.run(["ip", "netns", "add", host.namespace], check=True)
             stack.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
-        hosts[0].run(
-            f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {hosts[1].namespace}"
-        )
+        ends = []
+        if round_trip_s:
+            for host in hosts:
+                with host.entered():
+                    ends.append(open_tun(INTERFACE))
+                stack.callback(os.close, ends[-1])
+                host.run(f"ip link set {INTERFACE} mtu {MTU}")
+        else:
+            peer = f"peer name {INTERFACE} netns {hosts[1].namespace}"
+            hosts[0].run(f"ip link add {INTERFACE} type veth {peer}")
         for host in hosts:
             host.run(f"ip address add {host.address}/24 dev {INTERFACE}")
             host.run(f"ip link set {INTERFACE} up")
             host.run("ip link set lo up")
+        if round_trip_s:
+            stack.enter_context(delay_line(*ends, round_trip_s / 2))
         yield hosts
 
 
