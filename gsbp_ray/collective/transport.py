@@ -85,6 +85,7 @@ class Transport:
             # Or the ranks outside this group would have to take part.
             use_local_synchronization=group is not dist.group.WORLD,
         )
+        assert isinstance(made, dist.ProcessGroup)
         return Transport(made, self.timeout_s)
 
     def _waiter(self, work: dist.Work) -> Wait:

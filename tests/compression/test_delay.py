@@ -13,15 +13,13 @@ from harness.ranks import outcomes, run_ranks
 from harness.service import wait_until
 from tests.compression.test_script_loops import scaled_step
 from tests.compression.test_script_mistakes import assert_all, run_out
-from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
+from tests.support.scripts import Script, all_equal, flat, loss_of
 
-STEPS, SAVED_AT = 60, 21
+STEPS, SAVED_AT = 70, 21
 
 
 def delayed(delay, **settings):
-    model = mlp()
-    inner = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    return Script("optimizer", model, ratio=100, inner=inner, delay=delay, **settings)
+    return Script("optimizer", ratio=100, delay=delay, **settings)
 
 
 def ending(script):
@@ -208,4 +206,5 @@ def go_back(rank, delay):
 
 @pytest.mark.parametrize("delay", [0, 1, 2])
 def test_weights_that_all_ranks_load_are_not_carried_further_by_the_momentum(delay):
-    assert run_ranks(2, go_back, delay)[0] < 0.1 * delay + 1e-6
+    # Carried along, they would end 2.3 jumps away. What was in flight at the load still lands.
+    assert run_ranks(2, go_back, delay)[0] < (0.5 if delay else 1e-6)
