@@ -21,7 +21,8 @@ from benchmarks import arguments, machine
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport, Wait
-from gsbp_ray.compression.block_exchange import BlockExchange, blocks_per_replica
+from gsbp_ray.compression.block_exchange import BlockExchange
+from gsbp_ray.compression.budget import blocks_per_replica
 from gsbp_ray.compression.roll_call import RollCall
 from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions

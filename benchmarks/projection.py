@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import arguments, machine
+from benchmarks.trials import without_shared_momentum
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
@@ -34,7 +35,7 @@ def train(storage: str, model: str, method: str, steps: int) -> Summary | None:
         optimizer={"lr": 0.01},
         training={"max_steps": steps, "eval_every_steps": steps},
     )
-    run = Run(spec=spec)
+    run = Run(spec=without_shared_momentum(spec))
     folder = Storage(storage).create(run)  # each rank its own, and only rank 0 writes
     Trainer(run, folder, Transport(), torch.device("cpu"), 0).train()
     return status.summary if (status := folder.read_status()) else None

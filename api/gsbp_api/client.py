@@ -37,7 +37,12 @@ class ServiceError(Exception):
 
 class Client:
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        """Defaults come from GSBP_URL and GSBP_TOKEN."""
+        """Talks to one service. Every method raises `ServiceError` where that refuses.
+
+        Args:
+            url: The service's address; by default GSBP_URL, or else port 8000 on this machine.
+            token: Its token, if it has one; by default GSBP_TOKEN.
+        """
         self.url = (url or os.environ.get("GSBP_URL") or DEFAULT_URL).rstrip("/")
         if not self.url.startswith(("http://", "https://")):
             raise ServiceError(f"expected an address such as {DEFAULT_URL}, not {self.url}")
@@ -56,13 +61,25 @@ class Client:
         self._http.close()
 
     def submit(self, spec: Spec, idempotency_key: str | None = None) -> Job:
+        """Queue a job.
+
+        Args:
+            spec: A mapping, a `JobSpec`, or the path of a YAML or JSON file.
+            idempotency_key: A second call with the same key returns the first one's job.
+        """
         return Job.model_validate(self._create("/v1/jobs", _document(spec), idempotency_key))
 
     def job(self, job_id: str) -> Job:
+        """The job `job_id`, as it is now."""
         return Job.model_validate(self._json("GET", _job(job_id)))
 
     def jobs(self, states: Sequence[str] = (), name: str | None = None) -> Iterator[Job]:
-        """Newest first, over all pages."""
+        """Newest first, over all pages.
+
+        Args:
+            states: Only jobs in one of these states.
+            name: Only jobs whose name holds this text.
+        """
         query = {"state": list(states), "name": name or ""}
         while True:
             page = JobPage.model_validate(self._json("GET", "/v1/jobs", params=query))
@@ -72,7 +89,12 @@ class Client:
             query["cursor"] = page.next
 
     def wait(self, job_id: str, on_update: Callable[[Job], None] | None = None) -> Job:
-        """Returns the job once it has ended."""
+        """Returns the job once it has ended.
+
+        Args:
+            job_id: The job's id.
+            on_update: Is called with the job at each look, about twice a second.
+        """
         while True:
             job = self._patiently(lambda: self.job(job_id))
             if on_update:
@@ -82,17 +104,26 @@ class Client:
             time.sleep(0.5)
 
     def stop(self, job_id: str) -> Job:
+        """Ask the job `job_id` to save a checkpoint and end. This does not wait for it."""
         return Job.model_validate(self._json("POST", f"{_job(job_id)}/stop"))
 
     def resume(self, job_id: str, workers: int | None = None) -> Job:
+        """Queue a stopped or failed job again, from its last checkpoint.
+
+        Args:
+            job_id: The job's id.
+            workers: How many it is to have from now on; by default, as many as before.
+        """
         body = {"workers": workers}
         return Job.model_validate(self._json("POST", f"{_job(job_id)}/resume", json=body))
 
     def delete(self, job_id: str) -> None:
+        """Remove the job `job_id`, which must have ended, with its models and checkpoints."""
         with self._request("DELETE", _job(job_id)):
             pass
 
     def metrics(self, job_id: str, after_step: int = 0) -> list[Metric]:
+        """The records of the job `job_id`, in order, from after the step `after_step`."""
         document = self._json("GET", f"{_job(job_id)}/metrics", params={"after_step": after_step})
         return MetricSeries.model_validate(document).items
 
@@ -101,10 +132,16 @@ class Client:
         return DecisionList.model_validate(self._json("GET", f"{_job(job_id)}/decisions")).items
 
     def logs(self, job_id: str) -> str:
+        """All that the job `job_id` has printed so far."""
         return self._logs_after(job_id, 0)[0]
 
     def follow_logs(self, job_id: str, on_text: Callable[[str], None]) -> Job:
-        """Hands over the log so far, then each addition. Returns the job once it has ended."""
+        """Follow a job's log, and return the job once it has ended.
+
+        Args:
+            job_id: The job's id.
+            on_text: Is called with the log so far, and then with each addition.
+        """
         position = 0
 
         def fetch_more(job: Job) -> None:
@@ -116,7 +153,13 @@ class Client:
         return self.wait(job_id, fetch_more)
 
     def export(self, job_id: str, path: str | Path, best: bool = False) -> None:
-        """Save the model as safetensors. `path` changes only once all of it has come."""
+        """Save a job's model as safetensors.
+
+        Args:
+            job_id: The job's id.
+            path: The file, which changes only once all of the model has come.
+            best: Take the model with the best score, and not the last.
+        """
         draft, query = Path(f"{path}.part"), {"which": "best" if best else "last"}
         with self._request("GET", f"{_job(job_id)}/model", params=query) as response:
             try:
@@ -134,18 +177,34 @@ class Client:
         seeds: Sequence[int] | None = None,
         target: float | None = None,
     ) -> Comparison:
+        """Queue one job for each method, ratio and seed, and a dense one for each seed.
+
+        Args:
+            spec: A mapping, a `JobSpec`, or the path of a YAML or JSON file.
+            methods: By default, the spec's.
+            ratios: Numbers or "auto"; by default, the spec's.
+            seeds: By default, the spec's and the next two.
+            target: The score to time, from 0 to 1; by default, just under dense's.
+        """
         lists = {"methods": methods, "ratios": ratios, "seeds": seeds}
         body = {name: list(values) for name, values in lists.items() if values}
         document = body | {"spec": _document(spec), "target": target}
         return Comparison.model_validate(self._create("/v1/comparisons", document, None))
 
     def comparison(self, comparison_id: str, bandwidth_mbit: float | None = None) -> Comparison:
+        """A comparison's result so far.
+
+        Args:
+            comparison_id: The comparison's id.
+            bandwidth_mbit: Project the times and the verdict for a link of this rate.
+        """
         query = {} if bandwidth_mbit is None else {"bandwidth_mbit": bandwidth_mbit}
         return Comparison.model_validate(
             self._json("GET", _comparison(comparison_id), params=query)
         )
 
     def stop_comparison(self, comparison_id: str) -> Comparison:
+        """Stop all jobs of the comparison `comparison_id`."""
         return Comparison.model_validate(self._json("POST", f"{_comparison(comparison_id)}/stop"))
 
     def _create(self, path: str, body: Any, key: str | None) -> Any:

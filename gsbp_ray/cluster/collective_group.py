@@ -3,10 +3,9 @@
 Ray's own backends have no all-to-all, no asynchronous calls and no working timeout.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-import torch
 import torch.distributed as dist
 from ray.util import collective
 from ray.util.collective import types
@@ -20,7 +19,7 @@ GROUP_NAME = "gsbp"
 
 
 class TorchGroup(BaseGroup, Transport):
-    """Ray's operations and ours, on the process group that Ray Train has connected."""
+    """Our operations, on the process group that Ray Train has connected."""
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         BaseGroup.__init__(self, world_size, rank, group_name)
@@ -38,39 +37,12 @@ class TorchGroup(BaseGroup, Transport):
     def check_backend_availability(cls) -> bool:
         return dist.is_initialized()
 
-    # Ray passes each tensor in a list, with one entry for each of the caller's devices.
+    def _not_offered(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError("this group offers the operations of gsbp-ray's Transport")
 
-    def allreduce(self, tensor: list[torch.Tensor], allreduce_options: Any = None) -> None:
-        dist.all_reduce(tensor[0], _operation(allreduce_options))
-
-    def reduce(self, tensor: list[torch.Tensor], reduce_options: Any = None) -> None:
-        dist.reduce(tensor[0], reduce_options.root_rank, _operation(reduce_options))
-
-    def allgather(
-        self, tensor_list: list[Any], tensor: list[torch.Tensor], allgather_options: Any = None
-    ) -> None:
-        dist.all_gather(tensor_list[0], tensor[0])
-
-    def reducescatter(
-        self, tensor: list[torch.Tensor], tensor_list: list[Any], reducescatter_options: Any = None
-    ) -> None:
-        dist.reduce_scatter(tensor[0], tensor_list[0], _operation(reducescatter_options))
-
-    def broadcast(self, tensor: list[torch.Tensor], broadcast_options: Any = None) -> None:
-        dist.broadcast(tensor[0], broadcast_options.root_rank)
-
-    def barrier(self, barrier_options: Any = None) -> None:
-        dist.barrier()
-
-    def send(self, tensor: list[torch.Tensor], send_options: Any) -> None:
-        dist.send(tensor[0], send_options.dst_rank)
-
-    def recv(self, tensor: list[torch.Tensor], recv_options: Any) -> None:
-        dist.recv(tensor[0], recv_options.src_rank)
-
-
-def _operation(options: Any) -> Any:
-    return getattr(dist.ReduceOp, (options.reduceOp if options else types.ReduceOp.SUM).name)
+    # Ray's base class demands these. They would neither count bytes nor keep to the timeout.
+    allreduce = reduce = allgather = reducescatter = _not_offered
+    broadcast = barrier = send = recv = _not_offered
 
 
 def join_group(timeout_s: float) -> TorchGroup:

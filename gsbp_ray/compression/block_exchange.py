@@ -4,14 +4,12 @@ Only the first reads the weights and only the last writes them, so the second ca
 training step. docs/algorithm.md gives the formulas.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.compression.kernels import kernels_for, reference, wire
 from gsbp_ray.compression.kernels.blocks import Blocks
 from gsbp_ray.compression.kernels.posterior import (
@@ -33,7 +31,6 @@ from gsbp_ray.compression.roll_call import (
 )
 from gsbp_ray.compression.timing import Timings
 from gsbp_ray.compression.update_rule import UpdateRule
-from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import GsbpOptions
 
 
@@ -50,28 +47,6 @@ class Message:
     owner: int = 0
     received: Tensor = field(default_factory=lambda: torch.empty(0))
     reduced: Tensor = field(default_factory=lambda: torch.empty(0))
-
-
-def blocks_per_replica(setup: Setup, blocks: int, bits: int, delay: int) -> int:
-    """How many blocks each replica owns in a step: as many as the budget buys."""
-    replicas = setup.channel.world_size
-    headers, per_block = (replicas - 1) * HEADER_BYTES, 2 * (replicas - 1) * wire.record_size(bits)
-    most = blocks // (replicas * max(delay, 1))  # a block in flight is not drawn again
-    if not most:
-        in_flight = f" and each of {delay} exchanges in flight" if delay > 1 else ""
-        raise SetupError(
-            f"gsbp cannot compress this model: it has {blocks} blocks of {wire.BLOCK} values, "
-            f"and needs one for each of the {replicas} replicas{in_flight}. Use method='dense'."
-        )
-    least = headers + max(per_block, ring_bytes(len(setup.sizes), replicas))
-    if setup.budget < least:
-        reachable = math.floor(10 * setup.ratio_at(least)) / 10
-        advice = "Lower the ratio" if reachable >= 1 else "Use method='dense'"
-        raise SetupError(
-            f"gsbp cannot reach a ratio of {setup.ratio:g} with {setup.size:,} parameters and "
-            f"{replicas} replicas: the most it can reach is {reachable:g}. {advice}."
-        )
-    return min(int((setup.budget - headers) // per_block), most)
 
 
 class BlockExchange:

@@ -57,6 +57,7 @@ class Setup:
         return self.dense_bytes / self.ratio - self.reserved_bytes
 
     def ratio_at(self, bytes_per_step: float) -> float:
+        """The ratio that a method reaches if it sends `bytes_per_step` of its own."""
         return self.dense_bytes / (bytes_per_step + self.reserved_bytes)
 
     def zeros(self) -> Tensor:
@@ -103,6 +104,7 @@ class GradientMethod(Method, ABC):
         """
 
     def average_in_place(self, gradients: Sequence[Tensor]) -> None:
+        """As `average`, for `gradients` that come as one flat tensor for each parameter."""
         mean = self.average(torch.cat(list(gradients)))
         torch._foreach_copy_(list(gradients), mean.split(self.setup.sizes))
 

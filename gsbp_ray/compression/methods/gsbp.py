@@ -3,7 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.agreement import digest
-from gsbp_ray.compression.auto_ratio import Load, Setting, candidates
+from gsbp_ray.compression.auto_ratio import Setting
 from gsbp_ray.compression.background import BackgroundThread
-from gsbp_ray.compression.block_exchange import BlockExchange, blocks_per_replica
+from gsbp_ray.compression.block_exchange import BlockExchange
+from gsbp_ray.compression.budget import Budget
 from gsbp_ray.compression.in_flight import InFlight
-from gsbp_ray.compression.kernels import wire
 from gsbp_ray.compression.method import Setup, WeightMethod
 from gsbp_ray.compression.parameters import to_host
 from gsbp_ray.compression.roll_call import STATUS, RollCall, Status, headers_of
@@ -25,7 +25,6 @@ from gsbp_ray.compression.schedule import AutoSchedule, Schedule
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.compression.weight_edits import warn_of_edit
-from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import GsbpOptions
 
 
@@ -98,10 +97,10 @@ class Gsbp(WeightMethod):
         if setting.delay:
             roll_call = self._threads[self.steps % setting.delay].roll_call
             counted = roll_call.channel.group_bytes
-            roll_call.decline_payload(self._row_bytes(setting), self.steps)
+            roll_call.decline_payload(self._budget.row_bytes(setting), self.steps)
             channel.group_bytes += roll_call.channel.group_bytes - counted
         else:
-            RollCall(channel).decline_payload(self._row_bytes(setting), self.steps)
+            RollCall(channel).decline_payload(self._budget.row_bytes(setting), self.steps)
 
     def global_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """What is in flight lands for this view only, so that evaluating does not change a run."""
@@ -148,40 +147,21 @@ class Gsbp(WeightMethod):
         return self._earlier_steps + self.steps + 1
 
     def _make_schedule(self, so_far: list[Any] | None = None) -> None:
+        self._budget = Budget(self.setup, self.exchange.blocks.count, self.rule)
         self._auto: AutoSchedule | None = None
         if self._known_decisions:
             self.schedule = Schedule(self._known_decisions)
             for setting in self.schedule.settings():
-                self._share(setting)  # refuses now what a later step could not reach
+                self._budget.share(setting)  # refuses now what a later step could not reach
         else:
-            self._auto = AutoSchedule(self._loads(), self.exchange.timings)
+            self._auto = AutoSchedule(self._budget.loads(self._delay), self.exchange.timings)
             self._auto.continue_from(so_far or [], self._step_number)
             self.schedule = self._auto
         self._configure(self.schedule.setting_at(self._step_number))
 
-    def _loads(self) -> dict[Setting, Load]:
-        """Of the settings that `auto` may choose, those that this model is large enough for."""
-        replicas, (best, *others) = self.channel.world_size, candidates(self._delay)
-        shares = {best: self._share(best)}
-        for setting in others:
-            with suppress(SetupError):
-                shares[setting] = self._share(setting)
-        return {
-            setting: Load(share * replicas, 2 * (replicas - 1) * self._row_bytes(setting))
-            for setting, share in shares.items()
-        }
-
-    def _share(self, setting: Setting) -> int:
-        setup = dataclasses.replace(self.setup, ratio=setting.ratio)
-        bits = self.rule.at(*setting).bits
-        return blocks_per_replica(setup, self.exchange.blocks.count, bits, setting.delay)
-
-    def _row_bytes(self, setting: Setting) -> int:
-        return self._share(setting) * wire.record_size(self.rule.at(*setting).bits)
-
     def _configure(self, setting: Setting) -> None:
         self.setting = setting
-        self.exchange.configure(self.rule.at(*setting), self._share(setting), setting.delay)
+        self.exchange.configure(self.rule.at(*setting), self._budget.share(setting), setting.delay)
         self.state = {"global_weights": self.state["global_weights"], **self.exchange.state}
 
     def _launch(self, weights: Sequence[Tensor], learning_rate: float) -> None:

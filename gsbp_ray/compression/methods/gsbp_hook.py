@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.block_exchange import BlockExchange, blocks_per_replica
+from gsbp_ray.compression.block_exchange import BlockExchange
+from gsbp_ray.compression.budget import blocks_per_replica
 from gsbp_ray.compression.method import GradientMethod, Setup
 from gsbp_ray.compression.roll_call import RollCall
 from gsbp_ray.compression.update_rule import UpdateRule

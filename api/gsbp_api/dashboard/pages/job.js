@@ -98,7 +98,7 @@ function heading(job, actions) {
 }
 
 function reasons({ state, reason, notice }) {
-  const usual = state === "starting" && "Ray is starting the workers, which takes about half a minute";
+  const usual = state === "starting" && "Ray is starting the workers, which takes up to half a minute";
   const text = reason ?? usual;
   return h(
     "div",
