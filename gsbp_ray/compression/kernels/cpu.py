@@ -206,18 +206,22 @@ def _read(records: np.ndarray, owner: int, slot: int) -> Any:
 
 
 @_inlined
+def _inside(values: Any, length: int) -> Any:
+    return values if length == wire.BLOCK else simd.select((1 << length) - 1, values, simd.fill(0))
+
+
+@_inlined
 def _total(received: np.ndarray, slot: int, length: int, shared_gain: float, stride: float) -> Any:
     replicas = len(received)
-    total = squares = simd.fill(0)
+    total = simd.fill(0)
     for replica in range(replicas):
-        code = _read(received, replica, slot)
-        total = total + code
-        if stride < 1:
-            squares = squares + code * code
-    if length < wire.BLOCK:
-        total = simd.select((1 << length) - 1, total, simd.fill(0))
-        squares = simd.select((1 << length) - 1, squares, simd.fill(0))
+        total = total + _read(received, replica, slot)
+    total = _inside(total, length)
     if stride < 1:
+        squares = simd.fill(0)
+        for replica in range(replicas):
+            code = _inside(_read(received, replica, slot), length)
+            squares = squares + code * code
         allowed = replicas * simd.total(squares) / shared_gain**2
         cut = np.sqrt(allowed / max(simd.total(total * total), wire.TINY))
         cut = np.floor(cut * wire.CUT_LEVELS) / wire.CUT_LEVELS

@@ -18,7 +18,7 @@ from numba.extending import intrinsic, models, overload, register_model
 from gsbp_ray.compression.kernels.wire import BLOCK
 
 _FLOAT, _INT32, _BITS = ir.FloatType(), ir.IntType(32), ir.IntType(BLOCK)
-_VECTOR, _MASK = ir.VectorType(_FLOAT, BLOCK), ir.VectorType(ir.IntType(1), BLOCK)
+_VECTOR = ir.VectorType(_FLOAT, BLOCK)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
@@ -127,7 +127,13 @@ def fill(builder: Any, value: Any) -> Any:
 
 @_generated(block(bits, block, block))
 def select(builder: Any, mask: Any, where_set: Any, elsewhere: Any) -> Any:
-    return builder.select(builder.bitcast(mask, _MASK), where_set, elsewhere)
+    # Each lane shifts its bit into the sign. Casting the mask to 64 truth values would be shorter,
+    # but takes several times as long without AVX-512.
+    lanes = ir.VectorType(_INT32, BLOCK)
+    halves = builder.bitcast(mask, ir.VectorType(_INT32, 2))
+    spread = builder.shuffle_vector(halves, halves, lanes([lane // 32 for lane in range(BLOCK)]))
+    shifted = builder.shl(spread, lanes([31 - lane % 32 for lane in range(BLOCK)]))
+    return builder.select(builder.icmp_signed("<", shifted, lanes(None)), where_set, elsewhere)
 
 
 @_generated(bits(block, block))
