@@ -21,7 +21,7 @@ def accuracy(results: Results) -> Rows:
         changes = [100 * (runs[s]["accuracy"] - dense[s]["accuracy"]) for s in paired]
         ratio = min(run["compression_ratio"] for run in runs.values())
         scores = ", ".join(f"{100 * run['accuracy']:.2f}" for run in runs.values())
-        difference = "" if method == "dense" else _with_interval(changes)
+        difference = "" if method == "dense" else with_interval(changes)
         yield [setting, method, f"{ratio:.1f}x", scores, difference]
 
 
@@ -94,7 +94,7 @@ def _finals(results: Results) -> dict[tuple[str, str], dict[str, Any]]:
     return finals
 
 
-def _with_interval(changes: list[float]) -> str:
+def with_interval(changes: list[float]) -> str:
     change = estimate(changes)
     margin = " (one seed)" if change.margin is None else f" ± {change.margin:.2f}"
     return f"{change.mean:+.2f}{margin}"

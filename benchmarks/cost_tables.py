@@ -34,6 +34,13 @@ def loading(results: Results) -> Rows:
         yield [f"A worker's resident memory, {name}", "; ".join(figures)]
 
 
+def startup(results: Results) -> Rows:
+    yield ["Until", "Seconds", "Times `import torch`"]
+    for name in ("gsbp serve", "first step", "recovery"):
+        seconds, multiple = results["seconds"][name], results["times import torch"][name]
+        yield [name, f"{seconds:.1f}", f"{multiple:.1f}"]
+
+
 def scale(results: Results) -> Rows:
     yield ["Request", "Result"]
     for name, row in results["routes"].items():

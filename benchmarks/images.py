@@ -35,8 +35,11 @@ def settings(data: str) -> dict[str, dict[str, JobSpec]]:
     return {
         "4 workers": paired(recipe) | {"gsbp at 300x, delay 1": slow_link},
         "16 workers": paired(with_16_workers(recipe)),
-        "fine-tuning": paired(fine_tuning)
-        | {"gsbp, no shared momentum": without_shared_momentum(fine_tuning)},
+        "fine-tuning": {
+            "dense": fine_tuning.changed("compression", method="dense"),
+            "gsbp": fine_tuning,
+            "gsbp, no shared momentum": without_shared_momentum(fine_tuning),
+        },
     }
 
 

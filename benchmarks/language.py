@@ -47,11 +47,12 @@ def trials() -> dict[str, Trial]:
     long = {f"dense/{lr}": Trial(1, {}, lr) for lr in DENSE_RATES}
     compared = {f"{replicas} replicas": Trial(replicas, {}) for replicas in (2, 4, 8, 16)} | {
         "8 replicas, auto": Trial(8, {"ratio": "auto"}, pause_s=0.2),
-        "8 replicas, 50x, delay 1": Trial(8, {"ratio": 50, "delay": 1}),
+        "8 replicas, 30x": Trial(8, {"ratio": 30}),
         "8 replicas, delay 1": Trial(8, {"delay": 1}),
         "8 replicas, 300x, delay 1": Trial(8, {"ratio": 300, "delay": 1}),
         "8 replicas, no shared momentum": Trial(8, earlier),
         "4 replicas, hook": Trial(4, {}, hook=True),
+        "4 replicas, hook, no extrapolation": Trial(4, {"restraint": False}, hook=True),
     }
     long |= {f"{label}/{RATE}": trial for label, trial in compared.items()}
     swept = {"dense": Trial(1, {}), "gsbp": Trial(4, {}), "no shared momentum": Trial(4, earlier)}

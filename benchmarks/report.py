@@ -7,12 +7,24 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy_tables, arguments, cost_tables, machine, speed_tables
+from benchmarks import (
+    accuracy_tables,
+    arguments,
+    cost_tables,
+    language_tables,
+    machine,
+    speed_tables,
+)
 from benchmarks.machine import Results, Rows
 
 DOCS = Path(__file__).parents[1] / "docs"
 # By the marker in the page: what makes the table, and from which results.
 TABLES = {
+    "language": (language_tables.language, "language"),
+    "sweep": (language_tables.sweep, "language"),
+    "images": (accuracy_tables.accuracy, "images"),
+    "overlap": (speed_tables.overlap, "overlap"),
+    "startup": (cost_tables.startup, "startup"),
     "speed": (speed_tables.speed, "speed"),
     "wire": (speed_tables.wire, "speed"),
     "replicas": (speed_tables.replicas, "replicas"),
@@ -24,7 +36,6 @@ TABLES = {
     "models": (accuracy_tables.models, "models"),
     "detection": (accuracy_tables.detection, "detection"),
     "codec": (cost_tables.codec, "codec-cpu"),
-    "codec_avx2": (cost_tables.codec, "codec-cpu-avx2"),
     "memory": (cost_tables.memory, "memory"),
     "loading": (cost_tables.loading, "loading"),
     "scale": (cost_tables.scale, "scale"),

@@ -33,6 +33,17 @@ def speed(results: Results) -> Rows:
             yield [*name.split("/"), link, *times]
 
 
+def overlap(results: Results) -> Rows:
+    headings = "Model", "Link", "No exchange, ms", "`auto` over that", "Its codec and waiting"
+    yield [*headings, "It chose"]
+    for name, row in results.items():
+        ratios, (_, *decisions) = row["over_none"], row["decisions"]
+        own_share = (row["codec_ms"] + row["wait_ms"]) / row["none_ms"]
+        chosen = "; then ".join(f"{d['ratio']:g}x, delay {d['delay']}" for d in decisions)
+        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        yield [*name.split("/"), f"{row['none_ms']:,.0f}", spread, f"{own_share:.1%}", chosen]
+
+
 def wire(results: Results) -> Rows:
     yield ["Model", "`gsbp` reports", "The interface counts", "Dense DDP, counted", "Counted ratio"]
     for model, row in _at_one_gigabit(results).items():

@@ -61,7 +61,7 @@ class Contender:
             state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
             ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         elif name == "gsbp hook":
-            self.exchange = gsbp_ray.register_ddp_hook(ddp, ratio=RATIO)
+            self.exchange = gsbp_ray.register_ddp_hook(ddp, ratio=RATIO, restraint=False)
         return ddp
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 RATIOS = (30, 50, 70, 100, 140, 200, 300, 500, 700, 1000)
 # With a delay, a lower ratio is no better than these: the more often a block is drawn, the more
 # its lateness hurts.
-LOWEST_RATIO = {0: 30, 1: 50, 2: 100}
-# Each step of delay costs about as much quality as this many times the ratio.
-DELAY_COST = 1.5
+LOWEST_RATIO = {0: 30, 1: 30, 2: 100}
+# Both make an update land later. A step of delay costs about as much quality as this much ratio.
+DELAY_COST = 50
 # A setting may make the step this much longer than the fastest one would. The one in use may take
 # a little more, so that noise in the timings does not make it change back and forth.
 TOLERANCE, TOLERANCE_IN_USE = 0.025, 0.035
@@ -65,7 +65,7 @@ def candidates(delay: int | None) -> list[Setting]:
         for ratio in RATIOS
         if ratio >= LOWEST_RATIO[min(steps, max(LOWEST_RATIO))]
     ]
-    return sorted(settings, key=lambda s: (s.ratio * DELAY_COST**s.delay, s.delay))
+    return sorted(settings, key=lambda s: (s.ratio + DELAY_COST * s.delay, s.delay))
 
 
 def choose(
@@ -84,7 +84,7 @@ def choose(
         return f"{steps[setting] / measured.compute - 1:.1%}"
 
     facts = (
-        f"A step computes for {1000 * measured.compute:,.1f} ms; the link carries "
+        f"A step computes for {1000 * measured.compute:,.1f} ms; payloads travel at "
         f"{8e-6 / measured.per_byte:,.0f} Mbit/s, with {1000 * measured.latency:,.1f} ms a call."
     )
     if chosen == ranked[0]:

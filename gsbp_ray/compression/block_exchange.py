@@ -67,7 +67,7 @@ class BlockExchange:
     def configure(self, rule: UpdateRule, share: int, delay: int = 0) -> None:
         """Each replica owns `share` blocks in a step from now on. Nothing may be in flight."""
         self.rule, self.share, self.delay = rule, share, delay
-        self.posterior.configure(share * self._replicas, self._options)
+        self.posterior.configure(share * self._replicas, self._options, rule.least_age)
         rows = self.blocks.count if rule.outer_momentum else 0
         if len(self.velocity) != rows:
             self.velocity = self.velocity.new_zeros(rows, wire.BLOCK)
@@ -155,6 +155,19 @@ class BlockExchange:
             self.posterior.age.index_copy_(0, message.drawn, message.ages)
         rate = _shared_rate(message.received)
         self._kernels.learn(self.posterior, message.drawn, message.reduced, rate)
+
+    def add_mean(
+        self,
+        drawn: Tensor,
+        reduced: Tensor,
+        factor: float,
+        shared: Sequence[Tensor],
+        local: Sequence[Tensor],
+    ) -> None:
+        """Move `shared` and `local` alike, by `factor` times an exchange's mean update."""
+        self.blocks.bind(shared, local)
+        nothing_sent, rule = torch.zeros_like(reduced), UpdateRule(overshoot=factor)
+        self._kernels.apply(self.blocks, drawn, nothing_sent, reduced, self.velocity, rule)
 
     def take_draw_counts(self) -> Tensor:
         """How many blocks of each tensor were drawn since the last call."""

@@ -30,7 +30,8 @@ class Budget:
 
     def loads(self, delay: int | None) -> dict[Setting, Load]:
         """Of the settings that `auto` may choose, those that this model is large enough for."""
-        replicas, (best, *others) = self.setup.channel.world_size, candidates(delay)
+        replicas = self.setup.channel.world_size
+        best, *others = (s for s in candidates(delay) if s.ratio >= self.rule.lowest_ratio)
         shares = {best: self.share(best)}
         for setting in others:
             with suppress(SetupError):

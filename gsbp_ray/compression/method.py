@@ -90,6 +90,13 @@ class Method:
     def around_optimizer_step(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def progress(self) -> dict[str, Any]:
+        """What is saved besides `state`: plain values, and tensors on the CPU."""
+        return {}
+
+    def load_progress(self, progress: dict[str, Any]) -> None:
+        """Comes before `state` is loaded, and may change which tensors that has."""
+
 
 class GradientMethod(Method, ABC):
     """Turns each replica's gradient into one gradient that they all apply."""
@@ -146,13 +153,6 @@ class WeightMethod(Method, ABC):
     @abstractmethod
     def global_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """Follows `decline`. It may overwrite `weights`, but leaves no other trace."""
-
-    def progress(self) -> dict[str, Any]:
-        """What is saved besides `state`: plain values, and tensors on the CPU."""
-        return {}
-
-    def load_progress(self, progress: dict[str, Any]) -> None:
-        """Comes before `state` is loaded, and may change which tensors that has."""
 
     def continue_run(self, progress: dict[str, Any], steps: int) -> None:
         """Before the first step: another set of replicas has taken `steps`, and saved this."""

@@ -43,6 +43,8 @@ def upgrade(state: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> d
         rule = dataclasses.asdict(UpdateRule.choose(replicas, optimizer, options))
         progress = {"rule": rule, "earlier_steps": 0, "decisions": [], "setting": None}
         progress["in_flight"] = []
+    elif "energy" in state["method"]:
+        progress = {"extrapolates": False}
     return state | {"format": FORMAT, "progress": progress, "loaded": False}
 
 

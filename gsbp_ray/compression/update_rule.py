@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gsbp_ray.spec.methods import GsbpOptions
+from gsbp_ray.spec.methods import DEFAULT_RATIO, GsbpOptions
 
 FEW_REPLICAS, MANY_REPLICAS = 4, 16
 SHORTEST_STRIDE, LARGEST_OVERSHOOT = 0.5, 1.4
 LEAST_MOMENTUM_TO_SHARE = 0.8
 # Under this ratio, blocks are drawn so often that one bit a value and an overshoot gain nothing.
-LOW_RATIO = 70
+LOW_RATIO = 70.0
 
+_LEAST_MOMENTUM = 0.01  # at 0, SGD would leave its buffer stale
 _NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
 
 Group = dict[str, Any]
@@ -29,10 +30,12 @@ class UpdateRule:
     stride: float = 1.0  # the share of its own step that a replica takes at once
     overshoot: float = 1.0  # how many times over an exchange delivers a residual
     outer_momentum: float = 0.0
-    # The next two count only with an outer momentum.
-    inner_momentum: float = 0.5
-    adam_gain: float = 1.0  # makes up for Adam dividing by one replica's noise, not the mean's
     bits: int = 2  # for each value on the wire
+    # These count only with an outer momentum.
+    lowest_ratio: float = 1.0  # at which the rule is stable
+    least_age: int = 1  # the steps from one draw of a block to its next
+    adam_beta1: float = 0.5
+    adam_gain: float = 1.0  # makes up for Adam dividing by one replica's noise, not the mean's
 
     @property
     def shared_gain(self) -> float:
@@ -51,18 +54,22 @@ class UpdateRule:
 
     @classmethod
     def choose(
-        cls, replicas: int, optimizer: Optimizer | None, options: GsbpOptions
+        cls,
+        replicas: int,
+        optimizer: Optimizer | None,
+        options: GsbpOptions,
+        lowest_ratio: float = DEFAULT_RATIO,
     ) -> "UpdateRule":
+        """`lowest_ratio` is the lowest that the run is bound to use."""
         if not options.restraint:
             return cls()
         if options.shared_momentum and _has_momentum_to_share(optimizer):
-            few = replicas <= FEW_REPLICAS
-            return cls(
-                overshoot=1.0 if few else LARGEST_OVERSHOOT,
-                outer_momentum=0.7 if few else 0.8,
-                adam_gain=1.7 if few else 2.0,
-                bits=2 if few else 1,
-            )
+            if isinstance(optimizer, torch.optim.SGD):
+                rule = _SGD
+            else:
+                rule = _ADAM_ON_FEW if replicas <= FEW_REPLICAS else _ADAM_ON_MANY
+            if lowest_ratio >= rule.lowest_ratio:
+                return rule
         strength = min(max(replicas - FEW_REPLICAS, 0) / (MANY_REPLICAS - FEW_REPLICAS), 1)
         stride = 1 + strength * (SHORTEST_STRIDE - 1) if _follows_its_rate(optimizer) else 1.0
         return cls(stride, 1 + strength * (LARGEST_OVERSHOOT - 1))
@@ -72,9 +79,9 @@ class UpdateRule:
         if not self.outer_momentum or ratio >= LOW_RATIO:
             return self
         # A delay acts as more momentum, the more so the more often a block is drawn.
-        inner_momentum = 0.2 if delay else self.inner_momentum
+        beta1 = 0.2 if delay else self.adam_beta1
         # The larger level of the two-bit code overshoots by itself; with more, residuals can grow.
-        return dataclasses.replace(self, inner_momentum=inner_momentum, bits=2, overshoot=1.0)
+        return dataclasses.replace(self, adam_beta1=beta1, bits=2, overshoot=1.0)
 
     @contextmanager
     def local_step(self, optimizer: Optimizer) -> Iterator[None]:
@@ -89,17 +96,28 @@ class UpdateRule:
         # The exchange multiplies each step by 1 / (1 - outer momentum).
         share = 1 - self.outer_momentum
         if isinstance(optimizer, torch.optim.SGD):
-            momentum = min(group["momentum"], self.inner_momentum)
-            share *= (1 - momentum) / (1 - group["momentum"])
-            return {"lr": share * group["lr"], "momentum": momentum}
+            # The rate stays, since a higher one could make the local steps diverge. Only if a
+            # scheduler leaves too little momentum to hand over does it fall.
+            kept = (1 - group["momentum"]) / share
+            momentum = max(1 - kept, _LEAST_MOMENTUM)
+            # Nesterov's form goes as far as the plain one, and lags less behind the gradient.
+            rate = group["lr"] * (1 - momentum) / kept
+            return {"lr": rate, "momentum": momentum, "nesterov": True}
         beta1, beta2 = group["betas"]
         settings = {
             "lr": share * self.adam_gain * group["lr"],
-            "betas": (beta1 * min(self.inner_momentum / max(float(beta1), 1e-9), 1), beta2),
+            "betas": (beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2),
         }
         if group["decoupled_weight_decay"]:  # which has no noise to make up for
             settings["weight_decay"] = group["weight_decay"] / self.adam_gain
         return settings
+
+
+_ADAM_ON_FEW = UpdateRule(outer_momentum=0.7, adam_gain=1.7)
+_ADAM_ON_MANY = UpdateRule(outer_momentum=0.8, bits=1, overshoot=1.4, adam_gain=2.0)
+# Unlike Adam's, SGD's steps grow with an oscillation. So it cannot bear the two-bit code, whose
+# larger level overshoots, nor two momenta that both act on a block in every step.
+_SGD = UpdateRule(outer_momentum=0.8, bits=1, overshoot=1.3, lowest_ratio=LOW_RATIO, least_age=2)
 
 
 @contextmanager
@@ -117,7 +135,7 @@ def overridden(groups: Sequence[Group], settings: Sequence[Group]) -> Iterator[N
 
 def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
     if isinstance(optimizer, torch.optim.SGD):
-        momenta = [group["momentum"] for group in optimizer.param_groups]
+        momenta = [0 if g["dampening"] else g["momentum"] for g in optimizer.param_groups]
     elif isinstance(optimizer, torch.optim.Adam):  # AdamW is one
         momenta = [float(group["betas"][0]) for group in optimizer.param_groups]
     else:

@@ -29,9 +29,9 @@ def measured(mbit, latency_s=0.0001, compute_s=0.2, codec_s=1e-9):
     [
         (measured(10_000), (30, 0)),
         (measured(4000), (50, 0)),
-        (measured(1000), (50, 1)),
+        (measured(1000), (30, 1)),
         (measured(50), (100, 1)),
-        (measured(10_000, latency_s=0.05), (50, 1)),
+        (measured(10_000, latency_s=0.05), (30, 1)),
         (measured(10_000, latency_s=0.15), (100, 2)),
         (measured(1), (1000, 1)),
         (measured(100_000, codec_s=2e-7), (200, 0)),
@@ -58,7 +58,7 @@ def test_noise_does_not_make_it_change_back_and_forth():
 
 def test_the_reason_gives_the_figures():
     assert choose(measured(50), LOADS)[1] == (
-        "A step computes for 200.0 ms; the link carries 50 Mbit/s, with 0.1 ms a call. "
+        "A step computes for 200.0 ms; payloads travel at 50 Mbit/s, with 0.1 ms a call. "
         "100x with a delay of 1 adds 0.0%; the fastest setting of better quality, "
         "70x with a delay of 1, would add 29.4%."
     )
@@ -105,7 +105,7 @@ def test_it_follows_the_link_on_all_ranks_alike(ranks):
     assert slow["ratio"] >= 300
     assert slow["delay"] > 0
     assert fast["step"] > 50
-    assert fast["ratio"] < slow["ratio"]
+    assert 70 <= fast["ratio"] < slow["ratio"], "SGD shares its momentum only from 70x on"
     assert "Mbit/s" in fast["reason"]
 
 
@@ -132,7 +132,9 @@ def test_a_rank_that_stops_just_before_a_change_is_noticed(steps):
 
 def resume_at_every_step(rank):
     def fresh():
-        return Script("optimizer", ratio="auto", decisions=CHANGES)
+        model = mlp()
+        adamw = torch.optim.AdamW(model.parameters())
+        return Script("optimizer", model, ratio="auto", inner=adamw, decisions=CHANGES)
 
     whole, hopping = fresh().train(rank, 12), fresh()
     for step in range(12):

@@ -13,7 +13,7 @@ from harness.ranks import outcomes, run_ranks
 from harness.service import wait_until
 from tests.compression.test_script_loops import scaled_step
 from tests.compression.test_script_mistakes import assert_all, run_out
-from tests.support.scripts import Script, all_equal, flat, loss_of
+from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
 
 STEPS, SAVED_AT = 70, 21
 
@@ -139,6 +139,19 @@ def test_it_works_in_a_subgroup_and_between_nodes():
     assert not all_equal(apart)
     assert all_equal(joined)
     torch.testing.assert_close(joined[0], run_ranks(2, with_both_batches)[0])
+
+
+def in_half_precision(rank):
+    def script():
+        return delayed(1, model=mlp().bfloat16())
+
+    first = script().train(rank, 15)
+    resumed = script().load(copy.deepcopy(first.state())).train(rank, 15, first=15)
+    return first.train(rank, 15, first=15).weights(), resumed.weights()
+
+
+def test_half_precision_parameters_resume():
+    assert all_equal([weights for pair in run_ranks(2, in_half_precision) for weights in pair])
 
 
 def overflow(rank):

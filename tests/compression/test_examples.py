@@ -9,7 +9,14 @@ import pytest
 from harness.service import BIN, REPOSITORY, clean_environment
 
 
-@pytest.mark.parametrize(("name", "ratio"), [("ddp", 1), ("optimizer", 100), ("hook", 100)])
+@pytest.mark.parametrize(
+    ("name", "ratio"),
+    [
+        ("optimizer", 100),
+        pytest.param("ddp", 1, marks=pytest.mark.full),
+        pytest.param("hook", 100, marks=pytest.mark.full),
+    ],
+)
 def test_an_example_trains_without_ray(name, ratio, tmp_path):
     (tmp_path / "ray.py").write_text("raise SystemExit('Ray was imported')")
     with socket.create_server(("127.0.0.1", 0)) as free:

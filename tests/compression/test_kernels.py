@@ -106,6 +106,19 @@ def test_a_single_draw_follows_the_posterior(temperature):
     assert (counts / 8000).tolist() == pytest.approx((expected / expected.sum()).tolist(), abs=0.02)
 
 
+@pytest.mark.parametrize("kernels", [cpu, reference])
+@pytest.mark.parametrize(("least_age", "draws"), [(1, 12), (2, 6)])
+def test_the_least_age_holds_back_even_the_largest_block(kernels, least_age, draws):
+    posterior = Posterior(6, CPU).configure(2, GsbpOptions(), least_age)
+    posterior.energy[0] = 0
+    posterior.age[:] = 1
+    for step in range(12):
+        drawn = kernels.draw(posterior, 2, step_salt(0, step))
+        posterior.age[drawn] = 0
+        draws -= 0 in drawn
+    assert draws == 0
+
+
 def test_with_no_energy_and_no_temperature_blocks_take_turns():
     posterior = Posterior(6, CPU).configure(2, GsbpOptions(temperature=0))
     turns = []

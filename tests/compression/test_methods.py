@@ -52,11 +52,21 @@ def mean_inputs(workers, steps, source=gradient):
 
 @pytest.mark.parametrize("name", ["gsbp", "gsbp-plain", "topk", "randomk", "powersgd"])
 def test_with_error_feedback_input_equals_output_plus_residual(name):
-    ranks = run_ranks(3, drive, name, 25)
+    ranks = run_ranks(3, drive, name, 25, **({"restraint": False} if name == "gsbp" else {}))
     residual = sum(seen["state"]["residual"] for seen in ranks) / 3
     assert residual.norm() > 1
     total = ranks[0]["outputs"].sum(0) + residual
     torch.testing.assert_close(total, mean_inputs(3, 25).sum(0), rtol=0, atol=1e-4)
+
+
+def test_gsbp_on_gradients_extrapolates_the_late_mean_by_a_step():
+    late = run_ranks(3, drive, "gsbp", 12, ratio=100, restraint=False)[0]
+    ranks = run_ranks(3, drive, "gsbp", 12, ratio=100)
+    means = late["outputs"]
+    assert means[1:].norm(dim=1).min() > 1
+    torch.testing.assert_close(ranks[0]["outputs"][1:], 2 * means[1:] - means[:-1])
+    assert all_equal([seen["outputs"] for seen in ranks])
+    assert ranks[0]["sent"] == late["sent"]
 
 
 @pytest.mark.parametrize("name", ["gsbp", "gsbp-plain", "topk", "randomk", "powersgd", "qsgd"])

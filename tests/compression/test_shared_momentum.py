@@ -11,6 +11,7 @@ from torch import nn
 from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
+from tests.compression.test_update_rule import stiff_descent
 from tests.support.scripts import Script, all_equal, flat, mlp
 
 SIZE, RATE = 12_800, 0.05
@@ -23,13 +24,34 @@ def rule_for(optimizer, replicas=4, **options):
 def test_only_optimizers_with_momentum_to_hand_over_share_it():
     weights = list(mlp().parameters())
     sgd, adamw = torch.optim.SGD(weights, momentum=0.9), torch.optim.AdamW(weights)
-    assert [rule_for(sgd, replicas).outer_momentum for replicas in (2, 4, 5)] == [0.7, 0.7, 0.8]
-    assert rule_for(adamw).outer_momentum == 0.7
-    others = torch.optim.SGD(weights), torch.optim.Adam(weights, betas=(0.5, 0.9))
+    assert [rule_for(adamw, replicas).outer_momentum for replicas in (2, 4, 5)] == [0.7, 0.7, 0.8]
+    assert rule_for(sgd).outer_momentum == 0.8
+    damped = torch.optim.SGD(weights, momentum=0.9, dampening=0.9)
+    others = torch.optim.SGD(weights), damped, torch.optim.Adam(weights, betas=(0.5, 0.9))
     for optimizer in (*others, torch.optim.RMSprop(weights, momentum=0.9)):
         assert rule_for(optimizer) == UpdateRule()
     assert rule_for(sgd, shared_momentum=False) == UpdateRule()
     assert rule_for(sgd, 16, restraint=False) == UpdateRule()
+
+
+@pytest.mark.parametrize("momentum", [0.85, 0.9, 0.99])
+def test_sgd_keeps_its_rate_and_hands_over_a_part_of_its_momentum(momentum):
+    sgd = torch.optim.SGD(mlp().parameters(), lr=0.1, momentum=momentum)
+    with rule_for(sgd).local_step(sgd):
+        [group] = sgd.param_groups
+        assert group["lr"] == pytest.approx(0.1)
+        assert (1 - group["momentum"]) * (1 - 0.8) == pytest.approx(1 - momentum)
+    assert UpdateRule.choose(4, sgd, GsbpOptions(), lowest_ratio=50) == UpdateRule()
+
+
+def stiff_descents(rank):
+    settings = {}, {"ratio": 70, "delay": 1, "nesterov": False}, {"ratio": 30}
+    return [stiff_descent(rank, **setting) for setting in settings]
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_sgd_converges_along_directions_nearly_as_stiff_as_dense_could_bear(replicas):
+    assert max(run_ranks(replicas, stiff_descents)[0]) < 0.1
 
 
 def test_the_users_own_numbers_are_back_after_a_step():
@@ -70,7 +92,7 @@ def test_sgd_ends_where_dense_sgd_would_and_the_residuals_die_away(replicas, del
 
 
 def edit(rank, how, **options):
-    script = Script("optimizer", **options).train(rank, 3)
+    script = Script("optimizer", ratio=100, **options).train(rank, 3)
     pickle.dumps(copy.deepcopy(script.model))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

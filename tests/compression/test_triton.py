@@ -21,6 +21,7 @@ def test_the_interpreter_agrees_with_the_oracle():
     assert run(["interpret"], TRITON_INTERPRET="1") == ["agrees"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles(architecture, tmp_path):
     compiled = run(["compile", architecture], TRITON_CACHE_DIR=str(tmp_path))

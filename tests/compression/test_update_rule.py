@@ -52,13 +52,13 @@ def wander(rank, restraint):
     return seen | {"warnings": messages, "rate": script.inner.param_groups[0]["lr"]}
 
 
-def stiff_descent(rank, shared_momentum):
+def stiff_descent(rank, ratio=100, nesterov=True, **settings):
     """Each value has its own curvature, up to nearly all that dense SGD could bear."""
     curvature = torch.logspace(-2, 0, SIZE) / RATE
     torch.manual_seed(0)
     model = nn.Linear(SIZE, 1, bias=False)
-    inner = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=True)
-    script = Script("optimizer", model, ratio=100, inner=inner, shared_momentum=shared_momentum)
+    inner = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=nesterov)
+    script = Script("optimizer", model, ratio=ratio, inner=inner, **settings)
     start = script.weights().norm()
     script.train(rank, 175, loss=lambda model, *_: (curvature * model.weight.square()).sum() / 2)
     return float(script.weights().norm() / start)
@@ -68,7 +68,7 @@ def everything(rank):
     return (
         wander(rank, True),
         wander(rank, False),
-        [stiff_descent(rank, on) for on in (False, True)],
+        [stiff_descent(rank, shared_momentum=on) for on in (False, True)],
     )
 
 

@@ -80,6 +80,7 @@ def test_a_job_from_the_form_to_a_comparison(service):
 
         page.get_by_role("link", name="Compare with dense").click()
         page.get_by_label("Epochs").fill("3")
+        page.get_by_label("Ratios").fill("100")
         page.get_by_label("Seeds").fill("4")
         press(page, "Start the comparison")
         expect(page.locator(".verdict")).to_contain_text(re.compile("does not pay|Too close"))

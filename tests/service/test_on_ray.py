@@ -114,6 +114,7 @@ def test_a_job_chooses_its_ratio_and_its_decisions_replay_it(service, tmp_path):
     torch.testing.assert_close(load_model(run_locally(tmp_path, **spec)), model, rtol=0, atol=0)
 
 
+@pytest.mark.full
 def test_a_detector_with_its_events_and_its_exported_model(service, tmp_path):
     data = write_voc(tmp_path / "voc") | {"image_size": 64}
     model = {
@@ -207,6 +208,7 @@ def test_stop_saves_lets_the_next_job_start_and_resumes_with_other_workers(servi
     assert len(later[0]["worker_ms"]) == 1
 
 
+@pytest.mark.full
 def test_ray_job_submit_runs_a_job_that_the_service_lists(service, tmp_path):
     shutil.copytree(REPOSITORY / "jobs", tmp_path / "jobs")
     spec = {"name": "by ray", "compression": {"method": "dense"}, "training": {"max_steps": 5}}

@@ -47,9 +47,9 @@ def assert_trained(folder):
     [
         ("resnet18", 16),
         ("mobilenet_v2", 16),
-        ("inception_v3", 75),
-        ("alexnet", 63),
-        ("googlenet", 32),
+        pytest.param("inception_v3", 75, marks=pytest.mark.full),
+        pytest.param("alexnet", 63, marks=pytest.mark.full),
+        pytest.param("googlenet", 32, marks=pytest.mark.full),
     ],
 )
 def test_each_classifier_trains(tmp_path, colours, name, size):
@@ -66,7 +66,7 @@ def test_each_classifier_trains(tmp_path, colours, name, size):
     ("name", "write", "size", "options"),
     [
         ("fasterrcnn_mobilenet_v3_large_320_fpn", write_coco, 64, FEW_PROPOSALS),
-        ("retinanet_resnet50_fpn", write_voc, 64, {}),
+        pytest.param("retinanet_resnet50_fpn", write_voc, 64, {}, marks=pytest.mark.full),
         ("ssdlite320_mobilenet_v3_large", write_voc, None, {}),
     ],
 )

@@ -46,8 +46,11 @@ class Posterior:
         self.energy = torch.full((blocks,), NO_ENERGY, dtype=torch.int16, device=device)
         self.age = torch.zeros(blocks, dtype=torch.int32, device=device)
 
-    def configure(self, per_step: int, options: GsbpOptions) -> "Posterior":
-        """Make the tables for drawing that many blocks in a step. Energies and ages stay."""
+    def configure(self, per_step: int, options: GsbpOptions, least_age: int = 1) -> "Posterior":
+        """Make the tables for drawing that many blocks in a step. Energies and ages stay.
+
+        A block that is younger than `least_age` is drawn only after all the older ones.
+        """
         blocks, device = len(self.age), self.age.device
         cycle = math.ceil(blocks / per_step)
         overdue = math.ceil(OVERDUE_CYCLES * blocks / per_step)
@@ -57,6 +60,10 @@ class Posterior:
         # `overdue_key` + age, which is larger than any of those; that of one in flight is 0.
         self.overdue_age = overdue if options.prior else 2**31 - 1
         tables = _make_tables(ages, options)
+        if least_age > 1:
+            prior = tables.prior.clone()
+            prior[least_age:] += tables.likelihood.max() + tables.noise.max()
+            tables = tables._replace(prior=prior)
         self.overdue_key = sum(int(t.max()) for t in tables[1:4]) + 1
         self.key_limit = self.overdue_key + ages
         self.tables = Tables(*(table.to(device) for table in tables))

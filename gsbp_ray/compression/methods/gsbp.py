@@ -25,7 +25,7 @@ from gsbp_ray.compression.schedule import AutoSchedule, Schedule
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.compression.weight_edits import warn_of_edit
-from gsbp_ray.spec.methods import GsbpOptions
+from gsbp_ray.spec.methods import MAX_RATIO, GsbpOptions
 
 
 class Gsbp(WeightMethod):
@@ -41,9 +41,10 @@ class Gsbp(WeightMethod):
         super().__init__(setup)
         self._options, self._control = options, links.control
         self.exchange = BlockExchange(setup, options)
-        self.rule = UpdateRule.choose(self.channel.world_size, setup.optimizer, options)
         self._earlier_steps = 0  # those of another set of replicas, whose run this one continues
         self._known_decisions, self._delay = settings.known_decisions(), settings.delay
+        lowest = min((entry["ratio"] for entry in self._known_decisions or []), default=MAX_RATIO)
+        self.rule = UpdateRule.choose(self.channel.world_size, setup.optimizer, options, lowest)
         self._make_schedule()
         longest_delay = max(setting.delay for setting in self.schedule.settings())
         self._threads = [BackgroundThread(links.open_channel()) for _ in range(longest_delay)]

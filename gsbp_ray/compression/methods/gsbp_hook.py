@@ -1,12 +1,14 @@
 """GSBP for DDP hooks, which see no weights: the residual is a sum of gradients."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gsbp_ray.compression.block_exchange import BlockExchange
 from gsbp_ray.compression.budget import blocks_per_replica
+from gsbp_ray.compression.kernels import wire
 from gsbp_ray.compression.method import GradientMethod, Setup
 from gsbp_ray.compression.roll_call import RollCall
 from gsbp_ray.compression.update_rule import UpdateRule
@@ -14,14 +16,34 @@ from gsbp_ray.spec.methods import GsbpOptions
 
 
 class GsbpOnGradients(GradientMethod):
+    """The mean gradient r arrives late, so the optimizer gets it extrapolated by a step.
+
+    That is 2 r(t) - r(t - 1). Its sum over a run is the same, but for the last r.
+    """
+
     def __init__(self, setup: Setup, options: GsbpOptions) -> None:
         super().__init__(setup)
         self.exchange, rule = BlockExchange(setup, options), UpdateRule()
         share = blocks_per_replica(setup, self.exchange.blocks.count, rule.bits, delay=0)
         self.exchange.configure(rule, share)
-        self.state = {"residual": setup.zeros(), **self.exchange.state}
-        self._residuals = self.state["residual"].split(setup.sizes)
+        self._residual = setup.zeros()
+        self._residuals = self._residual.split(setup.sizes)
         self._roll_call = RollCall(self.channel)
+        # The last exchange. Before the first, these records decode to zeros.
+        replicas, device = self.channel.world_size, setup.device
+        shape = replicas, share, wire.record_size(rule.bits)
+        self._last_drawn = torch.arange(replicas * share, device=device)
+        self._last_mean = torch.zeros(shape, dtype=torch.uint8, device=device)
+        self.load_progress({"extrapolates": options.restraint})
+
+    def progress(self) -> dict[str, Any]:
+        return {"extrapolates": self._extrapolates}
+
+    def load_progress(self, progress: dict[str, Any]) -> None:
+        self._extrapolates = progress["extrapolates"]
+        self.state = {"residual": self._residual, **self.exchange.state}
+        if self._extrapolates:
+            self.state |= {"last_drawn": self._last_drawn, "last_mean": self._last_mean}
 
     def average(self, gradient: Tensor) -> Tensor:
         self.average_in_place(gradient.split(self.setup.sizes))
@@ -39,4 +61,9 @@ class GsbpOnGradients(GradientMethod):
         message = exchange.encode(gradients, residuals, self.steps, rate=1.0)
         exchange.communicate(message, self._roll_call)
         exchange.land(message, gradients, residuals)
+        if self._extrapolates:
+            exchange.add_mean(message.drawn, message.reduced, 1.0, gradients, residuals)
+            exchange.add_mean(self._last_drawn, self._last_mean, -1.0, gradients, residuals)
+            self._last_drawn.copy_(message.drawn)
+            self._last_mean.copy_(message.reduced)
         torch._foreach_sub_(residuals, gradients)

@@ -129,6 +129,7 @@ class Synchronizer(ABC):
             "steps": self.steps,
             "exchanges": self.method.steps,
             "method": {name: to_host(tensor) for name, tensor in self.method.state.items()},
+            "progress": self.method.progress(),
             "bytes": {
                 key: getattr(self.links, name).group_bytes
                 for key, name in saved_state.BYTE_COUNTS.items()
@@ -150,7 +151,7 @@ class Synchronizer(ABC):
         """Takes what `read_state` returned."""
         self._agreed = False
         self.steps, self.method.steps = state["steps"], state["exchanges"]
-        self._load_progress(state)
+        self.method.load_progress(state["progress"])
         for name, tensor in self.method.state.items():
             tensor.copy_(state["method"][name])
         for key, name in saved_state.BYTE_COUNTS.items():
@@ -165,9 +166,6 @@ class Synchronizer(ABC):
     @abstractmethod
     def _decline(self) -> None:
         """Answer the next exchange's roll call as a rank that has stopped."""
-
-    @abstractmethod
-    def _load_progress(self, state: dict[str, Any]) -> None: ...
 
     @contextmanager
     def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:

@@ -53,13 +53,17 @@ class GradientSynchronizer(Synchronizer):
         held = {index: to_host(tensor) for index, tensor in self._exchange.held.items()}
         return super().state_dict() | {"held": held}
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._load_held(state)
+
     def continue_run(self, mean: dict[str, Any], steps: int) -> None:
-        self._load_progress(mean)
+        self._load_held(mean)
         for name, tensor in self.method.state.items():
             if name in mean["method"] and mean["method"][name].shape == tensor.shape:
                 tensor.copy_(mean["method"][name])
 
-    def _load_progress(self, state: dict[str, Any]) -> None:
+    def _load_held(self, state: dict[str, Any]) -> None:
         held, device = state.get("held", {}), self.parameters.device
         self._exchange.held = {index: t.to(device, copy=True) for index, t in held.items()}
 

@@ -62,8 +62,7 @@ class WeightSynchronizer(Synchronizer):
         return self.method.residual_norm(self.parameters.weights()) if self.method.steps else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"progress": self.method.progress(), "peak_rate": self._peak_rate}
-        return super().state_dict() | own
+        return super().state_dict() | {"peak_rate": self._peak_rate}
 
     def local_state(self) -> dict[str, Any]:
         if self._set_aside:
@@ -75,6 +74,7 @@ class WeightSynchronizer(Synchronizer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._peak_rate = state["peak_rate"]
         self.parameters.refresh_views()
         self.parameters.make_masters()
         self.parameters.assign(state["weights"])
@@ -85,10 +85,6 @@ class WeightSynchronizer(Synchronizer):
     def continue_run(self, mean: dict[str, Any], steps: int) -> None:
         self._peak_rate = mean.get("peak_rate", self._peak_rate)
         self.method.continue_run(mean.get("progress", {}), steps)
-
-    def _load_progress(self, state: dict[str, Any]) -> None:
-        self._peak_rate = state["peak_rate"]
-        self.method.load_progress(state["progress"])
 
     def _decline(self) -> None:
         self.method.decline(self.links.control)

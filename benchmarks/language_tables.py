@@ -1,0 +1,44 @@
+"""The tables about the small transformer's loss."""
+
+from collections import defaultdict
+from statistics import mean
+from typing import Any
+
+from benchmarks.accuracy_tables import with_interval
+from benchmarks.language import SWEPT_RATES, trials
+from benchmarks.machine import Results, Rows
+
+
+def language(results: Results) -> Rows:
+    runs = _by_trial(results)
+    losses = {name: {seed: run["loss"] for seed, run in runs[name].items()} for name in runs}
+    dense = [name for name in runs if name.startswith("long/dense/")]
+    shared_seeds = set.intersection(*(set(runs[name]) for name in dense))
+    best = losses[min(dense, key=lambda name: mean(losses[name][s] for s in shared_seeds))]
+    yield ["Run", "Rate", "Ratio", "Loss on each seed", "Over dense's better rate, %"]
+    for name in (name for name in trials() if name.startswith("long/") and name in runs):
+        ratio = min(run["compression_ratio"] or 1 for run in runs[name].values())
+        changes = [100 * (loss / best[s] - 1) for s, loss in losses[name].items() if s in best]
+        each = ", ".join(f"{loss:.3f}" for loss in losses[name].values())
+        difference = "" if name in dense else with_interval(changes)
+        yield [*name.split("/")[1:], f"{ratio:.0f}x", each, difference]
+
+
+def sweep(results: Results) -> Rows:
+    runs = _by_trial(results)
+    methods = {"dense": "Dense", "gsbp": "`gsbp`", "no shared momentum": "Without shared momentum"}
+
+    def spell(seeds: dict[str, Any]) -> str:
+        return ", ".join(f"{r['loss']:.2f}" if r["loss"] else "diverged" for r in seeds.values())
+
+    yield ["Peak rate", *methods.values()]
+    for lr in SWEPT_RATES:
+        yield [str(lr), *(spell(runs[f"sweep/{method}/{lr}"]) for method in methods)]
+
+
+def _by_trial(results: Results) -> dict[str, dict[str, Any]]:
+    runs: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name in sorted(results):
+        trial, seed = name.rsplit("/", 1)
+        runs[trial][seed] = results[name]
+    return dict(runs)
