@@ -5,7 +5,7 @@ name: gsbp
 
 x-node: &node
   image: gsbp-ray
-  build: .
+  pull_policy: never
   init: true
   restart: unless-stopped
   shm_size: 2gb
@@ -21,11 +21,16 @@ x-node: &node
 services:
   head:
     <<: *node
-    command: ray start --block --head --num-cpus 0 --num-gpus 0 --dashboard-host 0.0.0.0
+    build: .  # for all three
+    command: >
+      ray start --block --head --num-cpus 0 --num-gpus 0 --dashboard-host 0.0.0.0
+      --object-store-memory 500000000
 
   worker:
     <<: *node
-    command: ray start --block --address head:6379 --num-cpus ${WORKER_CPUS:-2}
+    command: >
+      ray start --block --address head:6379 --num-cpus ${WORKER_CPUS:-2}
+      --object-store-memory 500000000
     depends_on:
       head: {condition: service_healthy}
     deploy:

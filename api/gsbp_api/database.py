@@ -1,11 +1,10 @@
 """The job index. The runs' folders hold the truth; this makes them quick to list."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from alembic import command
@@ -13,9 +12,8 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from gsbp_api.service_lock import AdvisoryLock, FileLock, ServiceLock
 from gsbp_ray.errors import SetupError
-
-_POSTGRES_LOCK = int.from_bytes(b"gsbp")
 
 
 class UtcDateTime(sa.TypeDecorator[datetime]):
@@ -77,13 +75,21 @@ class ComparisonRow(Base):
     idempotency_key: Mapped[str | None] = mapped_column(sa.String(200), unique=True)
 
 
+class Database(NamedTuple):
+    engine: sa.Engine
+    lock: ServiceLock
+
+
 @contextmanager
-def open_database(home: Path, address: str | None = None) -> Iterator[sa.Engine]:
-    """At this release's schema, and for this service alone: two would each run its queue."""
+def open_database(home: Path, address: str | None = None) -> Iterator[Database]:
+    """At this release's schema, and for this service alone."""
     with ExitStack() as stack:
         try:
-            engine = _postgres(address, stack) if address else _sqlite(home, stack)
+            engine = _postgres(address) if address else _sqlite(home)
             stack.callback(engine.dispose)
+            lock: ServiceLock = AdvisoryLock(engine) if address else FileLock(home)
+            stack.callback(lock.close)
+            lock.hold()
             config = Config()
             config.set_main_option("script_location", "gsbp_api:migrations")
             with engine.begin() as connection:
@@ -93,7 +99,7 @@ def open_database(home: Path, address: str | None = None) -> Iterator[sa.Engine]
             raise SetupError(f"the database is of a newer release of gsbp-ray ({error})") from error
         except sa.exc.DBAPIError as error:
             raise SetupError(f"cannot open the database: {cause_of(error)}") from error
-        yield engine
+        yield Database(engine, lock)
 
 
 def cause_of(error: sa.exc.DBAPIError) -> str:
@@ -101,13 +107,8 @@ def cause_of(error: sa.exc.DBAPIError) -> str:
     return " ".join(str(error.orig).split())
 
 
-def _sqlite(home: Path, stack: ExitStack) -> sa.Engine:
+def _sqlite(home: Path) -> sa.Engine:
     home.mkdir(parents=True, exist_ok=True)
-    lock = stack.enter_context((home / "service.lock").open("w"))
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise SetupError(f"another service is using {home}; pass another --home") from None
     url = sa.URL.create("sqlite", database=str(home / "jobs.db"))
     engine = sa.create_engine(url, connect_args={"timeout": 30})
     with engine.connect() as connection:
@@ -115,7 +116,7 @@ def _sqlite(home: Path, stack: ExitStack) -> sa.Engine:
     return engine
 
 
-def _postgres(address: str, stack: ExitStack) -> sa.Engine:
+def _postgres(address: str) -> sa.Engine:
     try:
         url = sa.make_url(address)
         if url.get_backend_name() not in ("postgres", "postgresql"):
@@ -127,8 +128,4 @@ def _postgres(address: str, stack: ExitStack) -> sa.Engine:
         raise SetupError("--database: expected postgresql://USER:PASSWORD@HOST/NAME") from None
     except ImportError as error:
         raise SetupError("PostgreSQL needs its driver: pip install '.[postgres]'") from error
-    lock = stack.enter_context(engine.connect().execution_options(isolation_level="AUTOCOMMIT"))
-    stack.callback(lock.invalidate)  # the lock lasts as long as its connection
-    if not lock.scalar(sa.select(sa.func.pg_try_advisory_lock(_POSTGRES_LOCK))):
-        raise SetupError(f"another service is using the database {url.database}")
     return engine

@@ -28,8 +28,8 @@ class QueueFullError(Exception):
 
 
 class JobStore:
-    def __init__(self, engine: Engine, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, engine: Engine, storage: Storage, service_id: str | None) -> None:
+        self.storage, self._service_id = storage, service_id
         self.sessions = sessionmaker(engine, expire_on_commit=False)
         # Held wherever a folder and its row must change together.
         self.lock = threading.RLock()
@@ -56,7 +56,7 @@ class JobStore:
         session.add(row)
         session.flush()  # a repeated id fails here, before it can touch another run's folder
         session.info["folders"].append(folder)
-        folder.write_run(run)
+        folder.write_run(run.model_copy(update={"queued_by": self._service_id}))
         return row
 
     def accept(self, run: Run, idempotency_key: str | None) -> Job:
@@ -75,7 +75,10 @@ class JobStore:
             if session.scalar(select(JobRow.id).where(JobRow.id == folder.id)):
                 return True
             if run := folder.read_run():
-                session.add(_new_row(folder.id, run, state="starting", posted=False))
+                # One of our own is missing here only if the database was lost.
+                posted = run.queued_by is not None and run.queued_by == self._service_id
+                state = "queued" if posted and folder.is_untouched() else "starting"
+                session.add(_new_row(folder.id, run, state=state, posted=posted))
             return run is not None
 
     def get(self, job_id: str) -> Job | None:
@@ -149,7 +152,8 @@ class JobStore:
     def relaunch(self, job_id: str, if_state: str, run: Run, **values: Any) -> None:
         """Queue the run's next launch, which continues from its last checkpoint."""
         with self.lock:
-            self.storage.folder(job_id).reopen(run.model_copy(update={"launch": run.launch + 1}))
+            next_launch = {"launch": run.launch + 1, "queued_by": self._service_id}
+            self.storage.folder(job_id).reopen(run.model_copy(update=next_launch))
             values |= {"spec": run.spec.model_dump(mode="json"), "posted": True}
             self.change(job_id, if_state, state="queued", reason=None, finished_at=None, **values)
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +12,10 @@ from gsbp_api.database import JobRow, cause_of
 from gsbp_api.dispatcher import Dispatcher
 from gsbp_api.job_store import JobStore
 from gsbp_api.ray_jobs import Lost, RayJobs, RayUnavailableError
+from gsbp_api.service_lock import ServiceLock
+from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.folder import RunFolder
-from gsbp_ray.spec.records import FOR_SHUTDOWN, Heartbeat, Result, Run
+from gsbp_ray.spec.records import FOR_SHUTDOWN, Heartbeat, Result, Run, Status
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +24,8 @@ SILENCE_LIMIT_S = 180
 
 
 class Monitor:
-    def __init__(self, store: JobStore, ray: RayJobs) -> None:
+    def __init__(self, store: JobStore, ray: RayJobs, lock: ServiceLock) -> None:
+        self._lock = lock
         self._store, self._storage, self._ray = store, store.storage, ray
         self._dispatcher = Dispatcher(store, ray)
         self._seen = store.ids()
@@ -31,14 +35,10 @@ class Monitor:
         self.trouble: str | None = None
 
     def tick(self) -> None:
-        trouble = None
-        for part in (self._discover, self._refresh_all, self._dispatcher.tick):
-            try:
-                part()
-            except OSError as error:
-                trouble = f"the storage failed: {error}"
-            except DBAPIError as error:
-                trouble = f"the database failed: {cause_of(error)}"
+        # Without the lock, another service may be running the queue.
+        if not (trouble := _trouble_in(self._lock.hold)):
+            for part in (self._discover, self._refresh_all, self._dispatcher.tick):
+                trouble = _trouble_in(part) or trouble
         if trouble and trouble != self.trouble:
             logger.error("Trying again, since %s", trouble)
         self.trouble = trouble
@@ -71,7 +71,7 @@ class Monitor:
             raise failure
 
     def _refresh(self, row: JobRow, folder: RunFolder) -> None:
-        run, heartbeat = folder.require_run(), folder.read_heartbeat()
+        run, heartbeat = folder.require_run(), self._read_heartbeat(folder)
         values: dict[str, Any] = {"reason": heartbeat and heartbeat.waiting_for}
         ending: Result | Lost | None = None
         try:
@@ -83,7 +83,7 @@ class Monitor:
             values["reason"] = "found in the storage, and no driver has taken it up"
 
         # After the ending, so that a finished job has its last figures.
-        status = folder.read_status()
+        status = _read_status(folder)
         if status and status.launch == run.launch:
             if ending and status.progress.step != status.progress.total_steps:
                 status.progress.eta_s = None
@@ -95,6 +95,12 @@ class Monitor:
             self._end(row, folder, run, ending, values)
         else:
             self._update(row, values)
+
+    def _read_heartbeat(self, folder: RunFolder) -> Heartbeat | None:
+        try:
+            return folder.read_heartbeat()
+        except ValueError:  # no news, so the silence is timed from the last one
+            return self._last_heard.get(folder.id, (Heartbeat(),))[0]
 
     def _judge_silence(
         self, row: JobRow, folder: RunFolder, heartbeat: Heartbeat | None
@@ -140,3 +146,23 @@ class Monitor:
     def _update(self, row: JobRow, values: dict[str, Any]) -> None:
         if any(getattr(row, name) != value for name, value in values.items()):
             self._store.change(row.id, row.state, **values)
+
+
+def _read_status(folder: RunFolder) -> Status | None:
+    """A file that is replaced during a read can come cut short, which says nothing of the job."""
+    try:
+        return folder.read_status()
+    except ValueError:
+        return None
+
+
+def _trouble_in(action: Callable[[], None]) -> str | None:
+    try:
+        action()
+    except OSError as error:
+        return f"the storage failed: {error}"
+    except DBAPIError as error:
+        return f"the database failed: {cause_of(error)}"
+    except SetupError as error:
+        return str(error)
+    return None

@@ -1,6 +1,7 @@
 """Runs the service: its port, its database, its Ray cluster, and their orderly end."""
 
 import logging
+import secrets
 import socket
 import threading
 import time
@@ -51,12 +52,13 @@ def running_server(
     with ExitStack() as stack:
         # What can be refused comes before the slow start of Ray.
         listener = stack.enter_context(_listen(host, port))
-        store = JobStore(stack.enter_context(open_database(home, database)), storage)
+        engine, lock = stack.enter_context(open_database(home, database))
+        store = JobStore(engine, storage, None if database else _service_id(home))
         ray = stack.enter_context(ray_jobs.connect(ray_address, storage, runtime_env))
         if ray.is_embedded:
             stack.callback(_let_jobs_save, store)
 
-        service = Service(store, ray, Monitor(store, ray), access)
+        service = Service(store, ray, Monitor(store, ray, lock), access)
         config = uvicorn.Config(
             create_app(service), log_level="warning", timeout_graceful_shutdown=5
         )
@@ -71,6 +73,14 @@ def running_server(
             time.sleep(0.05)
         shown_host = f"[{host}]" if ":" in host else host
         yield Server(f"http://{shown_host}:{listener.getsockname()[1]}", service, thread)
+
+
+def _service_id(home: Path) -> str:
+    """Kept beside `jobs.db`, so that a new one can tell this service's runs from others'."""
+    path = home / "service.id"
+    if not path.exists():
+        path.write_text(secrets.token_hex(8))
+    return path.read_text()
 
 
 def _listen(host: str, port: int) -> socket.socket:

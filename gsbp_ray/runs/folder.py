@@ -24,6 +24,7 @@ from gsbp_ray.spec.records import (
 
 WhichModel = Literal["last", "best"]
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
+_FILES_OF_A_LAUNCH = "heartbeat.json", "stop", "result.json"
 _LAYERS = TypeAdapter(list[Layer])
 _DECISIONS = TypeAdapter(list[DecisionRecord])
 
@@ -58,8 +59,12 @@ class RunFolder:
     def reopen(self, run: Run) -> None:
         """Make an ended run ready to be launched again."""
         self.write_run(run)
-        for name in ("heartbeat.json", "stop", "result.json"):
+        for name in _FILES_OF_A_LAUNCH:
             self.files.remove(name)
+
+    def is_untouched(self) -> bool:
+        """Whether no driver has taken up the latest launch, and nobody has ended it."""
+        return not any(map(self.files.exists, _FILES_OF_A_LAUNCH))
 
     def remove(self) -> None:
         self.files.remove("run.json")  # first: what is left of it must not count as a run

@@ -31,6 +31,8 @@ class Run(BaseModel):
     # request, because Ray had lost it.
     launch: int = 0
     losses: int = 0
+    # The id of the service that last queued it, if any did.
+    queued_by: str | None = None
 
 
 class Layer(BaseModel):

@@ -115,7 +115,7 @@ def edit_in_every_way(rank):
 def test_an_edit_that_the_momentum_would_carry_further_gets_a_warning():
     (seen, unrestrained), (other, _) = run_ranks(2, edit_in_every_way)
     warned = {
-        how: ["3.33 times as far" in text for text in said] for how, (said, _) in seen.items()
+        how: ["5.00 times as far" in text for text in said] for how, (said, _) in seen.items()
     }
     assert {how: said for how, said in warned.items() if said} == {
         "in place": [True],

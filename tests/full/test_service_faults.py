@@ -68,6 +68,9 @@ def test_s3_and_postgres(tmp_path):
         assert service.client.get("/v1/jobs").status_code == 503
         wait_until(lambda: "database failed" in service.client.get("/healthz").text)
         pg_ctl("start")
+        wait_until(lambda: service.client.get("/healthz").status_code == 200)
+        second = gsbp("serve", "--port", 0, "--home", tmp_path / "other", "--database", database)
+        assert "another service is using the database" in second.stderr
 
         assert service.run("stop", job_id, "--wait").returncode == 0
         (tmp_path / "slow").unlink()

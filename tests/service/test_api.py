@@ -15,7 +15,7 @@ from gsbp_api.comparisons.schemas import ComparisonRequest
 from gsbp_api.database import Base, open_database
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Result, Run
+from gsbp_ray.spec.records import Heartbeat, Progress, Result, Run, Status
 from harness.service import gsbp, serve, wait_until
 
 
@@ -114,6 +114,43 @@ def test_runs_in_the_storage_are_found_and_a_damaged_one_hinders_no_other(servic
     assert service.client.post(f"/v1/jobs/{sound.id}/stop").status_code == 409
 
 
+@pytest.mark.parametrize("name", ["status.json", "heartbeat.json"])
+def test_a_file_that_is_cut_short_for_a_while_does_not_end_a_job(service, name):
+    storage = Storage(str(service.home / "runs"))
+    cut, later = (storage.create(Run(spec=JobSpec(name=name))) for _ in range(2))
+
+    def reaches(folder, step):
+        folder.write_heartbeat(Heartbeat())
+        folder.write_status(Status(launch=0, progress=Progress(step=step, total_steps=9)))
+        wait_until(lambda: len(service.named(name)) == 2)
+        wait_until(lambda: service.job(folder.id)["progress"]["step"] == step, seconds=30)
+
+    reaches(cut, 1)
+    cut.files.write(name, cut.files.read(name)[:20])
+    for step in (1, 2, 3):  # by then, the service has been through all the jobs again
+        reaches(later, step)
+    assert service.job(cut.id)["state"] == "running"
+    reaches(cut, 2)
+    for folder in cut, later:
+        folder.write_result(Result(state="succeeded"))
+        assert service.wait(folder.id)["state"] == "succeeded"
+    assert service.client.get(f"/v1/jobs/{cut.id}/events").headers["x-accel-buffering"] == "no"
+
+
+def test_a_lost_database_gets_back_its_own_queue_and_no_other_services(tmp_path, no_ray):
+    with serve(tmp_path, *no_ray) as service:
+        first, stopped, second = (service.submit({"name": "ours"}) for _ in range(3))
+        service.client.post(f"/v1/jobs/{stopped}/stop")
+    foreign = Storage(str(tmp_path / "runs")).create(Run(spec=JobSpec(), queued_by="another"))
+    for path in tmp_path.glob("jobs.db*"):
+        path.unlink()
+    with serve(tmp_path, *no_ray) as service:
+        wait_until(lambda: len(service.client.get("/v1/jobs").json()["items"]) == 4)
+        assert service.wait(stopped)["state"] == "stopped"
+        states = [service.job(job_id)["state"] for job_id in (first, second, foreign.id)]
+        assert states == ["queued", "queued", "starting"]
+
+
 @pytest.mark.parametrize(
     "headers",
     [{"host": "site.example"}, {"origin": "http://site.example"}, {"sec-fetch-site": "cross-site"}],
@@ -167,8 +204,8 @@ def test_what_cannot_work_is_refused_in_one_line(service, no_ray, tmp_path):
 
 def test_a_full_queue_refuses_a_whole_comparison(tmp_path, monkeypatch):
     monkeypatch.setattr(job_store, "MAX_QUEUE_LENGTH", 5)
-    with open_database(tmp_path) as engine:
-        store = job_store.JobStore(engine, Storage(str(tmp_path / "runs")))
+    with open_database(tmp_path) as (engine, _):
+        store = job_store.JobStore(engine, Storage(str(tmp_path / "runs")), "ours")
         with pytest.raises(job_store.QueueFullError):
             comparisons.accept(store, ComparisonRequest(), None, None)
         assert (store.ids(), store.storage.run_ids()) == (set(), [])
@@ -186,7 +223,7 @@ def test_prometheus_counts_the_jobs(service):
 
 
 def test_the_migrations_make_the_schema_that_the_code_expects(tmp_path):
-    with open_database(tmp_path) as engine, engine.connect() as connection:
+    with open_database(tmp_path) as (engine, _), engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 

@@ -28,7 +28,8 @@ def get_events(
     """Server-sent events until the job ends: `job` whenever it changes, and each new `metric`."""
     after_step = job.progress.step if last_event_id is None else last_event_id
     events = _events(service.store, job.id, after_step)
-    return StreamingResponse(events, 200, {"Cache-Control": "no-store"}, "text/event-stream")
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # or nginx holds events back
+    return StreamingResponse(events, 200, headers, "text/event-stream")
 
 
 async def _events(store: JobStore, job_id: str, after_step: int) -> AsyncIterator[str]:
