@@ -88,9 +88,12 @@ def choose(
         f"{8e-6 / measured.per_byte:,.0f} Mbit/s, with {1000 * measured.latency:,.1f} ms a call."
     )
     if chosen == ranked[0]:
-        return chosen, f"{facts} {chosen} has the best quality, and adds {added(chosen)}."
+        return chosen, (
+            f"{facts} {chosen} adds {added(chosen)} to the step, and is the most accurate "
+            "setting that is open to this optimizer."
+        )
     better = min(ranked[: ranked.index(chosen)], key=steps.__getitem__)
     return chosen, (
-        f"{facts} {chosen} adds {added(chosen)}; the fastest setting of better quality, "
-        f"{better}, would add {added(better)}."
+        f"{facts} {chosen} adds {added(chosen)} to the step. Of the settings that would train a "
+        f"better model, the fastest is {better}, which would add {added(better)}."
     )

@@ -133,7 +133,8 @@ class CompressedOptimizer(torch.optim.Optimizer):
     def drain(self) -> None:
         """Wait for the exchanges that a delay has left in flight, and apply them.
 
-        All ranks call it at the same step, such as after the last.
+        All ranks call it at the same step, such as after the last. In mid-run they land earlier
+        than they would have, which changes the run slightly.
         """
         self._synchronizer.require_outside_global_weights("drain() was called")
         self._synchronizer.drain()

@@ -13,6 +13,7 @@ import torch
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.agreement import require_same
+from gsbp_ray.compression.auto_ratio import Setting
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.runs.folder import RunFolder, WhichModel
 from gsbp_ray.runs.recorder import Recorder
@@ -65,6 +66,7 @@ class Trainer:
         )
         self._resumed, self._notice = self._checkpoints.restore()
         self._plan = Plan(spec, self._sampler, self._resumed)
+        self._logged_through = self._plan.done
         self._best_score = self._resumed.best_score if self._resumed else None
         self._saved_at = time.monotonic()
 
@@ -96,10 +98,18 @@ class Trainer:
             metric.elapsed_s = meter.elapsed_s()
         if self._leads:
             self._recorder.add(metric, self.parallel.decisions())
+            self._log_decisions(step)
         if not is_last and (stop or overdue or plan.saves(step)):
             self._save(metric)
         meter.restart()
         return stop
+
+    def _log_decisions(self, step: int) -> None:
+        for decision in self.parallel.decisions()[1:]:
+            if self._logged_through < decision["step"] <= step:
+                setting = Setting(decision["ratio"], decision["delay"])
+                logger.info(f"From step {decision['step']} on: {setting}. {decision['reason']}")
+        self._logged_through = step
 
     def _save(self, metric: Metric) -> None:
         if self._leads:

@@ -59,8 +59,8 @@ def test_noise_does_not_make_it_change_back_and_forth():
 def test_the_reason_gives_the_figures():
     assert choose(measured(50), LOADS)[1] == (
         "A step computes for 200.0 ms; payloads travel at 50 Mbit/s, with 0.1 ms a call. "
-        "100x with a delay of 1 adds 0.0%; the fastest setting of better quality, "
-        "70x with a delay of 1, would add 29.4%."
+        "100x with a delay of 1 adds 0.0% to the step. Of the settings that would train a better "
+        "model, the fastest is 70x with a delay of 1, which would add 29.4%."
     )
 
 
@@ -80,14 +80,15 @@ def on_a_changing_link(rank):
     script.train(rank, 1)
     Transport.start_all_gather = slow_gather
     script.train(rank, 24, first=1, loss=slow_loss)
-    link["seconds_per_byte"] = 0
+    link["seconds_per_byte"], early = 0, copy.deepcopy(script.state())
     script.train(rank, 30, first=25, loss=slow_loss)
     state, decisions = copy.deepcopy(script.state()), script.optimizer.decisions()
     script.train(rank, 5, first=55)
 
     resumed = Script("optimizer", ratio="auto").load(state).train(rank, 5, first=55)
     replayed = Script("optimizer", ratio="auto", decisions=json.loads(json.dumps(decisions)))
-    runs = script, resumed, replayed.train(rank, 60)
+    replayed_late = Script("optimizer", ratio="auto", decisions=decisions).load(early)
+    runs = script, resumed, replayed.train(rank, 60), replayed_late.train(rank, 35, first=25)
     assert resumed.optimizer.decisions() == decisions
     return decisions, [torch.cat([flat(run.model), run.weights()]) for run in runs]
 

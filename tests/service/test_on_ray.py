@@ -105,6 +105,7 @@ def test_a_job_chooses_its_ratio_and_its_decisions_replay_it(service, tmp_path):
         decisions = [decision.model_dump() for decision in client.decisions(job["id"])]
     assert [decision["step"] for decision in decisions[:2]] == [1, 11]
     assert "Mbit/s" in decisions[1]["reason"]
+    assert service.logs(job["id"]).count(decisions[1]["reason"]) == 1
     for metric in service.metrics(job["id"]):
         in_force = [decision for decision in decisions if decision["step"] <= metric["step"]][-1]
         assert all(metric[name] == in_force[name] for name in ("ratio", "delay", "reason"))

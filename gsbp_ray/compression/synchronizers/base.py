@@ -1,5 +1,6 @@
 """What both kinds of synchroniser have: the average inside a replica, totals and a saved state."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -205,6 +206,7 @@ class Synchronizer(ABC):
         rank = f"rank {world.rank} of {world.world_size}"
         return {
             "place": [form, rank, f"{self.links.exchange.world_size} replicas"],
-            "settings": self.settings.describe(),
+            # Without the decisions, so that a run can be replayed from one of its checkpoints.
+            "settings": dataclasses.replace(self.settings, decisions=None).describe(),
             "parameters": [f"a parameter {layout}" for layout in self.parameters.layouts],
         }

@@ -122,7 +122,8 @@ function tiles(job) {
     progress.eta_s != null &&
     ` ${format.duration(Math.round(progress.eta_s))} left`;
   const waiting =
-    summary.step_ms && `${format.percent(Math.max(1 - summary.busy_ms / summary.step_ms, 0))} of it waiting`;
+    summary.step_ms &&
+    `the slowest worker waits ${format.percent(Math.max(1 - summary.busy_ms / summary.step_ms, 0))}`;
   return h(
     "dl",
     { class: "tiles" },

@@ -5,7 +5,7 @@ import { lineChart } from "./chart.js";
 
 const CHARTS = [
   ["ratio", "Ratio in use", format.ratio, "A lower ratio sends more bytes, and reaches a better model."],
-  ["delay", "Delay in use", format.number, "For how many steps an exchange runs beside the computation."],
+  ["delay", "Delay in use", format.number, "Each step of delay hides more time, and costs some quality."],
 ];
 
 export function decisionCharts(signal) {
