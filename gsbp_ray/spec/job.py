@@ -50,6 +50,13 @@ class CompressionSpec(Section):
             require_supported(info.data["method"], **{str(info.field_name): value})
         return value
 
+    @field_validator("delay", mode="before")
+    @classmethod
+    def _is_no_word(cls, delay: Any) -> Any:
+        if delay == AUTO:
+            raise ValueError("leave it out, and `ratio: auto` chooses the delay too")
+        return delay
+
     @field_validator("delay")
     @classmethod
     def _default_by_ratio(cls, delay: int | None, info: ValidationInfo) -> int | None:

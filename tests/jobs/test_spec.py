@@ -60,6 +60,7 @@ def test_a_heading_without_lines_means_the_defaults(tmp_path):
         ("compression: {method: topk, ratio: auto}", "compression.ratio: topk cannot choose"),
         ("compression: {method: dense, delay: 1}", "compression.delay: dense cannot delay"),
         ("compression: {delay: 9}", "compression.delay: .*less than or equal to 4"),
+        ("compression: {delay: auto}", "compression.delay: leave it out"),
         (
             "compression: {decisions: [{step: 1, ratio: 30, delay: 0}]}",
             "compression.decisions: .*only where the ratio is auto",
