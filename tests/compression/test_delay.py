@@ -207,11 +207,13 @@ def test_a_rank_runs_out_of_data_and_evaluates(delay):
     assert_all(errors, RankMismatchError, "rank 1 stopped after 3 steps")
 
 
-def go_back(rank, delay):
+def go_back(rank, delay, drains):
     script = delayed(delay).train(rank, 2)
     with script.exchange.global_weights():
         earlier, expected = copy.deepcopy(script.model.state_dict()), flat(script.model)
     jump = torch.dist(script.train(rank, 30, first=2).weights(), expected)
+    if drains:
+        script.optimizer.drain()
     script.model.load_state_dict(earlier)
     script.inner.param_groups[0]["lr"] = 0
     return float(torch.dist(script.train(rank, 40).weights(), expected) / jump)
@@ -219,5 +221,6 @@ def go_back(rank, delay):
 
 @pytest.mark.parametrize("delay", [0, 1, 2])
 def test_weights_that_all_ranks_load_are_not_carried_further_by_the_momentum(delay):
-    # Carried along, they would end 2.3 jumps away. What was in flight at the load still lands.
-    assert run_ranks(2, go_back, delay)[0] < (0.5 if delay else 1e-6)
+    assert run_ranks(2, go_back, delay, drains=True)[0] < 1e-6
+    # Carried along, they would end 4 jumps away. What was in flight at the load still lands.
+    assert run_ranks(2, go_back, delay, drains=False)[0] < (0.75 if delay else 1e-6)
