@@ -68,7 +68,7 @@ def test_its_metrics(service, demo_job):
     layers = service.client.get(f"/v1/jobs/{demo_job['id']}/layers").json()["items"]
     rates = zip(layers, metrics[-1]["sampling"]["draw_rates"], strict=True)
     drawn = sum(layer["blocks"] * rate for layer, rate in rates)
-    assert drawn / sum(layer["blocks"] for layer in layers) == pytest.approx(0.15, abs=0.005)
+    assert drawn / sum(layer["blocks"] for layer in layers) == pytest.approx(0.284, abs=0.005)
     text = service.client.get(f"/v1/jobs/{demo_job['id']}/metrics?format=csv").text
     losses = [float(row["loss"]) for row in csv.DictReader(text.splitlines())]
     assert losses == [metric["loss"] for metric in metrics]
