@@ -90,10 +90,15 @@ class Method:
     def around_optimizer_step(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def progress(self) -> dict[str, Any]:
-        """What is saved besides `state`: plain values, and tensors on the CPU."""
-        return {}
 
+class HasProgress(ABC):
+    """For our own methods that save more than `state`. A user's may use these names freely."""
+
+    @abstractmethod
+    def progress(self) -> dict[str, Any]:
+        """Plain values, and tensors on the CPU."""
+
+    @abstractmethod
     def load_progress(self, progress: dict[str, Any]) -> None:
         """Comes before `state` is loaded, and may change which tensors that has."""
 

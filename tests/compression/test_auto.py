@@ -148,15 +148,25 @@ def test_a_run_resumes_exactly_around_every_change():
 
 
 def with_a_given_delay(rank):
-    script = Script("optimizer", mlp(width=24), ratio="auto", delay=1).train(rank, 14)
-    script.optimizer.drain()
+    """The link is so slow that a larger model would get a far higher ratio."""
+    gather = Transport.start_all_gather
+
+    def slow_gather(self, received, sent):
+        time.sleep(2e-3 * sent.nbytes * (sent.dtype == torch.uint8))
+        return gather(self, received, sent)
+
+    with pytest.raises(SetupError, match="cannot reach a ratio of 300"):
+        Script("optimizer", mlp(width=24), ratio=300, delay=1)
+    script = Script("optimizer", mlp(width=24), ratio="auto", delay=1).train(rank, 1)
+    Transport.start_all_gather = slow_gather
+    script.train(rank, 13, first=1).optimizer.drain()
     return script.optimizer.decisions()
 
 
 def test_a_given_delay_stays_and_a_small_model_gets_a_ratio_that_it_can_reach():
     decisions = run_ranks(2, with_a_given_delay)[0]
     assert [(entry["step"], entry["delay"]) for entry in decisions] == [(1, 1), (12, 1)]
-    assert decisions[-1]["ratio"] <= 140
+    assert 100 <= decisions[-1]["ratio"] < 300
 
 
 REFUSALS = [

@@ -18,7 +18,7 @@ from gsbp_ray.compression.background import BackgroundThread
 from gsbp_ray.compression.block_exchange import BlockExchange
 from gsbp_ray.compression.budget import Budget
 from gsbp_ray.compression.in_flight import InFlight
-from gsbp_ray.compression.method import Setup, WeightMethod
+from gsbp_ray.compression.method import HasProgress, Setup, WeightMethod
 from gsbp_ray.compression.parameters import to_host
 from gsbp_ray.compression.roll_call import STATUS, RollCall, Status, headers_of
 from gsbp_ray.compression.schedule import AutoSchedule, Schedule
@@ -28,7 +28,7 @@ from gsbp_ray.compression.weight_edits import warn_of_edit
 from gsbp_ray.spec.methods import MAX_RATIO, GsbpOptions
 
 
-class Gsbp(WeightMethod):
+class Gsbp(WeightMethod, HasProgress):
     """The residual is the distance from the global weights to the local ones.
 
     With a delay of d, the exchange of step t lands at the end of step t + d, before that step's

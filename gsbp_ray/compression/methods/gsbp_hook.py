@@ -9,13 +9,13 @@ from torch import Tensor
 from gsbp_ray.compression.block_exchange import BlockExchange
 from gsbp_ray.compression.budget import blocks_per_replica
 from gsbp_ray.compression.kernels import wire
-from gsbp_ray.compression.method import GradientMethod, Setup
+from gsbp_ray.compression.method import GradientMethod, HasProgress, Setup
 from gsbp_ray.compression.roll_call import RollCall
 from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 
 
-class GsbpOnGradients(GradientMethod):
+class GsbpOnGradients(GradientMethod, HasProgress):
     """The mean gradient r arrives late, so the optimizer gets it extrapolated by a step.
 
     That is 2 r(t) - r(t - 1). Its sum over a run is the same, but for the last r.

@@ -15,7 +15,7 @@ from gsbp_ray.compression import saved_state
 from gsbp_ray.compression.agreement import require_same
 from gsbp_ray.compression.buffers import saved_buffers, shared_buffers
 from gsbp_ray.compression.gradient_exchange import GradientExchange
-from gsbp_ray.compression.method import Method, Setup
+from gsbp_ray.compression.method import HasProgress, Method, Setup
 from gsbp_ray.compression.methods.cast import Dense
 from gsbp_ray.compression.parameters import Parameters, to_host
 from gsbp_ray.compression.settings import Settings
@@ -130,7 +130,7 @@ class Synchronizer(ABC):
             "steps": self.steps,
             "exchanges": self.method.steps,
             "method": {name: to_host(tensor) for name, tensor in self.method.state.items()},
-            "progress": self.method.progress(),
+            "progress": self.method.progress() if isinstance(self.method, HasProgress) else {},
             "bytes": {
                 key: getattr(self.links, name).group_bytes
                 for key, name in saved_state.BYTE_COUNTS.items()
@@ -152,7 +152,8 @@ class Synchronizer(ABC):
         """Takes what `read_state` returned."""
         self._agreed = False
         self.steps, self.method.steps = state["steps"], state["exchanges"]
-        self.method.load_progress(state["progress"])
+        if isinstance(self.method, HasProgress):
+            self.method.load_progress(state["progress"])
         for name, tensor in self.method.state.items():
             tensor.copy_(state["method"][name])
         for key, name in saved_state.BYTE_COUNTS.items():
