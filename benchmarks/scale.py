@@ -15,6 +15,7 @@ import torch
 
 from benchmarks import arguments, machine
 from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Result, Run, Sampling
@@ -28,7 +29,7 @@ SPIKE_AT = 654_321
 def fill(storage: Storage) -> RunFolder:
     for number in range(JOBS):
         folder = storage.create(Run(spec=JobSpec(name=f"job {number}")))
-        folder.write_result(Result(state="succeeded" if number else "failed"))
+        Launch.latest(folder).write_result(Result(state="succeeded" if number else "failed"))
     sampling = Sampling(draw_rates=[0.1234] * 40, median_wait=3, p90_wait=9, longest_wait=20)
     usual = metric(0, worker_ms=[12.34] * 8, sampling=sampling)
     for first in range(1, RECORDS, CHUNK):

@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces joined by a virtual link. Needs root."""
+"""Hosts on one machine: network namespaces joined by virtual links. Needs root."""
 
 import ctypes
 import os
@@ -45,11 +45,8 @@ def _enter(namespace: int) -> None:
 
 @contextmanager
 def two_hosts(round_trip_s: float = 0) -> Iterator[list[Host]]:
-    hosts = [Host(f"gsbp-{os.getpid()}-{index}", f"10.77.0.{index + 1}") for index in range(2)]
     with ExitStack() as stack:
-        for host in hosts:
-            subprocess.run(["ip", "netns", "add", host.namespace], check=True)
-            stack.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
+        hosts = [_add_host(stack, index) for index in range(2)]
         ends = []
         if round_trip_s:
             for host in hosts:
@@ -61,12 +58,37 @@ def two_hosts(round_trip_s: float = 0) -> Iterator[list[Host]]:
             peer = f"peer name {INTERFACE} netns {hosts[1].namespace}"
             hosts[0].run(f"ip link add {INTERFACE} type veth {peer}")
         for host in hosts:
-            host.run(f"ip address add {host.address}/24 dev {INTERFACE}")
-            host.run(f"ip link set {INTERFACE} up")
-            host.run("ip link set lo up")
+            _bring_up(host)
         if round_trip_s:
             stack.enter_context(delay_line(*ends, round_trip_s / 2))
         yield hosts
+
+
+@contextmanager
+def switched_hosts(count: int) -> Iterator[list[Host]]:
+    """On one bridge, which is the first host's interface."""
+    with ExitStack() as stack:
+        first, *others = hosts = [_add_host(stack, index) for index in range(count)]
+        first.run(f"ip link add {INTERFACE} type bridge")
+        for index, host in enumerate(others):
+            first.run(f"ip link add port{index} type veth peer {INTERFACE} netns {host.namespace}")
+            first.run(f"ip link set port{index} master {INTERFACE} up")
+        for host in hosts:
+            _bring_up(host)
+        yield hosts
+
+
+def _add_host(stack: ExitStack, index: int) -> Host:
+    host = Host(f"gsbp-{os.getpid()}-{index}", f"10.77.0.{index + 1}")
+    subprocess.run(["ip", "netns", "add", host.namespace], check=True)
+    stack.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
+    return host
+
+
+def _bring_up(host: Host) -> None:
+    host.run(f"ip address add {host.address}/24 dev {INTERFACE}")
+    host.run(f"ip link set {INTERFACE} up")
+    host.run("ip link set lo up")
 
 
 def run_on(hosts: Sequence[Host], workers_per_host: int, *python_arguments: str) -> str:

@@ -46,13 +46,13 @@ def _work(rank, run, folder, attempt, last_step):
     pause = trainer._pause
 
     def pause_or_die(step, meter):
-        stop = pause(step, meter)
+        left = pause(step, meter)
         if step == last_step:
             try:
                 dist.barrier()  # fails where a peer has passed it, and is dead already
             finally:
                 os.kill(os.getpid(), signal.SIGKILL)
-        return stop
+        return left
 
     trainer._pause = pause_or_die
     trainer.train()

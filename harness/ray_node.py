@@ -12,11 +12,11 @@ ADDRESS, TOKEN = "http://127.0.0.1:8265", {"RAY_AUTH_TOKEN": "of-the-test"}
 
 
 @contextmanager
-def ray_node(host, *flags, hidden=None):
-    """With one CPU. It sees an empty folder in place of `hidden`."""
+def ray_node(host, *flags, hidden=None, cpus=1):
+    """It sees an empty folder in place of `hidden`."""
     folder = tempfile.mkdtemp(prefix="gsbp-", dir="/tmp")
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={cpus}"]
     start += [f"--node-ip-address={host.address}", "--object-store-memory=100000000", *flags]
     start += [f"--temp-dir={folder}"] * ("--head" in flags)
     hiding = ["sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', hidden] if hidden else []

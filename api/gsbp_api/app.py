@@ -17,6 +17,7 @@ from gsbp_api.dependencies import Service
 from gsbp_api.job_store import ConflictError, QueueFullError
 from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs
 from gsbp_api.schemas import Resumption
+from gsbp_ray.runs.files import DamagedFileError
 from gsbp_ray.runs.periodic import periodically
 
 MONITOR_INTERVAL_S = 0.5
@@ -39,6 +40,7 @@ def create_app(service: Service) -> FastAPI:
     _answer(app, ConflictError, 409, str)
     _answer(app, QueueFullError, 429, str)
     _answer(app, OSError, 503, lambda error: f"the storage failed: {error}")
+    _answer(app, DamagedFileError, 503, str)
     _answer(app, OperationalError, 503, lambda error: f"the database failed: {cause_of(error)}")
     _answer(app, RequestValidationError, 422, _without_input)
     return app

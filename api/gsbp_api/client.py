@@ -103,9 +103,15 @@ class Client:
                 return job
             time.sleep(0.5)
 
-    def stop(self, job_id: str) -> Job:
-        """Ask the job `job_id` to save a checkpoint and end. This does not wait for it."""
-        return Job.model_validate(self._json("POST", f"{_job(job_id)}/stop"))
+    def stop(self, job_id: str, force: bool = False) -> Job:
+        """Ask a job to save a checkpoint and end. This does not wait for it.
+
+        Args:
+            job_id: The job's id.
+            force: End it without that checkpoint, as when it hangs.
+        """
+        path = f"{_job(job_id)}/stop"
+        return Job.model_validate(self._json("POST", path, params={"force": force}))
 
     def resume(self, job_id: str, workers: int | None = None) -> Job:
         """Queue a stopped or failed job again, from its last checkpoint.
@@ -203,9 +209,10 @@ class Client:
             self._json("GET", _comparison(comparison_id), params=query)
         )
 
-    def stop_comparison(self, comparison_id: str) -> Comparison:
-        """Stop all jobs of the comparison `comparison_id`."""
-        return Comparison.model_validate(self._json("POST", f"{_comparison(comparison_id)}/stop"))
+    def stop_comparison(self, comparison_id: str, force: bool = False) -> Comparison:
+        """Stop all jobs of the comparison `comparison_id`; with `force`, without checkpoints."""
+        path = f"{_comparison(comparison_id)}/stop"
+        return Comparison.model_validate(self._json("POST", path, params={"force": force}))
 
     def _create(self, path: str, body: Any, key: str | None) -> Any:
         headers = {b"Idempotency-Key": (key or uuid.uuid4().hex).encode()}

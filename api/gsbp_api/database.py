@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from gsbp_api.schemas import ACTIVE_STATES
 from gsbp_api.service_lock import AdvisoryLock, FileLock, ServiceLock
 from gsbp_ray.errors import SetupError
+from gsbp_ray.spec.causes import Cause
+from gsbp_ray.spec.job import ClusterSpec
 
 
 class UtcDateTime(sa.TypeDecorator[datetime]):
@@ -39,6 +43,19 @@ class AnyText(sa.TypeDecorator[str]):
         return value and value.replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
+class CauseText(sa.TypeDecorator[Cause]):
+    """Not an enum of the database, so that a new cause needs no migration."""
+
+    impl = sa.String(32)
+    cache_ok = True
+
+    def process_result_value(self, value: str | None, dialect: Any) -> Cause | None:
+        return Cause(value) if value else None
+
+    def process_bind_param(self, value: Cause | None, dialect: Any) -> str | None:
+        return value.value if value else None
+
+
 class Base(DeclarativeBase):
     pass
 
@@ -62,6 +79,17 @@ class JobRow(Base):
     posted: Mapped[bool]
     idempotency_key: Mapped[str | None] = mapped_column(sa.String(200), unique=True)
     comparison_id: Mapped[str | None] = mapped_column(sa.String(64), index=True)
+    cause: Mapped[Cause | None] = mapped_column(CauseText)
+    # Kept here as well as in the run's folder, so that a job can be stopped while that fails.
+    stop: Mapped[Cause | None] = mapped_column(CauseText)
+
+    @property
+    def stopping(self) -> bool:
+        return self.stop is not None and self.state in ACTIVE_STATES
+
+    @cached_property
+    def cluster(self) -> ClusterSpec:
+        return ClusterSpec.model_validate(self.spec["cluster"])
 
 
 class ComparisonRow(Base):

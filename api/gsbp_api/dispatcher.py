@@ -1,13 +1,18 @@
-"""Hands queued jobs to Ray, in order, when the cluster has room."""
+"""Observes what each queued job waits for, and hands to Ray those that may start."""
 
+import dataclasses
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gsbp_api.database import JobRow
-from gsbp_api.job_store import JobStore
+from gsbp_api.job_store import JobStore, as_queued, reason_columns
 from gsbp_api.ray_jobs import Nodes, RayJobs, RayUnavailableError
+from gsbp_ray.runs.duration import Duration
+from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.lifecycle import Action, Observed, decide
+from gsbp_ray.spec.causes import Cause, Reason
 from gsbp_ray.spec.job import ClusterSpec, total_of
-from gsbp_ray.spec.records import Result
 
 # How long a head that has just come up is given to gather its nodes.
 GATHERING_S = 30
@@ -18,77 +23,85 @@ class Dispatcher:
         self._store, self._ray = store, ray
         self._reached_at: float | None = None
         self._largest: Nodes = []
-        self._too_large_since: dict[str, float] = {}
+        self._durations: dict[tuple[str, str], Duration] = defaultdict(Duration)
 
     def tick(self) -> None:
         queued = self._store.in_states("queued")
+        for key in self._durations.keys() - {(r.id, k) for r in queued for k in ("nodes", "run")}:
+            del self._durations[key]
         try:
             nodes = self._ray.nodes()
             self._reached_at = self._reached_at or time.monotonic()
             self._largest = max(self._largest, nodes, key=lambda n: sum(total_of(n).values()))
-            waiting = self._start_what_fits(queued, nodes)
+            self._start_what_fits(queued, nodes)
         except RayUnavailableError as error:
             self._reached_at = None
-            waiting = {row.id: str(error) for row in queued}
-        for row in queued:
-            if row.id in waiting and row.reason != waiting[row.id]:
-                self._store.change(row.id, "queued", reason=waiting[row.id])
+            for row in queued:
+                self._act(row, as_queued(row, waiting=Reason(Cause.NO_RAY, str(error))))
 
-    def _start_what_fits(self, queued: Sequence[JobRow], nodes: Nodes) -> dict[str, str]:
-        """Returns what each of the others waits for."""
-        waiting, too_large_since, blocked = {}, {}, False
+    def _start_what_fits(self, queued: Sequence[JobRow], nodes: Nodes) -> None:
         started = self._store.in_states("starting", "running") if queued else []
-        started = [row for row in started if row.posted or row.state == "running"]
+        started, blocked = [row for row in started if row.posted or row.state == "running"], False
         for row in queued:
-            cluster = _cluster_of(row)
-            shortfall = cluster.shortfall(nodes)
-            if shortfall and not cluster.scale_up_wait_s:
-                too_large_since[row.id] = self._too_large_since.get(row.id, time.monotonic())
-                if self._is_hopeless(cluster, too_large_since[row.id]):
-                    self._store.end_queued(row.id, Result(state="failed", reason=shortfall))
-                waiting[row.id] = f"waiting for nodes: {shortfall}"
-            elif row.comparison_id and row.comparison_id in {r.comparison_id for r in started}:
-                waiting[row.id] = "waiting for its turn: a comparison times one run at a time"
+            cluster, waiting = row.cluster, None
+            if not cluster.scale_up_wait_s and (shortfall := cluster.shortfall(nodes)):
+                self._act(row, self._with_shortfall(row, shortfall))
+                continue
+            self._durations.pop((row.id, "nodes"), None)
+            if row.comparison_id and row.comparison_id in {r.comparison_id for r in started}:
+                turn = "waiting for its turn: a comparison times one run at a time"
+                waiting = Reason(Cause.QUEUE, turn)
             elif blocked:
-                waiting[row.id] = "waiting behind earlier jobs in the queue"
-            elif not shortfall and (busy := _why_no_room(cluster, started, nodes)):
-                waiting[row.id], blocked = busy, True
-            else:  # with a shortfall, its driver asks the autoscaler for nodes
-                self._start(row)
+                waiting = Reason(Cause.QUEUE, "waiting behind earlier jobs in the queue")
+            elif busy := _why_no_room(cluster, started, nodes):
+                waiting, blocked = Reason(Cause.NO_ROOM, f"waiting for room: {busy}"), True
+            if self._act(row, as_queued(row, waiting=waiting)):
                 started.append(row)
-        self._too_large_since = too_large_since
-        return waiting
 
-    def _is_hopeless(self, cluster: ClusterSpec, since: float) -> bool:
+    def _with_shortfall(self, row: JobRow, shortfall: str) -> Observed:
         assert self._reached_at is not None
-        if self._ray.is_embedded:
-            return True
-        nodes_were_lost = cluster.shortfall(self._largest) is None
-        back_by = since + cluster.timeout_s * nodes_were_lost
-        return time.monotonic() >= max(back_by, self._reached_at + GATHERING_S)
+        is_new = time.monotonic() < self._reached_at + GATHERING_S
+        return as_queued(
+            row,
+            shortfall=self._durations[row.id, "nodes"].of(shortfall),
+            had_enough_nodes=row.cluster.shortfall(self._largest) is None,
+            nodes_are_joining=is_new and not self._ray.is_embedded,
+        )
 
-    def _start(self, row: JobRow) -> None:
-        folder = self._store.storage.folder(row.id)
-        try:
-            run = folder.require_run()
-        except ValueError as error:
-            failed = Result(state="failed", reason=str(error))
-            self._store.change(row.id, "queued", **failed.model_dump())
-            return
+    def _act(self, row: JobRow, seen: Observed) -> bool:
+        """Returns whether the job was started."""
+        if decide(seen).action is Action.START:
+            try:
+                launch = Launch.latest(self._store.storage.folder(row.id))
+            except ValueError as error:
+                trouble = self._durations[row.id, "run"].of(Reason(Cause.DAMAGED, str(error)))
+                seen = dataclasses.replace(seen, storage_trouble=trouble)
+            else:
+                self._start(row, launch)
+                return True
+        decision = decide(seen)
+        if decision.action is Action.END:
+            self._store.end_queued(row.id, decision.as_result())
+        elif row.reason != (values := reason_columns(decision.reason))["reason"]:
+            self._store.change(row.id, "queued", **values)
+        return False
+
+    def _start(self, row: JobRow, launch: Launch) -> None:
         # Ray first: after a crash in between, the launch is sent again, which Ray ignores.
-        self._ray.submit(self._store.storage, folder, run)
+        self._ray.submit(self._store.storage, launch)
         with self._store.lock:
-            if folder.read_run() == run:  # not stopped and resumed meanwhile
-                self._store.change(row.id, "queued", state="starting", reason=None)
-
-
-def _cluster_of(row: JobRow) -> ClusterSpec:
-    return ClusterSpec.model_validate(row.spec["cluster"])
+            job = self._store.get(row.id)
+            if job and job.state == "queued" and launch.folder.read_run() == launch.run:
+                self._store.change(row.id, "queued", state="starting", **reason_columns(None))
+                return
+        self._ray.stop(launch.ray_job_id)  # it was stopped meanwhile, and maybe resumed
 
 
 def _why_no_room(cluster: ClusterSpec, started: Sequence[JobRow], nodes: Nodes) -> str | None:
-    running = [other for other in map(_cluster_of, started) if not other.shortfall(nodes)]
-    used = total_of([other.total_resources(nodes) for other in running])
+    # The driver of such a job asks the autoscaler for nodes. One at a time does, to keep the order.
+    if cluster.scale_up_wait_s and not any(row.state != "running" for row in started):
+        return None
+    running = [row.cluster for row in started if not row.cluster.shortfall(nodes)]
+    used = total_of([other.resources_in_use(nodes) for other in running])
     free = {name: max(total - used[name], 0) for name, total in total_of(nodes).items()}
-    crowding = cluster.crowding(nodes, free, "running jobs")
-    return crowding and f"waiting for room: {crowding}"
+    return cluster.crowding(nodes, free, "running jobs")

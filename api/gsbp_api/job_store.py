@@ -12,9 +12,12 @@ from gsbp_api.database import JobRow
 from gsbp_api.paging import read_page
 from gsbp_api.schemas import ACTIVE_STATES, Job, JobPage
 from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.lifecycle import Lasting, Observed, Phase, Role, decide
 from gsbp_ray.runs.storage import RUN_ID, Storage, new_run_id
+from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import ON_REQUEST, Result, Run, now
+from gsbp_ray.spec.records import Result, Run, now
 
 MAX_QUEUE_LENGTH = 1000
 
@@ -29,7 +32,7 @@ class QueueFullError(Exception):
 
 class JobStore:
     def __init__(self, engine: Engine, storage: Storage, service_id: str | None) -> None:
-        self.storage, self._service_id = storage, service_id
+        self.storage, self.service_id = storage, service_id
         self.sessions = sessionmaker(engine, expire_on_commit=False)
         # Held wherever a folder and its row must change together.
         self.lock = threading.RLock()
@@ -56,7 +59,7 @@ class JobStore:
         session.add(row)
         session.flush()  # a repeated id fails here, before it can touch another run's folder
         session.info["folders"].append(folder)
-        folder.write_run(run.model_copy(update={"queued_by": self._service_id}))
+        folder.write_run(run.model_copy(update={"queued_by": self.service_id}))
         return row
 
     def accept(self, run: Run, idempotency_key: str | None) -> Job:
@@ -76,8 +79,8 @@ class JobStore:
                 return True
             if run := folder.read_run():
                 # One of our own is missing here only if the database was lost.
-                posted = run.queued_by is not None and run.queued_by == self._service_id
-                state = "queued" if posted and folder.is_untouched() else "starting"
+                posted = run.queued_by is not None and run.queued_by == self.service_id
+                state = "queued" if posted and Launch(folder, run).is_untouched() else "starting"
                 session.add(_new_row(folder.id, run, state=state, posted=posted))
             return run is not None
 
@@ -124,18 +127,27 @@ class JobStore:
     def end_queued(self, job_id: str, result: Result) -> None:
         with self.lock:
             if self.change(job_id, "queued", **result.model_dump()):
-                self.storage.folder(job_id).write_result(result)
+                with suppress(OSError, ValueError):  # the index alone has the result then
+                    Launch.latest(self.storage.folder(job_id)).write_result(result)
 
-    def stop(self, job_id: str) -> None:
+    def note_stop(self, job_id: str, cause: Cause) -> JobRow:
+        """A stronger one stays as it is."""
+        with self.lock, self.sessions.begin() as session:
+            row = session.scalars(select(JobRow).where(JobRow.id == job_id)).one()
+            row.stop = strongest_stop(row.stop, cause)
+            return row
+
+    def stop(self, job_id: str, force: bool = False) -> None:
         with self.lock:
             job = self._current(job_id)
             if job.state in ("succeeded", "failed"):
                 raise ConflictError(f"the job has already {job.state}")
-            self.storage.folder(job_id).request_stop()
-            self.end_queued(job_id, Result(state="stopped", reason=ON_REQUEST))
+            row = self.note_stop(job_id, Cause.FORCED if force else Cause.REQUESTED)
+            if row.state == "queued":  # the monitor takes it from here for one that has started
+                self.end_queued(job_id, decide(as_queued(row)).as_result())
 
     def resume(self, job_id: str, spec: JobSpec, data_roots: list[str] | None) -> None:
-        """To the back of the queue."""
+        """To the back of the queue. It continues from its last checkpoint."""
         with self.lock:
             job = self._current(job_id)
             if job.state not in ("stopped", "failed"):
@@ -143,19 +155,13 @@ class JobStore:
             with self.sessions() as session:
                 _require_room(session)
             try:
-                run = self.storage.folder(job_id).require_run()
+                launch = Launch.latest(self.storage.folder(job_id))
             except ValueError as error:
                 raise ConflictError(str(error)) from error
-            run = run.model_copy(update={"spec": spec, "data_roots": data_roots, "losses": 0})
-            self.relaunch(job_id, job.state, run, queued_at=now(), notice=None)
-
-    def relaunch(self, job_id: str, if_state: str, run: Run, **values: Any) -> None:
-        """Queue the run's next launch, which continues from its last checkpoint."""
-        with self.lock:
-            next_launch = {"launch": run.launch + 1, "queued_by": self._service_id}
-            self.storage.folder(job_id).reopen(run.model_copy(update=next_launch))
-            values |= {"spec": run.spec.model_dump(mode="json"), "posted": True}
-            self.change(job_id, if_state, state="queued", reason=None, finished_at=None, **values)
+            launch.next(spec=spec, data_roots=data_roots, losses=0, queued_by=self.service_id)
+            values = {"state": "queued", "spec": spec.model_dump(mode="json"), "posted": True}
+            cleared = dict.fromkeys(("cause", "reason", "notice", "stop", "finished_at"))
+            self.change(job_id, job.state, queued_at=now(), **values, **cleared)
 
     def delete(self, job_id: str) -> None:
         with self.lock:
@@ -169,6 +175,15 @@ class JobStore:
         if job := self.get(job_id):
             return job
         raise ConflictError("the job has just been deleted")
+
+
+def as_queued(row: JobRow, **observed: Any) -> Observed:
+    stop = Lasting(row.stop) if row.stop else None
+    return Observed(row.cluster, Role.LAUNCHER, Phase.WAITING, stop=stop, **observed)
+
+
+def reason_columns(reason: Reason | None) -> dict[str, Any]:
+    return dict(zip(("cause", "reason"), reason or (None, None), strict=True))
 
 
 def _require_room(session: Session) -> None:

@@ -1,26 +1,23 @@
-"""Keeps the index true to the runs' folders, and queues again the jobs that Ray has lost."""
+"""Keeps the index true to the runs' folders, and does what `lifecycle.decide` says of each job."""
 
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
 from gsbp_api.database import JobRow, cause_of
 from gsbp_api.dispatcher import Dispatcher
-from gsbp_api.job_store import JobStore
-from gsbp_api.ray_jobs import Lost, RayJobs, RayUnavailableError
+from gsbp_api.job_store import JobStore, reason_columns
+from gsbp_api.launch_watch import LaunchWatch, restart_notice
+from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.service_lock import ServiceLock
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import RunFolder
-from gsbp_ray.spec.records import FOR_SHUTDOWN, Heartbeat, Result, Run, Status
+from gsbp_ray.runs.lifecycle import Action, decide
+from gsbp_ray.spec.causes import Cause
 
 logger = logging.getLogger(__name__)
-
-# A driver that has been silent for this long is taken for dead.
-SILENCE_LIMIT_S = 180
 
 
 class Monitor:
@@ -30,8 +27,7 @@ class Monitor:
         self._dispatcher = Dispatcher(store, ray)
         self._seen = store.ids()
         self._discover_at = 0.0
-        # Timed by this machine's clock, since the driver's may be off.
-        self._last_heard: dict[str, tuple[Heartbeat, float]] = {}
+        self._watches: dict[str, LaunchWatch] = {}
         self.trouble: str | None = None
 
     def tick(self) -> None:
@@ -48,7 +44,8 @@ class Monitor:
             return
         run_ids = self._storage.run_ids()
         # Listing a large storage takes a while, and may take a fiftieth of the time.
-        self._discover_at = began + max(2, 50 * (time.monotonic() - began))
+        least_s = max(2, self._storage.poll_interval_s)
+        self._discover_at = began + max(least_s, 50 * (time.monotonic() - began))
         for run_id in run_ids:
             try:
                 if run_id not in self._seen and self._store.adopt(self._storage.folder(run_id)):
@@ -58,102 +55,56 @@ class Monitor:
                 self._seen.add(run_id)
 
     def _refresh_all(self) -> None:
-        failure = None
-        for row in self._store.in_states("starting", "running"):
-            folder = self._storage.folder(row.id)
+        rows, failure = self._store.in_states("starting", "running"), None
+        self._watches = {row.id: self._watches.get(row.id) or self._watch(row) for row in rows}
+        for row in rows:
+            watch = self._watches[row.id]
             try:
-                self._refresh(row, folder)
-            except ValueError as error:
-                self._update(row, Result(state="failed", reason=str(error)).model_dump())
+                self._refresh(row, watch)
             except OSError as error:
                 failure = error  # after the others: one run's folder must not hold them up
+            if isinstance(watch.failure, OSError):
+                failure = watch.failure
         if failure:
             raise failure
 
-    def _refresh(self, row: JobRow, folder: RunFolder) -> None:
-        run, heartbeat = folder.require_run(), self._read_heartbeat(folder)
-        values: dict[str, Any] = {"reason": heartbeat and heartbeat.waiting_for}
-        ending: Result | Lost | None = None
-        try:
-            ending = self._ray.ending(folder, run) if row.posted else folder.read_result()
-            ending = ending or self._judge_silence(row, folder, heartbeat)
-        except RayUnavailableError as error:
-            values["reason"] = str(error)
-        if not (row.posted or heartbeat):
-            values["reason"] = "found in the storage, and no driver has taken it up"
+    def _watch(self, row: JobRow) -> LaunchWatch:
+        ray = self._ray if row.posted else None
+        return LaunchWatch(self._storage.folder(row.id), row.cluster, ray)
 
-        # After the ending, so that a finished job has its last figures.
-        status = _read_status(folder)
-        if status and status.launch == run.launch:
-            if ending and status.progress.step != status.progress.total_steps:
-                status.progress.eta_s = None
-            values |= status.model_dump(include={"progress", "summary"})
-            notices = filter(None, [heartbeat and heartbeat.notice, status.notice])
-            values |= {"state": "running", "notice": "; ".join(map(str, notices)) or row.notice}
-        if ending:
-            self._last_heard.pop(row.id, None)
-            self._end(row, folder, run, ending, values)
+    def _refresh(self, row: JobRow, watch: LaunchWatch) -> None:
+        seen = watch.observe(row.stop)
+        decision = decide(seen)
+        values = _news_of(watch, is_over=decision.action in (Action.END, Action.RESTART))
+        if decision.action is Action.END:
+            values |= watch.end(decision).model_dump()
+        elif decision.action is Action.RESTART:
+            # A stop that is asked for just now stays in the row, and ends the job in the queue.
+            watch.restart(decision, queued_by=self._store.service_id)
+            values |= {"state": "queued", **reason_columns(None)}
+            values["notice"] = restart_notice(decision) or values.get("notice", row.notice)
         else:
-            self._update(row, values)
-
-    def _read_heartbeat(self, folder: RunFolder) -> Heartbeat | None:
-        try:
-            return folder.read_heartbeat()
-        except ValueError:  # no news, so the silence is timed from the last one
-            return self._last_heard.get(folder.id, (Heartbeat(),))[0]
-
-    def _judge_silence(
-        self, row: JobRow, folder: RunFolder, heartbeat: Heartbeat | None
-    ) -> Result | Lost | None:
-        if heartbeat is None:
-            reason = None if row.posted else folder.stop_reason()
-            return Result(state="stopped", reason=reason) if reason else None
-        if self._last_heard.get(row.id, (None,))[0] != heartbeat:
-            self._last_heard[row.id] = heartbeat, time.monotonic()
-        if time.monotonic() - self._last_heard[row.id][1] > SILENCE_LIMIT_S:
-            return Lost(f"the job's driver gave no sign of life for {SILENCE_LIMIT_S} s")
-        return None
-
-    def _end(
-        self,
-        row: JobRow,
-        folder: RunFolder,
-        run: Run,
-        ending: Result | Lost,
-        values: dict[str, Any],
-    ) -> None:
-        figures = {name: values[name] for name in ("progress", "summary") if name in values}
-        with self._store.lock:  # or a stop that is asked for just now would be forgotten
-            asked = folder.stop_reason()
-            interrupted = isinstance(ending, Lost) or ending.reason == FOR_SHUTDOWN
-            if interrupted and asked == FOR_SHUTDOWN:
-                return self._store.relaunch(row.id, row.state, run, **figures)
-            if interrupted and asked:
-                ending = Result(state="stopped", reason=asked)
-            if isinstance(ending, Lost):
-                if row.posted and run.losses < run.spec.cluster.max_failures:
-                    run.losses += 1
-                    notice = f"{ending.cause}, so the job was queued again"
-                    with suppress(OSError):
-                        folder.add_log(f"Note: {notice}.\n")
-                    return self._store.relaunch(row.id, row.state, run, notice=notice, **figures)
-                ending = Result(state="failed", reason=ending.cause)
-            with suppress(OSError):  # on a full disk, the index alone has the cause
-                if folder.read_result() != ending:
-                    folder.write_result(ending)
-            return self._update(row, values | ending.model_dump())
-
-    def _update(self, row: JobRow, values: dict[str, Any]) -> None:
+            if seen.stop:
+                watch.ask_to_stop(stop := seen.stop.value)
+                if stop is not Cause.SHUTDOWN and stop is not row.stop:
+                    self._store.note_stop(row.id, stop)
+            values |= {"state": decision.state, **reason_columns(decision.reason)}
         if any(getattr(row, name) != value for name, value in values.items()):
             self._store.change(row.id, row.state, **values)
+        if decision.action in (Action.END, Action.RESTART):
+            del self._watches[row.id]
 
 
-def _read_status(folder: RunFolder) -> Status | None:
-    """A file that is replaced during a read can come cut short, which says nothing of the job."""
-    try:
-        return folder.read_status()
-    except ValueError:
-        return None
+def _news_of(watch: LaunchWatch, is_over: bool) -> dict[str, Any]:
+    """The columns that follow the run's folder."""
+    heartbeat, status = watch.heartbeat, watch.status
+    notices = filter(None, [heartbeat.notice if heartbeat else None, status and status.notice])
+    values: dict[str, Any] = {"notice": text} if (text := "; ".join(map(str, notices))) else {}
+    if status:
+        values |= status.model_dump(include={"progress", "summary"})
+        if is_over and status.progress.step != status.progress.total_steps:
+            values["progress"]["eta_s"] = None
+    return values
 
 
 def _trouble_in(action: Callable[[], None]) -> str | None:

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +13,18 @@ import httpx
 
 from gsbp_ray.cluster.head import embedded_head
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.log_capture import strip_ansi
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.records import Result, Run
+from gsbp_ray.spec.causes import STOPS, Cause, Reason
+from gsbp_ray.spec.records import Result
 
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+_FORGOTTEN = "FORGOTTEN"  # a status of our own
 # The driver's last line, which is all there is where it could not write its result.
 _LAST_WORDS = re.compile(r"^[\d :-]+The job (succeeded|failed|stopped)(?:\.|: (.*))$", re.MULTILINE)
 
 Nodes = Sequence[Mapping[str, float]]  # each node's resources
-
-
-@dataclass(frozen=True)
-class Lost:
-    """A launch has ended through no fault of the job, which can go on from its checkpoint."""
-
-    cause: str
 
 
 class RayUnavailableError(RuntimeError):
@@ -58,11 +52,11 @@ class RayJobs:
     def is_embedded(self) -> bool:
         return self.token_path is not None
 
-    def submit(self, storage: Storage, folder: RunFolder, run: Run) -> None:
-        """Safe to repeat. A job that Ray refuses gets its result at once."""
-        arguments = "gsbp_ray.cluster.driver", storage.location, folder.id, str(run.launch)
-        if refusal := self.start(_submission_id(folder, run), *arguments):
-            folder.write_result(Result(state="failed", reason=refusal))
+    def submit(self, storage: Storage, launch: Launch) -> None:
+        """Safe to repeat. A launch that Ray refuses gets its result at once."""
+        arguments = storage.location, launch.folder.id, str(launch.run.launch)
+        if refusal := self.start(launch.ray_job_id, "gsbp_ray.cluster.driver", *arguments):
+            launch.write_result(Result(state="failed", cause=Cause.JOB_ERROR, reason=refusal))
 
     def start(self, submission_id: str, module: str, *arguments: str) -> str | None:
         """Runs a Python module as a Ray job. Returns Ray's refusal, if it refuses."""
@@ -82,13 +76,12 @@ class RayJobs:
     def stop(self, submission_id: str) -> None:
         self._request("POST", f"/api/jobs/{submission_id}/stop")
 
-    def ended(self, submission_id: str) -> Mapping[str, Any] | Lost | None:
+    def ended(self, submission_id: str) -> Mapping[str, Any] | None:
         """Ray's record of a job, once it has ended."""
         response = self._request("GET", f"/api/jobs/{submission_id}")
         if response.status_code == 404:
-            return Lost(
-                f"the Ray head was restarted{' alone or with the service' * self.is_embedded}"
-            )
+            restart = f"the Ray head was restarted{' alone or with the service' * self.is_embedded}"
+            return {"status": _FORGOTTEN, "message": restart}
         job = self._json(response)
         return job if job["status"] in _ENDED else None
 
@@ -96,24 +89,21 @@ class RayJobs:
         response = self._request("GET", f"/api/jobs/{submission_id}/logs")
         return strip_ansi(response.json()["logs"]) if response.is_success else ""
 
-    def ending(self, folder: RunFolder, run: Run) -> Result | Lost | None:
-        """How the run's latest launch has ended, if it has."""
-        if result := folder.read_result():
-            return result
-        job = self.ended(_submission_id(folder, run))
-        if job is None or isinstance(job, Lost):
-            return job
-        if result := folder.read_result():
-            return result
+    def why_it_ended(self, job: Mapping[str, Any], launch: Launch) -> Result | Reason:
+        """For a launch that has left no result. `job` is what `ended` returned."""
+        if job["status"] == _FORGOTTEN:
+            return Reason(Cause.DRIVER_LOST, job["message"])
         if job["status"] == "STOPPED":
-            return Result(state="stopped", reason="stopped through Ray")
-        log = self.log(_submission_id(folder, run))
-        if folder.read_heartbeat() is None:  # the driver never came to keep its own log
-            with suppress(OSError):
-                folder.add_log(log or f"{job['message']}\n")
+            return Reason(Cause.TERMINATED, STOPS[Cause.TERMINATED])
+        log, had_started = self.log(launch.ray_job_id), True
         if said := _LAST_WORDS.findall(log):
-            return Result(state=said[-1][0], reason=said[-1][1] or None)
-        return _why_it_ended(job, log, had_started=folder.read_heartbeat() is not None)
+            state, reason = said[-1]
+            cause = Cause.STORAGE if reason.startswith("the storage ") else None
+            return Result.model_validate({"state": state, "cause": cause, "reason": reason or None})
+        with suppress(OSError, ValueError):
+            if not (had_started := bool(launch.read_heartbeat())):  # so it kept no log of its own
+                launch.folder.add_log(log or f"{job['message']}\n")
+        return _why_the_driver_died(job, log, had_started)
 
     def nodes(self, timeout_s: float = 30) -> Nodes:
         """The living ones."""
@@ -180,14 +170,10 @@ def _cluster_token() -> str | None:
     return default.read_text().strip() if default.exists() else None
 
 
-def _submission_id(folder: RunFolder, run: Run) -> str:
-    return f"gsbp-{folder.id}-{run.launch}"
-
-
-def _why_it_ended(job: Mapping[str, Any], log: str, had_started: bool) -> Result | Lost:
+def _why_the_driver_died(job: Mapping[str, Any], log: str, had_started: bool) -> Reason:
     code = job.get("driver_exit_code")
     if code and not 0 < code < 128:
-        return Lost(f"the job's driver was killed by signal {abs(code) % 128}")
+        return Reason(Cause.DRIVER_LOST, f"the job's driver was killed by signal {abs(code) % 128}")
     last_line = (log if code else strip_ansi(job["message"] or "")).strip().rpartition("\n")[2]
-    cause = f"the job's driver failed{f' with exit code {code}' if code else ''}: {last_line}"
-    return Lost(cause) if had_started else Result(state="failed", reason=cause)
+    text = f"the job's driver failed{f' with exit code {code}' if code else ''}: {last_line}"
+    return Reason(Cause.DRIVER_LOST if had_started else Cause.JOB_ERROR, text)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.fields import Section, Whole
 from gsbp_ray.spec.job import MAX_WORKERS, JobSpec
 from gsbp_ray.spec.records import DecisionRecord, Layer, Metric, Progress, State, Summary
@@ -18,6 +19,8 @@ class Job(BaseModel):
     id: str
     name: str
     state: State
+    stopping: bool = False
+    cause: Cause | None = None
     reason: str | None
     notice: str | None
     spec: JobSpec

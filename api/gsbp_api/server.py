@@ -16,13 +16,14 @@ import uvicorn
 from gsbp_api import ray_jobs
 from gsbp_api.access import Access, is_loopback
 from gsbp_api.app import create_app
-from gsbp_api.database import open_database
+from gsbp_api.database import JobRow, open_database
 from gsbp_api.dependencies import Service
 from gsbp_api.job_store import JobStore
 from gsbp_api.monitor import Monitor
 from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.records import FOR_SHUTDOWN
+from gsbp_ray.spec.causes import Cause, strongest_stop
 
 logger = logging.getLogger(__name__)
 
@@ -97,14 +98,25 @@ def _listen(host: str, port: int) -> socket.socket:
 def _let_jobs_save(store: JobStore) -> None:
     """The embedded head is about to take its jobs with it. They continue at the next start."""
     rows = [row for row in store.in_states("starting", "running") if row.posted]
-    folders = [store.storage.folder(row.id) for row in rows]
-    if not (running := [folder for folder in folders if not folder.read_result()]):
-        return
-    logger.info("Letting running jobs save a checkpoint. Ctrl-C leaves at once.")
-    for folder in running:
-        if folder.stop_reason() is None:
-            folder.request_stop(FOR_SHUTDOWN)
     deadline = time.monotonic() + SAVING_LIMIT_S
+    if rows:
+        logger.info("Letting running jobs save a checkpoint. Ctrl-C leaves at once.")
     with suppress(KeyboardInterrupt):
-        while time.monotonic() < deadline and not all(f.read_result() for f in running):
+        while (
+            rows := [r for r in rows if not _has_ended(store, r)]
+        ) and time.monotonic() < deadline:
             time.sleep(0.2)
+
+
+def _has_ended(store: JobStore, row: JobRow) -> bool:
+    """If not, it is asked to. One that its user is stopping has no time left to validate."""
+    folder = store.storage.folder(row.id)
+    try:
+        if Launch.latest(folder).read_result():
+            return True
+        asked = strongest_stop(row.stop, folder.read_stop())
+        is_users = asked not in (None, Cause.SHUTDOWN)
+        folder.request_stop(Cause.TERMINATED if is_users else Cause.SHUTDOWN)
+    except (OSError, ValueError):
+        pass  # the storage may be back before the deadline
+    return False

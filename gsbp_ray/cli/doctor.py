@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gsbp_api import ray_jobs
-from gsbp_api.ray_jobs import Lost, RayJobs, RayUnavailableError
+from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.check_up import CheckUp, Finding, read_findings
@@ -48,6 +48,7 @@ def _examine(ray: RayJobs, storage: Storage, check_up: CheckUp) -> Iterator[Find
     folder, job_id = storage.scratch(check_up.name), f"gsbp-doctor-{check_up.name}"
     encoded = base64.b64encode(check_up.model_dump_json().encode()).decode()
     try:
+        folder.files.create()
         folder.files.write("probe", b"")
         yield Finding(topic="ray", ok=True, text=f"{ray.address}, nodes: {len(ray.nodes())}")
         if refusal := ray.start(job_id, "gsbp_ray.cluster.doctor", encoded):
@@ -74,8 +75,6 @@ def _follow(ray: RayJobs, job_id: str) -> Iterator[Finding]:
         findings = read_findings(log)
         yield from findings[told:]
         told = max(told, len(findings))
-    if isinstance(job, Lost):
-        raise RayUnavailableError(job.cause)
     if job["status"] != "SUCCEEDED":
         last_line = (log or job["message"]).strip().rpartition("\n")[2]
         raise RayUnavailableError(f"the check-up could not run on the cluster: {last_line}")

@@ -54,11 +54,11 @@ class Remote:
         else:
             show(self._client.logs(job_id))
 
-    def stop(self, job_id: str, wait: bool) -> int:
+    def stop(self, job_id: str, force: bool, wait: bool) -> int:
         if not self._is_a_job(job_id):
-            self._show_comparison(self._client.stop_comparison(job_id), wait)
+            self._show_comparison(self._client.stop_comparison(job_id, force), wait)
             return 0
-        job = self._client.stop(job_id)
+        job = self._client.stop(job_id, force)
         if wait:
             return self._finish(job, "stopped", "succeeded")
         self._say(job, f"{job.id} {'is stopping' if job.is_active else 'has stopped'}.")

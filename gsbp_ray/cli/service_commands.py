@@ -79,12 +79,13 @@ def logs(
 def stop(
     job_id: JobId,
     wait: Annotated[bool, typer.Option("--wait", help="Until it has stopped.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Without a checkpoint.")] = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Stop a job or a comparison. A running job saves a checkpoint first."""
     with _service(url, as_json) as service:
-        raise typer.Exit(service.stop(job_id, wait))
+        raise typer.Exit(service.stop(job_id, force, wait))
 
 
 @app.command()

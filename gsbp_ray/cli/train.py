@@ -1,16 +1,21 @@
+import signal
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from gsbp_api import ray_jobs
-from gsbp_api.ray_jobs import Lost, RayJobs, RayUnavailableError
+from gsbp_api.launch_watch import LaunchWatch, restart_notice
+from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
 from gsbp_ray.cli.display import JobBars, console
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.cli.tables import summary_table
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import MODEL_FILES, RunFolder
+from gsbp_ray.runs.duration import Duration
+from gsbp_ray.runs.folder import MODEL_FILES
+from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.lifecycle import Action, decide
 from gsbp_ray.runs.storage import Storage
+from gsbp_ray.spec.causes import Cause, strongest_stop
 from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.records import Result, Run, Status
@@ -32,48 +37,56 @@ def run_job(
             ray.nodes()  # an unreachable cluster should leave no run behind
             folder = storage.create(run)
             console.print(f"Run {folder.id} in {storage.location}", soft_wrap=True)
-            ray.submit(storage, folder, run)
-            result = _follow(ray, folder, run)
+            with JobBars({folder.id: spec.name}) as bars:
+                result, status = _Follower(ray, storage, bars).follow(Launch(folder, run))
     except RayUnavailableError as error:
         raise SetupError(str(error)) from error
 
-    if status := folder.read_status():
+    if status:
         console.print(summary_table({spec.name: status.summary}))
-    if folder.has_model():
-        console.print(f"Model: {folder.path}/{MODEL_FILES['last']}", soft_wrap=True)
     if result.state != "succeeded":
         print(f"The job {result.state}: {result.reason}", file=sys.stderr)
+    if result.cause is not Cause.STORAGE and folder.has_model():
+        console.print(f"Model: {folder.path}/{MODEL_FILES['last']}", soft_wrap=True)
     return int(result.state != "succeeded")
 
 
-def _follow(ray: RayJobs, folder: RunFolder, run: Run) -> Result:
-    with JobBars({folder.id: run.spec.name}) as bars:
-        try:
-            return _await_result(ray, folder, run, bars)
-        except KeyboardInterrupt:
-            console.print("Stopping, and saving the model. Ctrl-C again leaves at once.")
-            folder.request_stop()
-            return _await_result(ray, folder, run, bars)
+class _Follower:
+    def __init__(self, ray: RayJobs, storage: Storage, bars: JobBars) -> None:
+        self._ray, self._storage, self._bars = ray, storage, bars
+        self._stop: Cause | None = None
+        self._without_ray = Duration()
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, self._note_signal)
 
+    def follow(self, launch: Launch) -> tuple[Result, Status | None]:
+        folder = launch.folder
+        self._ray.submit(self._storage, launch)
+        watch = LaunchWatch(folder, launch.run.spec.cluster, self._ray, launch)
+        while True:
+            time.sleep(0.5)
+            decision = decide(watch.observe(self._stop))
+            cause, text = decision.reason or (None, None)
+            shown = watch.status or Status()
+            self._bars.show(folder.id, decision.state, text, shown.progress, shown.summary)
+            if decision.action is Action.END:
+                return watch.end(decision), watch.status
+            if decision.action is Action.RESTART:
+                console.print(f"Note: {restart_notice(decision)}.", soft_wrap=True)
+                return self.follow(watch.restart(decision))
+            if self._stop:
+                watch.ask_to_stop(self._stop)
+            away = self._without_ray.of(text if cause is Cause.NO_RAY else None)
+            if away and away.seconds > PATIENCE_S:
+                raise RayUnavailableError(away.value)
 
-def _await_result(ray: RayJobs, folder: RunFolder, run: Run, bars: JobBars) -> Result:
-    answered_at = time.monotonic()
-    while True:
-        time.sleep(0.5)
-        try:
-            result = ray.ending(folder, run)
-        except RayUnavailableError:
-            if time.monotonic() - answered_at > PATIENCE_S:
-                raise
-            continue
-        if isinstance(result, Lost):
-            result = Result(state="failed", reason=result.cause)
-        answered_at, status, beat = time.monotonic(), folder.read_status(), folder.read_heartbeat()
-        state = result.state if result else "running" if status else "starting"
-        status = status or Status()
-        waiting_for = beat.waiting_for if beat else None
-        bars.show(folder.id, state, waiting_for, status.progress, status.summary)
-        if result:
-            with suppress(OSError):
-                folder.write_result(result)
-            return result
+    def _note_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self._stop:
+            self._stop = Cause.FORCED
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            print("Stopping by force. Ctrl-C again leaves at once.", file=sys.stderr)
+        elif number == signal.SIGINT:
+            self._stop = Cause.REQUESTED
+            print("Stopping, and saving the model. Ctrl-C again does not wait.", file=sys.stderr)
+        else:
+            self._stop = strongest_stop(self._stop, Cause.TERMINATED)

@@ -3,6 +3,7 @@
 Ray's own backends have no all-to-all, no asynchronous calls and no working timeout.
 """
 
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import ray
@@ -52,4 +53,6 @@ def join_group(timeout_s: float) -> TorchGroup:
     collective.init_collective_group(dist.get_world_size(), dist.get_rank(), backend, GROUP_NAME)
     group = collective.get_group_handle(GROUP_NAME)
     group.timeout_s = timeout_s
+    # NCCL and DDP keep to the group's own timeout, whatever a call asks for.
+    dist.set_timeout(timedelta(seconds=timeout_s))
     return group

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import ray
-from ray.train import WorkerGroupError
+from ray.train import TrainingFailedError
 
 from gsbp_ray.cluster.failures import diagnose
 from gsbp_ray.cluster.node_checks import on_nodes
 from gsbp_ray.cluster.node_facts import examine_node, versions
-from gsbp_ray.cluster.ray_train import join_cluster, living_nodes, make_trainer, node_resources
+from gsbp_ray.cluster.nodes import node_resources, usable_nodes
+from gsbp_ray.cluster.ray_train import join_cluster, make_trainer
 from gsbp_ray.cluster.trial_exchange import trial_exchange
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.check_up import CheckUp, Finding
@@ -31,11 +32,11 @@ def examine(check_up: CheckUp) -> Iterator[Finding]:
         workers = max(2, sum(bool(node.get("GPU" if use_gpu else "CPU")) for node in nodes))
         cluster = ClusterSpec(workers=workers, use_gpu=use_gpu, timeout_s=60)
     shortfall = cluster.shortfall(nodes)
-    room = f"{spell_resources(total_of(nodes))} hold {cluster.workers} workers"
+    room = f"{spell_resources(total_of(nodes))} hold {cluster.fewest_workers} workers"
     findings = [Finding(topic="resources", ok=not shortfall, text=shortfall or room)]
 
     expected = versions() | {"gsbp-ray": check_up.version}
-    by_node = on_nodes(living_nodes(), partial(examine_node, check_up, expected))
+    by_node = on_nodes(usable_nodes(), partial(examine_node, check_up, expected))
     for address, found in by_node.items():
         findings += [f.model_copy(update={"text": f"{address}: {f.text}"}) for f in found]
     if len({f.text for found in by_node.values() for f in found if f.topic == "data" and f.ok}) > 1:
@@ -55,9 +56,11 @@ def _exchange(check_up: CheckUp, cluster: ClusterSpec, has_data: bool) -> Iterat
     folder = Storage(check_up.storage).scratch(check_up.name)
     config = {"check_up": check_up, "cluster": cluster, "has_data": has_data}
     try:
-        make_trainer(trial_exchange, config, cluster, folder, check_up.name, "SPREAD").fit()
-    except WorkerGroupError as error:
-        yield Finding(topic="exchange", ok=False, text=diagnose(error.worker_failures).reason)
+        make_trainer(
+            trial_exchange, config, cluster, folder, check_up.name, placement="SPREAD"
+        ).fit()
+    except TrainingFailedError as error:
+        yield Finding(topic="exchange", ok=False, text=str(diagnose(error).text))
     else:
         yield from map(Finding.model_validate, json.loads(folder.files.read("findings") or b""))
 

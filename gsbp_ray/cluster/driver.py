@@ -1,167 +1,137 @@
-"""The driver of a job: runs Ray Train, keeps the run's log and heartbeat, and writes its result.
+"""The driver of a launch: observes its attempts, and does what `lifecycle.decide` says.
 
 python -m gsbp_ray.cluster.driver STORAGE RUN_ID LAUNCH
 """
 
 import logging
-import os
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import ray
-from ray.train import WorkerGroupError
-
-from gsbp_ray.cluster.failures import Failure, diagnose, explain
-from gsbp_ray.cluster.node_checks import require_files
-from gsbp_ray.cluster.on_worker import OnWorker
-from gsbp_ray.cluster.ray_train import join_cluster, make_trainer, node_resources
-from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.log_capture import LogCapture
+from gsbp_ray.cluster.attempt import Attempt
+from gsbp_ray.cluster.driver_records import DriverRecords
+from gsbp_ray.cluster.failures import explain
+from gsbp_ray.cluster.ray_train import join_cluster
+from gsbp_ray.cluster.room import Room
+from gsbp_ray.runs.duration import Duration
+from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.lifecycle import Action, Decision, Observed, Phase, Role, decide
+from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.periodic import periodically
 from gsbp_ray.runs.storage import Storage, unshared_storage
-from gsbp_ray.spec.records import ON_REQUEST, Heartbeat, Result
+from gsbp_ray.spec.causes import Cause, Interruption, Reason, strongest_stop
+from gsbp_ray.spec.job import ClusterSpec
+from gsbp_ray.spec.records import Heartbeat, Result
 
 logger = logging.getLogger("gsbp_ray.cluster.driver")
 
-HEARTBEAT_S = 5
-# Ray takes a moment to see that the last attempt's workers have gone.
-ROOM_POLL_S = 0.2
-
-
-def train_worker(config: dict[str, Any]) -> None:
-    OnWorker("gsbp_ray.cluster.worker", "train_worker")(config)
+WAITING_TICK_S, TRAINING_TICK_S = 0.2, 0.5
+_INTERRUPTIONS = {
+    Action.ASK_TO_STOP: Interruption.STOP,
+    Action.ASK_TO_STOP_NOW: Interruption.STOP_NOW,
+}
 
 
 class Driver:
     def __init__(self, storage: Storage, run_id: str, launch: int = 0) -> None:
-        self._storage, self._folder = storage, storage.folder(run_id)
-        run = self._folder.read_run()
+        self._storage, folder = storage, storage.folder(run_id)
+        run = Outage("read the run", ClusterSpec().storage_timeout_s).insist(folder.read_run)
         if run is None:
             sys.exit(unshared_storage(storage.location))
-        self._run, self._cluster, self._launch = run, run.spec.cluster, launch
-        self._leave_if_replaced()
-        self._log = LogCapture(self._folder)
-        self._ending = threading.RLock()
-        self._joined = False
-        self._failure: Failure | None = None
-        self._shortfall: str | None = None
-        self._busy: str | None = None
+        if run.launch != launch:
+            sys.exit("The run has been launched again.")
+        self._launch, self._cluster = Launch(folder, run), run.spec.cluster
+        self._records, self._room = DriverRecords(self._launch), Room(self._cluster)
+        self._attempt: Attempt | None = None
+        self._attempts, self._faults = 0, run.losses
+        self._signal: Cause | None = None
+        self._last_fault: str | None = None
         self._notice: str | None = None
-        self._beat_at = 0.0
-        self._had_room_at = time.monotonic()
+        self._stop_duration, self._shortfall_duration = Duration(), Duration()
 
     def run(self) -> NoReturn:
-        stopped = Result(state="stopped", reason="stopped through Ray")
-        signal.signal(signal.SIGTERM, lambda *_: self._end(stopped))
-        with periodically(self._watch, 1.0), periodically(self._keep_records, 1.0):
+        with periodically(self._records.keep, 0.5):
             try:
-                result = self._train()
+                join_cluster(self._cluster)
+                for number in signal.SIGTERM, signal.SIGINT:  # after Ray has set its own
+                    signal.signal(number, self._note_signal)
+                while True:
+                    self._act(decide(self._observe()))
             except Exception as error:
-                if not isinstance(error, SetupError):
-                    logger.exception("The driver failed.")
-                result = Result(state="failed", reason=explain(error, "in the job's driver"))
-            self._end(result)
+                logger.exception("The driver failed.")
+                reason = explain(error, "in the job's driver")
+                self._end(Result(state="failed", cause=Cause.JOB_ERROR, reason=reason))
 
-    def _train(self) -> Result:
-        join_cluster(self._cluster)
-        self._joined, self._had_room_at = True, time.monotonic()
-        for tries in range(1, self._cluster.max_failures + 2):
-            self._await_room()
-            if tries == 1:
-                require_files(self._storage.location, self._folder.id, self._run)
-            attempt = self._folder.begin_attempt()
-            run_id = self._folder.id
-            config = {"storage": self._storage.location, "run_id": run_id, "attempt": attempt}
-            name = f"{run_id}-{attempt}"
-            try:
-                make_trainer(train_worker, config, self._cluster, self._folder, name).fit()
-            except WorkerGroupError as error:
-                self._failure = failure = diagnose(error.worker_failures)
-                logger.error("Attempt %d failed: %s", attempt + 1, failure.reason)
-                if not failure.worth_retrying:
-                    break
-                if reason := self._folder.stop_reason():
-                    return Result(state="stopped", reason=reason)
-                if tries <= self._cluster.max_failures:
-                    self._notice = f"the workers were restarted after a fault: {failure.reason}"
-            else:
-                status = self._folder.read_status()
-                assert status is not None
-                if status.progress.step == status.progress.total_steps:
-                    return Result(state="succeeded")
-                return Result(state="stopped", reason=self._folder.stop_reason() or ON_REQUEST)
-        return Result(state="failed", reason=failure.reason)
+    def _note_signal(self, *_: object) -> None:
+        self._signal = Cause.TERMINATED
 
-    def _await_room(self) -> None:
-        """`_watch` ends the wait if it is in vain."""
-        demand = None
-        while self._cluster.shortfall(nodes := node_resources()):
-            # An autoscaler adds nodes for a pending placement group.
-            bundles = [self._cluster.worker_resources(nodes)] * self._cluster.workers
-            demand = demand or ray.util.placement_group(bundles)
-            time.sleep(1)
-        if demand:
-            ray.util.remove_placement_group(demand)
-        while busy := self._cluster.crowding(nodes, ray.available_resources(), "other jobs"):
-            self._busy = busy
-            time.sleep(ROOM_POLL_S)
-        self._busy = None
+    def _observe(self) -> Observed:
+        attempt, stop = self._attempt, strongest_stop(self._records.stop, self._signal)
+        crowding = None if attempt else self._room.ask()
+        if attempt is None:
+            phase = Phase.WAITING
+        else:  # which of the two matters only to a stop, and takes a read to tell
+            phase = Phase.STARTING if stop and not attempt.may_be_training() else Phase.TRAINING
+        ending = attempt.ending if attempt else None
+        return Observed(
+            self._cluster,
+            Role.DRIVER,
+            phase,
+            faults=self._faults,
+            stop=self._stop_duration.of(stop),
+            ending=ending,
+            saved_checkpoint=bool(ending and attempt and attempt.saved_checkpoint),
+            storage_trouble=self._records.trouble,
+            waiting=Reason(Cause.NO_ROOM, f"waiting for room: {crowding}") if crowding else None,
+            shortfall=self._shortfall_duration.of(self._room.shortfall()),
+            had_enough_nodes=self._attempts > 0 or self._launch.run.losses > 0,
+            last_fault=self._last_fault,
+        )
 
-    def _leave_if_replaced(self) -> None:
-        """A service that has lost touch with this driver starts another. Only one may write."""
-        run = self._folder.read_run()
-        if run is None or run.launch != self._launch:
-            print("The run has been deleted, or launched again.", flush=True)
-            os._exit(1)
+    def _act(self, decision: Decision) -> None:
+        action, waiting = decision.action, decision.reason
+        if action is Action.END:
+            self._end(decision.as_result())
+        elif action is Action.START:
+            self._room.stop_asking()
+            self._attempt = Attempt(self._storage.location, self._launch, not self._attempts)
+            self._attempts += 1
+        elif action is Action.RESTART:
+            self._note_restart(decision)
+            self._attempt, self._faults, waiting = None, decision.faults, None
+        elif action in _INTERRUPTIONS and self._attempt:
+            self._attempt.interruptions.send(_INTERRUPTIONS[action])
+        cause, waiting_for = waiting or (None, None)
+        self._records.heartbeat = Heartbeat(
+            waiting_for=waiting_for,
+            cause=cause,
+            notice=self._notice,
+            faults=self._faults,
+            stop=self._signal,
+        )
+        if self._attempt:
+            self._attempt.wait(TRAINING_TICK_S)
+        elif action is not Action.RESTART:
+            time.sleep(WAITING_TICK_S)
 
-    def _watch(self) -> None:
-        """Ray itself would wait for ever for workers that no node can hold."""
-        self._leave_if_replaced()
-        if reason := self._folder.stop_reason():
-            status = self._folder.read_status()
-            if self._shortfall or self._busy or status is None or status.launch != self._launch:
-                self._end(Result(state="stopped", reason=reason))  # there is nothing to save
-        if not self._joined:
-            return
-        self._shortfall = self._cluster.shortfall(node_resources())
-        if self._shortfall is None:
-            self._had_room_at = time.monotonic()
-            return
-        # A job that has run has lost a node, which may come back.
-        has_run = self._folder.read_status() is not None
-        patience_s = max(self._cluster.scale_up_wait_s, self._cluster.timeout_s * has_run)
-        if time.monotonic() - self._had_room_at >= patience_s:
-            earlier = f" Before that, {self._failure.reason}" if self._failure else ""
-            lost = "a node was lost: " * has_run
-            self._end(Result(state="failed", reason=f"{lost}{self._shortfall}.{earlier}"))
-
-    def _keep_records(self) -> None:
-        if time.monotonic() - self._beat_at >= HEARTBEAT_S:
-            self._beat_at = time.monotonic()
-            waiting_for = self._busy and f"waiting for room: {self._busy}"
-            if self._shortfall:
-                waiting_for = f"waiting for nodes: {self._shortfall}"
-            self._folder.write_heartbeat(Heartbeat(waiting_for=waiting_for, notice=self._notice))
-        self._log.write_if_due()
+    def _note_restart(self, decision: Decision) -> None:
+        assert decision.reason
+        if decision.faults > self._faults:
+            self._last_fault = decision.reason.text
+            self._notice = f"the workers were restarted after a fault: {decision.reason.text}"
+        else:
+            self._notice = f"the workers were restarted, as {decision.reason.text}"
+        limit = self._cluster.max_failures
+        logger.info(f"Note: {self._notice}. Faults so far: {decision.faults} of {limit}.")
 
     def _end(self, result: Result) -> NoReturn:
-        """From any thread. Ray ends the workers when their driver is gone."""
-        with self._ending:
-            with suppress(OSError):
-                self._leave_if_replaced()
-            reason = " ".join((result.reason or "").split())
-            logger.info("The job %s%s", result.state, f": {reason}" if reason else ".")
-            # On a full disk, the service finds the line above in Ray's own log.
-            with suppress(OSError):
-                self._log.write()
-            with suppress(OSError):
-                self._folder.write_result(Result(state=result.state, reason=result.reason))
-            sys.stdout.flush()
-            os._exit(0 if result.state == "succeeded" else 1)
+        """Ray ends the workers when their driver is gone."""
+        if self._attempt and not self._attempt.ending:
+            with suppress(Exception):  # Ray itself may be what has failed
+                self._attempt.interruptions.forget()
+        self._records.finish(result)
 
 
 if __name__ == "__main__":

@@ -1,37 +1,60 @@
 """Finds the real cause among the errors of a failed attempt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from ray.train import ControllerError, TrainingFailedError, WorkerGroupError
+from ray.train.v2.api.exceptions import PreemptionError
 
 from gsbp_ray.errors import NonFiniteError, RankMismatchError, SetupError
+from gsbp_ray.runs.outage import StorageTimeoutError
+from gsbp_ray.spec.causes import Cause, Reason
 from gsbp_ray.workloads.data.decoding import UnreadableImageError
 
 # Ray's memory monitor has no error class that survives Ray Train's wrapping.
 _KILLED_FOR_MEMORY = "running low on memory"
-_CPU_ALLOCATOR = "can't allocate memory"
+_OUT_OF_MEMORY = "can't allocate memory", "out of memory"
+# By name, as the driver does without torch. Libraries raise plain RuntimeErrors with these words.
+_DEVICE_ERRORS = "AcceleratorError", "DistBackendError", "DistNetworkError", "DistStoreError"
+_DEVICE_WORDS = "CUDA error", "NCCL error", "CUDNN_STATUS_", "Triton Error [CUDA]"
+# A kernel's own check, as of a label out of range, would fail again.
+_KERNEL_ASSERTION = "device-side assert"
 
 
-class JobError(Exception):
-    """A worker failed on its own, and would again. It carries only text, which always pickles."""
+class WorkerError(Exception):
+    """A worker failed on its own. It carries only a `Reason`, which always pickles."""
 
+    @classmethod
+    def of(cls, error: Exception, rank: int) -> "WorkerError":
+        cause = Cause.WORKER_LOST if _is_of_the_device(error) else Cause.JOB_ERROR
+        if isinstance(error, StorageTimeoutError):
+            cause = Cause.STORAGE
+        return cls(*Reason(cause, explain(error, f"on rank {rank}")))
 
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-    worth_retrying: bool
+    def __str__(self) -> str:
+        return self.args[1]
 
 
 def explain(error: BaseException, where: str) -> str:
     if isinstance(error, UnreadableImageError):
         return f"{error}; `data.unreadable: skip` leaves out all such files, and names them"
-    if isinstance(error, SetupError | NonFiniteError | RankMismatchError):
+    if isinstance(error, SetupError | NonFiniteError | RankMismatchError | StorageTimeoutError):
         return str(error)
-    if type(error).__name__ in ("MemoryError", "OutOfMemoryError") or _CPU_ALLOCATOR in str(error):
+    if _is_out_of_memory(error):
         return f"out of memory {where}; a lower training.batch_size usually helps ({error})"
     return f"{type(error).__name__} {where}: {error}"
 
 
-def diagnose(worker_errors: Mapping[int, BaseException]) -> Failure:
+def diagnose(error: TrainingFailedError) -> Reason:
+    if isinstance(error, PreemptionError):
+        return Reason(Cause.NODE_LOST, "a node was preempted")
+    if isinstance(error, WorkerGroupError):
+        return _diagnose_workers(error.worker_failures)
+    cause = error.controller_failure if isinstance(error, ControllerError) else error
+    last_line = str(cause).strip().rpartition("\n")[2]
+    return Reason(Cause.WORKER_LOST, f"Ray Train could not run the workers: {last_line}")
+
+
+def _diagnose_workers(worker_errors: Mapping[int, BaseException]) -> Reason:
     """When one worker fails, its peers lose it: their errors are only echoes."""
     # Ray wraps what user code raised, to keep its traceback.
     errors = {rank: getattr(e, "_base_exc", e) for rank, e in sorted(worker_errors.items())}
@@ -39,11 +62,22 @@ def diagnose(worker_errors: Mapping[int, BaseException]) -> Failure:
         if cause := getattr(error, "health_check_failure", None):
             if _KILLED_FOR_MEMORY in str(cause):
                 reason = f"out of memory: Ray ended rank {rank}, as its node was running out"
-                return Failure(reason, worth_retrying=False)
+                return Reason(Cause.JOB_ERROR, reason)
             reason = f"rank {rank} died or did not answer; the log has Ray's account"
-            return Failure(reason, worth_retrying=True)
-    for error in errors.values():
-        if isinstance(error, JobError):
-            return Failure(str(error), worth_retrying=False)
+            return Reason(Cause.WORKER_LOST, reason)
+    # A failing GPU may send anything, so what its peers then say of the job is an echo too.
+    if own := [Reason(*error.args) for error in errors.values() if isinstance(error, WorkerError)]:
+        return max(own, key=lambda reason: reason.cause is Cause.WORKER_LOST)
     # Its first sentence: the advice after that is for users' own scripts.
-    return Failure(str(next(iter(errors.values()))).partition(". ")[0], worth_retrying=True)
+    return Reason(Cause.WORKER_LOST, str(next(iter(errors.values()))).partition(". ")[0])
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
+    return named or any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def _is_of_the_device(error: BaseException) -> bool:
+    if _is_out_of_memory(error) or _KERNEL_ASSERTION in str(error):
+        return False
+    return type(error).__name__ in _DEVICE_ERRORS or any(w in str(error) for w in _DEVICE_WORDS)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gsbp_ray.cluster.ray_train import living_nodes
+from gsbp_ray.cluster.nodes import usable_nodes
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.data_roots import locate
@@ -35,7 +35,7 @@ def on_nodes(nodes: list[dict[str, Any]], check: Callable[[], Found]) -> dict[st
 
 def require_files(storage: str, run_id: str, run: Run) -> None:
     """The storage and the spec's paths. Workers would miss them later, and less clearly."""
-    check, nodes = partial(_what_is_missing, storage, run_id, run), living_nodes()
+    check, nodes = partial(_what_is_missing, storage, run_id, run), usable_nodes()
     needed = "GPU" if run.spec.cluster.use_gpu else "CPU"
     for_workers = [node for node in nodes if node["Resources"].get(needed)]
     for problem in on_nodes(for_workers, check).values() if len(nodes) > 1 else [check()]:

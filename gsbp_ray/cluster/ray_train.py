@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2._internal.callbacks import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from gsbp_ray.cluster import fork_client
+from gsbp_ray.cluster.elastic import ElasticPolicy
 from gsbp_ray.cluster.head_keeper import HEAD_FOLDER
+from gsbp_ray.cluster.interruptions import Interruptions
+from gsbp_ray.cluster.nodes import node_resources
 from gsbp_ray.cluster.train_backend import BackendConfig
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import ClusterSpec
@@ -21,6 +24,8 @@ from gsbp_ray.training.allocator import allocator_environment
 
 # Starting Python and torch on a busy node takes this long, whatever an exchange may take.
 SHORTEST_START_S = 60
+# How often an elastic job that lacks workers looks for room.
+RESIZE_INTERVAL_S = 15
 
 
 class _Trainer(DataParallelTrainer):
@@ -29,6 +34,12 @@ class _Trainer(DataParallelTrainer):
     No Ray data set is served. And the placement group needs no cleaner: a driver does not outlive
     its controller's death, and Ray removes the groups of a driver that has ended.
     """
+
+    scaling_policy: ElasticPolicy | None = None
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        arguments["scaling_policy"] = self.scaling_policy or arguments["scaling_policy"]
+        return super()._initialize_and_run_controller(**arguments)
 
     def _create_default_callbacks(self) -> list[Any]:
         needless = DatasetsCallback, PlacementGroupCleanerCallback
@@ -47,45 +58,44 @@ def join_cluster(cluster: ClusterSpec) -> None:
     ray.init(address="auto", runtime_env=runtime_env or None)
 
 
-def living_nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
-
-
-def node_resources() -> list[dict[str, float]]:
-    return [node["Resources"] for node in living_nodes()]
-
-
 def make_trainer(
-    work: Callable[[dict[str, Any]], None],
+    work: Callable[[dict[str, Any]], object],
     config: dict[str, Any],
     cluster: ClusterSpec,
     folder: RunFolder,
     name: str,
+    interruptions: Interruptions | None = None,
     placement: str = "PACK",
 ) -> DataParallelTrainer:
-    """`work` also gets `threads` in its config."""
+    """`work` also gets `threads` in its config. Without `interruptions`, it is never resized."""
     patience_s = round(max(cluster.timeout_s, SHORTEST_START_S))
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # or relative data paths would break
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(patience_s)
     backend = "nccl" if cluster.use_gpu else "gloo"
     resources = cluster.worker_resources(node_resources())
-    return _Trainer(
+    is_elastic = cluster.is_elastic and interruptions is not None
+    fewest = cluster.fewest_workers
+    trainer = _Trainer(
         work,
         train_loop_config=config | {"threads": max(int(resources["CPU"]), 1)},
         backend_config=BackendConfig(backend, patience_s, os.getenv(HEAD_FOLDER)),
         scaling_config=ScalingConfig(
-            num_workers=cluster.workers,
+            num_workers=(fewest, cluster.workers) if is_elastic else fewest,
+            elastic_resize_monitor_interval_s=RESIZE_INTERVAL_S,
             use_gpu=cluster.use_gpu,
             resources_per_worker=resources,
             placement_strategy=placement,
         ),
-        run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Ray Train's first version
+        run_config=RunConfig(
             name=name,
             storage_path=f"{folder.path}/ray-train",
             storage_filesystem=folder.filesystem,
             worker_runtime_env={} if cluster.use_gpu else {"env_vars": allocator_environment()},
-            # Ray would also retry errors that are bound to recur.
-            failure_config=FailureConfig(max_failures=0),
+            # Every restart is the driver's: Ray would keep its own count, and one attempt's number.
+            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
         ),
     )
+    if interruptions and is_elastic:
+        trainer.scaling_policy = ElasticPolicy(trainer.scaling_config, interruptions)
+    return trainer

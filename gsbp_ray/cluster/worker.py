@@ -6,30 +6,36 @@ import ray.train.torch
 import torch
 
 from gsbp_ray.cluster.collective_group import join_group
-from gsbp_ray.cluster.failures import JobError, explain
+from gsbp_ray.cluster.failures import WorkerError
+from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.errors import ExchangeError, SetupError
 from gsbp_ray.runs.log_capture import log_to_stderr
+from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.storage import Storage, unshared_storage
+from gsbp_ray.spec.causes import Interruption
+from gsbp_ray.spec.records import Run
 from gsbp_ray.training.loop import Trainer
 
 
-def train_worker(config: dict[str, Any]) -> None:
+def train_worker(config: dict[str, Any]) -> Interruption:
     log_to_stderr()
     try:
-        _train(**config)
+        return _train(**config)
     except ExchangeError:
         raise
     except Exception as error:
-        rank = ray.train.get_context().get_world_rank()
-        raise JobError(explain(error, f"on rank {rank}")) from error
+        raise WorkerError.of(error, ray.train.get_context().get_world_rank()) from error
 
 
-def _train(storage: str, run_id: str, attempt: int, threads: int) -> None:
-    folder = Storage(storage).folder(run_id)
-    run = folder.read_run()
-    if run is None:
+def _train(
+    storage: str, run_id: str, run: Run, attempt: int, interruptions: Interruptions, threads: int
+) -> Interruption:
+    folder, cluster = Storage(storage).folder(run_id), run.spec.cluster
+    # A node that has joined since the driver's check may not have the storage.
+    if not Outage("read the run", cluster.storage_timeout_s).insist(folder.read_run):
         raise SetupError(unshared_storage(storage))
     torch.set_num_threads(threads)
-    device = ray.train.torch.get_device() if run.spec.cluster.use_gpu else torch.device("cpu")
-    group = join_group(run.spec.cluster.timeout_s)
-    Trainer(run, folder, group, device, attempt).train()
+    device = ray.train.torch.get_device() if cluster.use_gpu else torch.device("cpu")
+    group = join_group(cluster.timeout_s)
+    with interruptions.listening() as interruption:
+        return Trainer(run, folder, group, device, attempt, interruption).train()

@@ -50,6 +50,21 @@ class Transport:
         # Containers and network namespaces can share a host name; torchrun numbers its nodes.
         return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
 
+    def await_setup(self, timeout_s: float) -> None:
+        """Wait for all ranks, through the group's store: NCCL ignores a single call's timeout."""
+        store = self.process_group.get_group_store()
+        meeting, earlier = divmod(store.add("gsbp/set up", 1) - 1, self.world_size)
+        key = f"gsbp/all set up/{meeting}"
+        if earlier == self.world_size - 1:
+            store.set(key, "")
+        try:
+            store.wait([key], timedelta(seconds=timeout_s))
+        except RuntimeError as error:
+            raise ExchangeError(
+                f"rank {self.rank} waited {timeout_s:g} s for its peers to open the data and build "
+                f"the model, which is cluster.setup_timeout_s. ({error})"
+            ) from error
+
     def start_all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
         work = self.process_group.allreduce(tensor, _REDUCTIONS[reduction], self._timeout)
         return self._waiter(work)

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from gsbp_ray.spec.decisions import spell_setting
+
 RATIOS = (30, 50, 70, 100, 140, 200, 300, 500, 700, 1000)
 # With a delay, a lower ratio is no better than these: the more often a block is drawn, the more
 # its lateness hurts.
@@ -22,7 +24,7 @@ class Setting(NamedTuple):
     delay: int
 
     def __str__(self) -> str:
-        return f"{self.ratio:g}x with {f'a delay of {self.delay}' if self.delay else 'no delay'}"
+        return spell_setting(*self)
 
 
 class Load(NamedTuple):

@@ -18,6 +18,10 @@ def checkpoint_name(step: int, attempt: int) -> str:
     return f"{attempt:04d}-{step:010d}"
 
 
+def attempt_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
 def step_of(name: str) -> int:
     return int(name.partition("-")[2])
 
@@ -34,6 +38,9 @@ class CheckpointStore:
         """Returns the checksum."""
         self._files.write(_part(name, rank), content, durable=True)
         return zlib.crc32(content)
+
+    def remove_part(self, name: str, rank: int) -> None:
+        self._files.remove(_part(name, rank))
 
     def read_part(self, name: str, rank: int, manifest: Manifest) -> bytes:
         content = self._files.read(_part(name, rank))

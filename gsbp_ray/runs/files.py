@@ -1,9 +1,11 @@
 """Files under one folder, on a disk or an object store. Each appears whole or not at all."""
 
+import errno
 import os
 import posixpath
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,11 +13,30 @@ from pyarrow import fs
 from pydantic import BaseModel, ValidationError
 
 Record = TypeVar("Record", bound=BaseModel)
+Parsed = TypeVar("Parsed")
+
+_READS_OF_A_TORN_FILE = 3
+
+
+class DamagedFileError(ValueError):
+    pass
+
+
+def poll_interval_s(filesystem: fs.FileSystem) -> float:
+    """The least time between two looks at a run. An object store charges for each request."""
+    return 0 if filesystem.type_name == "local" else 10
 
 
 class Files:
     def __init__(self, filesystem: fs.FileSystem, path: str) -> None:
         self.filesystem, self.path = filesystem, path
+        self.poll_interval_s = poll_interval_s(filesystem)
+        self._is_local = filesystem.type_name == "local"
+
+    def create(self) -> None:
+        """Nothing else makes the folder, so one that was deleted or is not mounted stays away."""
+        if self._is_local:
+            os.makedirs(self.path, exist_ok=True)
 
     def exists(self, name: str) -> bool:
         return self.filesystem.get_file_info(f"{self.path}/{name}").type == fs.FileType.File
@@ -33,31 +54,46 @@ class Files:
             return None
 
     def read_pieces(self, name: str) -> Iterator[bytes]:
+        """An object store answers for each piece anew, so this raises if the file was replaced."""
+        before = self._version(name)
         with self.filesystem.open_input_stream(f"{self.path}/{name}") as stream:
-            while piece := stream.read(2**20):
+            piece = stream.read(2**20)
+            while following := stream.read(2**20):
                 yield piece
+                piece = following
+        if not self._is_local and self._version(name) != before:
+            raise OSError(f"{self.path}/{name} was replaced while it was read")
+        yield piece
+
+    def read_parsed(self, name: str, parse: Callable[[bytes], Parsed]) -> Parsed | None:
+        """A file that is replaced between the request for its size and the read comes cut short."""
+        for _ in range(_READS_OF_A_TORN_FILE):
+            try:
+                return None if (content := self.read(name)) is None else parse(content)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"]
+                time.sleep(0.05)
+        raise DamagedFileError(f"{self.path}/{name} is damaged: {problem}")
 
     def read_record(self, name: str, kind: type[Record]) -> Record | None:
-        return self.parse_record(name, self.read(name), kind)
+        return self.read_parsed(name, kind.model_validate_json)
 
-    def parse_record(self, name: str, content: bytes | None, kind: type[Record]) -> Record | None:
-        try:
-            return None if content is None else kind.model_validate_json(content)
-        except ValidationError as error:
-            raise ValueError(
-                f"{self.path}/{name} is damaged: {error.errors()[0]['msg']}"
-            ) from error
+    def _version(self, name: str) -> tuple[int | None, int | None]:
+        info = self.filesystem.get_file_info(f"{self.path}/{name}")
+        return info.size, info.mtime_ns
 
     def write(self, name: str, content: bytes | memoryview, durable: bool = False) -> None:
         """A `durable` file outlives a power cut too."""
         target = f"{self.path}/{name}"
-        if self.filesystem.type_name != "local":
+        if not self._is_local:
             with self.filesystem.open_output_stream(target) as stream:
                 stream.write(content)
             return
         # An object store shows a file once it is complete; on a disk that takes a rename.
         draft = posixpath.join(posixpath.dirname(target), f".{secrets.token_hex(8)}")
         try:
+            if not os.path.isdir(self.path):
+                raise FileNotFoundError(errno.ENOENT, "The run's folder is gone")
             os.makedirs(posixpath.dirname(target), exist_ok=True)
             with open(draft, "wb") as file:
                 file.write(content)

@@ -11,20 +11,11 @@ from pydantic import BaseModel, TypeAdapter
 from gsbp_ray.runs.checkpoint_store import CheckpointStore
 from gsbp_ray.runs.files import Files
 from gsbp_ray.runs.metric_log import MetricLog
-from gsbp_ray.spec.records import (
-    ON_REQUEST,
-    RUN_FORMAT,
-    DecisionRecord,
-    Heartbeat,
-    Layer,
-    Result,
-    Run,
-    Status,
-)
+from gsbp_ray.spec.causes import STOPS, Cause, stop_named, strongest_stop
+from gsbp_ray.spec.records import RUN_FORMAT, DecisionRecord, Layer, Run, Status
 
 WhichModel = Literal["last", "best"]
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
-_FILES_OF_A_LAUNCH = "heartbeat.json", "stop", "result.json"
 _LAYERS = TypeAdapter(list[Layer])
 _DECISIONS = TypeAdapter(list[DecisionRecord])
 
@@ -42,29 +33,23 @@ class RunFolder:
         self.checkpoints = CheckpointStore(self.files)
 
     def write_run(self, run: Run) -> None:
+        self.files.create()
         self.files.write_record("run.json", run, durable=True)
 
     def read_run(self) -> Run | None:
-        content = self.files.read("run.json")
-        stored = self.files.parse_record("run.json", content, _Versioned)
-        if stored and stored.format != RUN_FORMAT:
-            raise ValueError(f"{self.path} is not a run of format {RUN_FORMAT}")
-        return self.files.parse_record("run.json", content, Run)
+        return self.files.read_parsed("run.json", self._parse_run)
+
+    def _parse_run(self, content: bytes) -> Run:
+        if not 1 <= (stored := _Versioned.model_validate_json(content).format) <= RUN_FORMAT:
+            raise ValueError(
+                f"{self.path} has format {stored}, and this release reads formats 1 to {RUN_FORMAT}"
+            )
+        return Run.model_validate_json(content)
 
     def require_run(self) -> Run:
         if run := self.read_run():
             return run
         raise ValueError(f"{self.path}/run.json is gone")
-
-    def reopen(self, run: Run) -> None:
-        """Make an ended run ready to be launched again."""
-        self.write_run(run)
-        for name in _FILES_OF_A_LAUNCH:
-            self.files.remove(name)
-
-    def is_untouched(self) -> bool:
-        """Whether no driver has taken up the latest launch, and nobody has ended it."""
-        return not any(map(self.files.exists, _FILES_OF_A_LAUNCH))
 
     def remove(self) -> None:
         self.files.remove("run.json")  # first: what is left of it must not count as a run
@@ -82,37 +67,31 @@ class RunFolder:
     def read_status(self) -> Status | None:
         return self.files.read_record("status.json", Status)
 
-    def write_heartbeat(self, heartbeat: Heartbeat) -> None:
-        self.files.write_record("heartbeat.json", heartbeat)
-
-    def read_heartbeat(self) -> Heartbeat | None:
-        return self.files.read_record("heartbeat.json", Heartbeat)
-
-    def write_result(self, result: Result) -> None:
-        self.files.write_record("result.json", result, durable=True)
-
-    def read_result(self) -> Result | None:
-        return self.files.read_record("result.json", Result)
-
     def write_layers(self, layers: list[Layer]) -> None:
         self.files.write("layers.json", _LAYERS.dump_json(layers))
 
     def read_layers(self) -> list[Layer]:
-        return _LAYERS.validate_json(self.files.read("layers.json") or b"[]")
+        return self.files.read_parsed("layers.json", _LAYERS.validate_json) or []
 
     def write_decisions(self, decisions: list[DecisionRecord]) -> None:
         self.files.write("decisions.json", _DECISIONS.dump_json(decisions))
 
     def read_decisions(self) -> list[DecisionRecord]:
-        return _DECISIONS.validate_json(self.files.read("decisions.json") or b"[]")
+        return self.files.read_parsed("decisions.json", _DECISIONS.validate_json) or []
 
-    def request_stop(self, reason: str = ON_REQUEST) -> None:
-        self.files.write("stop", reason.encode())
+    def request_stop(self, cause: Cause = Cause.REQUESTED) -> None:
+        """A stronger request stays as it is."""
+        earlier = self.read_stop()
+        if strongest_stop(cause, earlier) is not earlier:
+            self.files.write("stop", STOPS[cause].encode())
 
-    def stop_reason(self) -> str | None:
-        """None unless a stop was asked for."""
-        content = self.files.read("stop")
-        return None if content is None else content.decode(errors="replace").strip() or ON_REQUEST
+    def read_stop(self) -> Cause | None:
+        if (content := self.files.read("stop")) is None:
+            return None
+        return stop_named(content.decode(errors="replace").strip()) or Cause.REQUESTED
+
+    def withdraw_stop(self) -> None:
+        self.files.remove("stop")
 
     def add_log(self, text: str) -> None:
         self.files.write(f"logs/{time.time_ns():020d}.log", text.encode(errors="backslashreplace"))

@@ -35,14 +35,15 @@ class LogCapture:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._unwritten: list[str] = []
-        self._lock = threading.RLock()  # a signal handler may write too
+        self._lock = threading.Lock()
         self._began = self._written_at = time.monotonic()
         sys.stdout = _Tee(sys.stdout, self._unwritten)
         sys.stderr = _Tee(sys.stderr, self._unwritten)
         log_to_stderr()
 
     def write_if_due(self) -> None:
-        if time.monotonic() - self._written_at >= chunk_interval_s(self._written_at - self._began):
+        age_s, least_s = self._written_at - self._began, self._folder.files.poll_interval_s
+        if time.monotonic() - self._written_at >= chunk_interval_s(age_s, least_s):
             self.write()
 
     def write(self) -> None:

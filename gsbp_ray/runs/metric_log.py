@@ -21,8 +21,10 @@ class MetricLog:
         self._last_step = step
 
     def add(self, attempt: int, metrics: Sequence[Metric]) -> None:
-        name = f"metrics/{attempt:04d}-{self._last_step + 1:010d}-{metrics[-1].step:010d}.jsonl"
-        overview = [*self._overview, *metrics]
+        """An attempt's first record may replace that of the step that it was rewound to."""
+        first = min(self._last_step + 1, metrics[0].step)
+        name = f"metrics/{attempt:04d}-{first:010d}-{metrics[-1].step:010d}.jsonl"
+        overview = [*(metric for metric in self._overview if metric.step < first), *metrics]
         if len(overview) > 2 * OVERVIEW_POINTS:
             overview = thin(overview, OVERVIEW_POINTS)
         self._files.write("overview.jsonl", _as_lines(overview))
@@ -30,7 +32,7 @@ class MetricLog:
         self._overview, self._last_step = overview, metrics[-1].step
 
     def overview(self) -> list[Metric]:
-        return list(self._read("overview.jsonl"))
+        return self._read("overview.jsonl")
 
     def read(self, after_step: int = 0) -> Iterator[Metric]:
         """In order of steps. Where a later attempt repeated steps, its records replace the old."""
@@ -42,9 +44,15 @@ class MetricLog:
             end = min((at for later, at in starts.items() if later > attempt), default=last + 1)
             if last > after_step and first < end:
                 yield from (m for m in self._read(f"metrics/{name}") if after_step < m.step < end)
+                # A write that seemed to fail may have worked, and then its steps are there twice.
+                after_step = max(after_step, min(last, end - 1))
 
-    def _read(self, name: str) -> Iterator[Metric]:
-        return map(Metric.model_validate_json, (self._files.read(name) or b"").splitlines())
+    def _read(self, name: str) -> list[Metric]:
+        return self._files.read_parsed(name, _from_lines) or []
+
+
+def _from_lines(content: bytes) -> list[Metric]:
+    return [Metric.model_validate_json(line) for line in content.splitlines()]
 
 
 def _as_lines(metrics: Iterable[Metric]) -> bytes:

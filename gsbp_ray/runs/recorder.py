@@ -1,14 +1,19 @@
-"""Writes a run's metrics in the background, so that slow storage never holds up a step."""
+"""Writes a run's metrics and models in the background, so that no step waits for the storage."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.runs.folder import WhichModel
+from gsbp_ray.runs.launch import Launch, ReplacedError
+from gsbp_ray.runs.outage import Outage, StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
-from gsbp_ray.spec.decisions import Decision
-from gsbp_ray.spec.records import DecisionRecord, Manifest, Metric, Progress, Run, Status, Summary
+from gsbp_ray.spec.decisions import Decision, spell_setting
+from gsbp_ray.spec.records import DecisionRecord, Layer, Manifest, Metric, Progress, Status, Summary
+
+logger = logging.getLogger(__name__)
 
 _recording: list["Recorder"] = []
 
@@ -19,19 +24,22 @@ def flush_recorders() -> None:
         recorder.flush()
 
 
-def chunk_interval_s(age_s: float) -> float:
+def chunk_interval_s(age_s: float, least_s: float) -> float:
     """A young run is watched closely; an old one should not pile up small files."""
-    return min(age_s / 100, 30)
+    return min(max(age_s / 100, least_s), 30)
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, run: Run, attempt: int) -> None:
-        self._folder, self._attempt = folder, attempt
-        self._tensorboard = run.spec.training.tensorboard
-        self.stop_requested = False
-        self.status = Status(launch=run.launch)
+    def __init__(self, launch: Launch, attempt: int) -> None:
+        self._launch, self._folder, self._attempt = launch, launch.folder, attempt
+        self._tensorboard = launch.run.spec.training.tensorboard
+        self._outage = Outage("write the metrics", launch.run.spec.cluster.storage_timeout_s)
+        self._failure: Exception | None = None
+        self.status = self._written_status = Status(launch=launch.run.launch, attempt=attempt)
         self._adding, self._writing = threading.Lock(), threading.Lock()
         self._unwritten: list[Metric] = []
+        self._unplotted: list[Metric] = []
+        self._models: dict[WhichModel, bytes] = {}
         self._decisions: list[DecisionRecord] = []
         self._written_decisions: list[DecisionRecord] = []
         self._started_from = 0, 0.0  # a step, and the seconds that it took to get there
@@ -44,71 +52,117 @@ class Recorder:
             with periodically(self._tick, 1.0):
                 yield
         except BaseException:
-            with suppress(OSError):  # or it would hide the first cause
+            with suppress(OSError, ReplacedError):  # or it would hide the first cause
                 self.flush()
             raise
         else:
-            self.flush()
+            self._outage.insist(self.flush)
         finally:
             _recording.remove(self)
 
-    def begin(self, total_steps: int, resumed: Manifest | None, notice: str | None) -> None:
+    def begin(
+        self, total_steps: int, layers: list[Layer], resumed: Manifest | None, notice: str | None
+    ) -> None:
         if resumed:
             self._started_from = resumed.last.step, resumed.last.elapsed_s
             self.status.summary = resumed.summary
         self.status.progress = Progress(step=self._started_from[0], total_steps=total_steps)
         self.status.notice = notice
-        self._folder.metrics.rewind(self._started_from[0])
-        self._folder.write_status(self.status)
+
+        def write() -> None:
+            self._launch.require_current()
+            self._folder.metrics.rewind(self._started_from[0])
+            self._folder.write_layers(layers)
+            self._folder.write_status(self.status)
+
+        self._outage.insist(write)
 
     def add(self, metric: Metric, decisions: Sequence[Decision] = ()) -> None:
-        """`decisions` are all of the run's so far."""
-        before, (first_step, earlier_s) = self.status, self._started_from
-        share = (metric.step - before.progress.step) / metric.step
-
-        def running_mean(mean: float | None, latest: float) -> float:
-            return (1 - share) * (mean or 0) + share * latest
-
-        scored = before.summary if metric.score is None else metric
-        summary = Summary(
-            accuracy=scored.accuracy,
-            map=scored.map,
-            ap50=scored.ap50,
-            loss=metric.loss,
-            compression_ratio=metric.compression_ratio,
-            bytes_sent=metric.bytes_sent,
-            dense_bytes=metric.dense_bytes,
-            step_ms=running_mean(before.summary.step_ms, metric.step_ms),
-            busy_ms=running_mean(before.summary.busy_ms, max(metric.worker_ms, default=0)),
-        )
-        total_steps = before.progress.total_steps or metric.step
-        pace = (metric.elapsed_s - earlier_s) / (metric.step - first_step)
-        eta_s = pace * (total_steps - metric.step)
-        progress = Progress(step=metric.step, total_steps=total_steps, eta_s=eta_s)
+        """`decisions` are all of the run's so far. The step that it resumed from may come again."""
+        if self._failure:
+            raise self._failure
+        before = self.status
+        in_force = [DecisionRecord(**d) for d in decisions if d["step"] <= metric.step]
+        for new in in_force[1:]:
+            if new.step > before.progress.step:
+                setting = spell_setting(new.ratio, new.delay)
+                logger.info(f"From step {new.step} on: {setting}. {new.reason}")
+        changes = {"progress": self._progress(metric), "summary": _summary(before, metric)}
         with self._adding:
             self._unwritten.append(metric)
-            self._decisions = [DecisionRecord(**d) for d in decisions if d["step"] <= metric.step]
-            self.status = before.model_copy(update={"progress": progress, "summary": summary})
+            self._decisions, self.status = in_force, before.model_copy(update=changes)
+
+    def add_model(self, which: WhichModel, content: bytes) -> None:
+        with self._adding:
+            self._models[which] = content
 
     def flush(self) -> None:
+        """What an `OSError` leaves unwritten stays for the next call."""
         with self._writing:
             with self._adding:
-                metrics, status, decisions = list(self._unwritten), self.status, self._decisions
-            if not metrics:
+                metrics, models = list(self._unwritten), dict(self._models)
+                status, decisions = self.status, self._decisions
+            if not (metrics or models or self._unplotted or status is not self._written_status):
                 return
-            self._folder.write_status(status)
+            self._launch.require_current()
+            self._write_models(models)
             if decisions and decisions != self._written_decisions:
                 self._folder.write_decisions(decisions)
                 self._written_decisions = decisions
-            self._folder.metrics.add(self._attempt, metrics)
-            del self._unwritten[: len(metrics)]
-            self._written_at = time.monotonic()
-            if self._tensorboard:
+            if metrics:
+                self._folder.metrics.add(self._attempt, metrics)
+                del self._unwritten[: len(metrics)]
+                self._unplotted += metrics * self._tensorboard
+            # After the rest, which readers fetch when they see this change.
+            self._folder.write_status(status)
+            self._written_status, self._written_at = status, time.monotonic()
+            if self._unplotted:
                 from gsbp_ray.runs.tensorboard import add_events  # slow to import
 
-                add_events(self._folder.files, metrics)
+                add_events(self._folder.files, self._unplotted)
+                self._unplotted = []
+
+    def _write_models(self, models: dict[WhichModel, bytes]) -> None:
+        for which, content in models.items():
+            self._folder.write_model(content, which)
+            with self._adding:
+                if self._models[which] is content:
+                    del self._models[which]
+
+    def _progress(self, metric: Metric) -> Progress:
+        (first_step, earlier_s), total = self._started_from, self.status.progress.total_steps
+        total = total or metric.step
+        if metric.step == first_step:
+            return Progress(
+                step=metric.step, total_steps=total, eta_s=0 if total == first_step else None
+            )
+        pace = (metric.elapsed_s - earlier_s) / (metric.step - first_step)
+        return Progress(step=metric.step, total_steps=total, eta_s=pace * (total - metric.step))
 
     def _tick(self) -> None:
-        self.stop_requested = self._folder.stop_reason() is not None
-        if time.monotonic() - self._written_at >= chunk_interval_s(self._written_at - self._began):
-            self.flush()
+        age_s, least_s = self._written_at - self._began, self._folder.files.poll_interval_s
+        if self._models or time.monotonic() - self._written_at >= chunk_interval_s(age_s, least_s):
+            try:
+                self._outage.attempt(self.flush)
+            except (StorageTimeoutError, ReplacedError) as error:
+                self._failure = error
+
+
+def _summary(before: Status, metric: Metric) -> Summary:
+    share = (metric.step - before.progress.step) / metric.step
+
+    def running_mean(mean: float | None, latest: float) -> float:
+        return (1 - share) * (mean or 0) + share * latest
+
+    scored = before.summary if metric.score is None else metric
+    return Summary(
+        accuracy=scored.accuracy,
+        map=scored.map,
+        ap50=scored.ap50,
+        loss=metric.loss,
+        compression_ratio=metric.compression_ratio,
+        bytes_sent=metric.bytes_sent,
+        dense_bytes=metric.dense_bytes,
+        step_ms=running_mean(before.summary.step_ms, metric.step_ms),
+        busy_ms=running_mean(before.summary.busy_ms, max(metric.worker_ms, default=0)),
+    )

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.files import poll_interval_s
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.records import Run, now
 
@@ -31,6 +32,13 @@ def unshared_storage(storage: str, who: str | None = None) -> str:
     )
 
 
+def _with_single_puts(uri: str) -> str:
+    """Without this option, even a tiny file goes to S3 as a multipart upload of three requests."""
+    if not uri.startswith("s3://") or "allow_delayed_open" in uri:
+        return uri
+    return f"{uri}{'&' if '?' in uri else '?'}allow_delayed_open=true"
+
+
 class Storage:
     def __init__(self, location: str | None = None, home: Path | None = None) -> None:
         """`location` is a folder, or a URI such as s3://bucket/prefix."""
@@ -38,13 +46,14 @@ class Storage:
         location = location or str((home or default_home()) / "runs")
         if "://" in location:
             try:
-                self.filesystem, root = fs.FileSystem.from_uri(location)
+                self.filesystem, root = fs.FileSystem.from_uri(_with_single_puts(location))
             except (pa.ArrowException, OSError) as error:
                 raise SetupError(f"cannot open the storage: {error}") from error
             self.location, self._root = location, root.rstrip("/")
         else:
             self.filesystem = fs.LocalFileSystem()
             self.location = self._root = str(Path(location).expanduser().absolute())
+        self.poll_interval_s = poll_interval_s(self.filesystem)
 
     def folder(self, run_id: str) -> RunFolder:
         if not RUN_ID.fullmatch(run_id):

@@ -53,3 +53,7 @@ def parse_decisions(
     if steps[:1] != [1] or any(earlier >= later for earlier, later in pairwise(steps)):
         raise SetupError("the decisions' steps must start at 1, and rise")
     return decisions
+
+
+def spell_setting(ratio: float, delay: int) -> str:
+    return f"{ratio:g}x with {f'a delay of {delay}' if delay else 'no delay'}"

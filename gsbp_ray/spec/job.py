@@ -123,6 +123,7 @@ class CheckpointSpec(Section):
 
 class ClusterSpec(Section):
     workers: Whole = Field(2, ge=1, le=MAX_WORKERS)
+    min_workers: Whole | None = Field(None, ge=1, le=MAX_WORKERS)
     use_gpu: bool = False
     cpus_per_worker: Number | None = Field(None, ge=0.1, le=1024)
     max_failures: Whole = Field(3, ge=0, le=100)
@@ -130,6 +131,15 @@ class ClusterSpec(Section):
     timeout_s: Number = Field(300, ge=1, le=86_400)
     setup_timeout_s: Number = Field(3600, ge=1, le=86_400)
     scale_up_wait_s: Number = Field(0, ge=0, le=86_400)
+    stop_timeout_s: Number = Field(300, ge=1, le=86_400)
+    storage_timeout_s: Number = Field(300, ge=1, le=86_400)
+
+    @field_validator("min_workers")
+    @classmethod
+    def _is_at_most_workers(cls, fewest: int | None, info: ValidationInfo) -> int | None:
+        if fewest and fewest > info.data.get("workers", MAX_WORKERS):
+            raise ValueError(f"it is more than cluster.workers, which is {info.data['workers']}")
+        return fewest
 
     @field_validator("cpus_per_worker")
     @classmethod
@@ -138,19 +148,29 @@ class ClusterSpec(Section):
             raise ValueError("Ray takes fractions of a CPU only below 1")
         return cpus
 
+    @property
+    def fewest_workers(self) -> int:
+        return self.min_workers or self.workers
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.fewest_workers < self.workers
+
     def worker_resources(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        """What each worker reserves. Unless told, two share a core where cores are too few."""
-        cpus = self.cpus_per_worker or (1 if total_of(nodes)["CPU"] >= self.workers else 0.5)
+        """What each worker reserves. Two share a core if cores are too few and none will come."""
+        shared = 0 < total_of(nodes)["CPU"] < self.fewest_workers and not self.scale_up_wait_s
+        cpus = self.cpus_per_worker or (0.5 if shared else 1)
         return {"CPU": cpus, "GPU": 1} if self.use_gpu else {"CPU": cpus}
 
-    def total_resources(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        return {name: self.workers * each for name, each in self.worker_resources(nodes).items()}
+    def resources_in_use(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        """By as many of its workers as these nodes hold."""
+        return self._resources_of(min(self.workers, self._room_in(nodes)), nodes)
 
     def crowding(
         self, nodes: Sequence[Mapping[str, float]], free: Mapping[str, float], others: str
     ) -> str | None:
         """Asked against free, if `others` leave too little of these nodes."""
-        asked = self.total_resources(nodes)
+        asked = self._resources_of(self.fewest_workers, nodes)
         left = {name: free.get(name, 0) for name in asked}
         if all(amount <= left[name] + 1e-6 for name, amount in asked.items()):
             return None
@@ -158,14 +178,20 @@ class ClusterSpec(Section):
 
     def shortfall(self, nodes: Sequence[Mapping[str, float]]) -> str | None:
         """Asked against available, if these nodes cannot hold the workers even when idle."""
-        each = self.worker_resources(nodes)
-        room = sum(min(int(n.get(k, 0) / v + 1e-6) for k, v in each.items()) for n in nodes)
-        if room >= self.workers:
+        if (room := self._room_in(nodes)) >= self.fewest_workers:
             return None
         return (
-            f"the job asks for {self.workers} workers of {spell_resources(each)} each, but the "
-            f"cluster has {spell_resources(total_of(nodes))}, which is room for {room}"
+            f"the job asks for {'at least ' * self.is_elastic}{self.fewest_workers} workers of "
+            f"{spell_resources(self.worker_resources(nodes))} each, but the cluster has "
+            f"{spell_resources(total_of(nodes))}, which is room for {room}"
         )
+
+    def _room_in(self, nodes: Sequence[Mapping[str, float]]) -> int:
+        each = self.worker_resources(nodes)
+        return sum(min(int(n.get(k, 0) / v + 1e-6) for k, v in each.items()) for n in nodes)
+
+    def _resources_of(self, workers: int, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        return {name: workers * each for name, each in self.worker_resources(nodes).items()}
 
 
 def total_of(nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -196,6 +222,17 @@ class JobSpec(Section):
         """In YAML, a heading whose lines are all commented out is null."""
         return {} if section is None else section
 
+    @field_validator("cluster")
+    @classmethod
+    def _can_be_resized(cls, cluster: ClusterSpec, info: ValidationInfo) -> ClusterSpec:
+        compression = info.data.get("compression")
+        if cluster.is_elastic and compression and (compression.workers_per_replica or 1) > 1:
+            raise ValueError(
+                "with min_workers, replicas cannot have a fixed size: leave out "
+                "compression.workers_per_replica, and each node is one"
+            )
+        return cluster
+
     @field_validator("task")
     @classmethod
     def _fits_model_and_data(cls, task: TaskName | None, info: ValidationInfo) -> TaskName | None:
@@ -207,6 +244,10 @@ class JobSpec(Section):
         if task == "detection" and info.data["training"].loss:
             raise ValueError("a detector computes its own losses: leave out training.loss")
         return task
+
+    def with_workers(self, workers: int) -> "JobSpec":
+        fewest = self.cluster.min_workers
+        return self.changed("cluster", workers=workers, min_workers=fewest and min(fewest, workers))
 
     def changed(self, section: str, **values: Any) -> "JobSpec":
         """A checked copy, with other values in one section."""

@@ -1,20 +1,17 @@
 """What a run's folder holds. docs/formats.md describes the format."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
+from gsbp_ray.spec.causes import Cause, stop_named
 from gsbp_ray.spec.job import JobSpec
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 CHECKPOINT_FORMAT = 1
 FinalState = Literal["succeeded", "failed", "stopped"]
 State = Literal["queued", "starting", "running", "succeeded", "failed", "stopped"]
-
-ON_REQUEST = "stopped on request"
-# A job that was stopped for this reason continues when the service is back.
-FOR_SHUTDOWN = "the service was shut down"
 
 
 def now() -> datetime:
@@ -27,8 +24,8 @@ class Run(BaseModel):
     created_at: datetime = Field(default_factory=now)
     # If not null, the workers read data only from under these folders.
     data_roots: list[str] | None = None
-    # How often the run has been handed to Ray anew; and how often, since its last resume on
-    # request, because Ray had lost it.
+    # How often the run has been handed to Ray anew; and the faults of those earlier launches,
+    # since its last resume on request.
     launch: int = 0
     losses: int = 0
     # The id of the service that last queued it, if any did.
@@ -91,6 +88,7 @@ class Metric(BaseModel):
     ratio: float | None = None
     delay: int | None = None
     reason: str | None = None
+    workers: int | None = None
 
     @property
     def score(self) -> float | None:
@@ -122,6 +120,7 @@ class Summary(BaseModel):
 
 class Status(BaseModel):
     launch: int = 0
+    attempt: int | None = None
     progress: Progress = Progress()
     summary: Summary = Summary()
     # Something that the user should know although the job goes on.
@@ -131,13 +130,27 @@ class Status(BaseModel):
 class Heartbeat(BaseModel):
     at: datetime = Field(default_factory=now)
     waiting_for: str | None = None
+    cause: Cause | None = None  # of the wait
     notice: str | None = None
+    faults: int = 0  # those of earlier launches too
+    stop: Cause | None = None  # if the driver itself was told to stop
 
 
 class Result(BaseModel):
     state: FinalState
+    cause: Cause
     reason: str | None = None
     finished_at: datetime = Field(default_factory=now)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_cause(cls, values: Any) -> Any:
+        """Format 1 had none, and neither has a driver's last line in Ray's log."""
+        if not isinstance(values, dict) or values.get("cause"):
+            return values
+        usual = {"succeeded": Cause.FINISHED, "stopped": Cause.REQUESTED}
+        cause = stop_named(values.get("reason")) or usual.get(str(values.get("state")))
+        return values | {"cause": cause or Cause.JOB_ERROR}
 
 
 class Manifest(BaseModel):

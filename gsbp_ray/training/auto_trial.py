@@ -29,6 +29,6 @@ def first_decision(spec: JobSpec, transport: Transport, device: torch.device) ->
     sampler = Sampler(len(task.data.train), spec.training.batch_size, *place, spec.training.seed)
     orders = sampler.steps(0, EARLY_REVIEWS[0] + MAX_DELAY)
     for batch in load_batches(task.training_batch, orders, processes=0):
-        take_step(task, parallel, batch, _RATE, bf16)
+        take_step(task, parallel, [(batch, 1.0)], _RATE, bf16)
     with parallel.exchange.global_weights():  # so that nothing is in flight when a worker leaves
         return next(reversed(parallel.decisions()), None)

@@ -1,14 +1,21 @@
 """Which samples a worker trains on at each step, as a function of the seed alone."""
 
+import math
+import os
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from gsbp_ray.collective.transport import Transport
 from gsbp_ray.errors import SetupError
+from gsbp_ray.spec.job import JobSpec
 
 # A batch's sample positions, and a seed for their augmentation.
 Order = tuple[Tensor, int]
@@ -16,13 +23,24 @@ Order = tuple[Tensor, int]
 
 @dataclass(frozen=True)
 class Sampler:
-    """Every epoch is one shuffle, dealt out to the workers. A last partial step is left out."""
+    """Every epoch is one shuffle, dealt out to the workers. A last partial step is left out.
+
+    A step always takes `workers` batches. If only `present` workers are there, they share its
+    samples evenly, and take them in parts that need no more memory than a batch.
+    """
 
     samples: int
     batch_size: int
     rank: int
     workers: int
     seed: int
+    present: int | None = None
+
+    @classmethod
+    def of(cls, spec: JobSpec, samples: int, transport: Transport) -> "Sampler":
+        training, present = spec.training, transport.world_size
+        workers = spec.cluster.workers if spec.cluster.is_elastic else present
+        return cls(samples, training.batch_size, transport.rank, workers, training.seed, present)
 
     def __post_init__(self) -> None:
         if not self.steps_per_epoch:
@@ -35,6 +53,13 @@ class Sampler:
     def steps_per_epoch(self) -> int:
         return self.samples // (self.batch_size * self.workers)
 
+    @property
+    def weights(self) -> list[float]:
+        """Of this worker's parts of a step. They make the mean over workers one over samples."""
+        total = self.batch_size * self.workers
+        present = self.present or self.workers
+        return [len(part) * present / total for part in self._own_parts(torch.arange(total))]
+
     def position_after(self, steps: int) -> tuple[int, int]:
         """The epoch and its samples done, which mean the same to any number of workers."""
         epoch, within = divmod(steps, self.steps_per_epoch)
@@ -45,14 +70,22 @@ class Sampler:
         return epoch * self.steps_per_epoch + min(within, self.steps_per_epoch - 1)
 
     def steps(self, first: int, count: int) -> Iterator[Order]:
+        """One order for each of `weights` in each step."""
+        total = self.batch_size * self.workers
         for step in range(first, first + count):
             epoch, within = divmod(step, self.steps_per_epoch)
             if step == first or within == 0:
                 generator = torch.Generator().manual_seed(derive_seed(self.seed, epoch))
                 order = torch.randperm(self.samples, generator=generator)
-            start = (within * self.workers + self.rank) * self.batch_size
-            positions = order[start : start + self.batch_size].clone()
-            yield positions, derive_seed(self.seed, step, self.rank)
+            parts = self._own_parts(order[within * total : (within + 1) * total])
+            for number, part in enumerate(parts):
+                yield part.clone(), derive_seed(self.seed, step, self.rank + number * self.workers)
+
+    def _own_parts(self, samples: Tensor) -> tuple[Tensor, ...]:
+        share = samples.tensor_split(self.present or self.workers)[self.rank]
+        # Batch norm cannot train on a single sample, so a part may have one more than a batch.
+        most = len(share) // min(self.batch_size, 2)
+        return share.tensor_split(min(math.ceil(len(share) / self.batch_size), most))
 
 
 def derive_seed(*parts: int) -> int:
@@ -73,6 +106,17 @@ class _SeededBatches(Dataset[Any]):
                 return error  # a DataLoader would bury its message in a traceback
 
 
+def _end_with(parent: int, _: int) -> None:
+    """torch's loaders look for their parent only between batches, and hold its sockets open."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def load_batches(
     make_batch: Callable[[Tensor], Any], orders: Iterable[Order], processes: int
 ) -> Iterator[Any]:
@@ -87,6 +131,7 @@ def load_batches(
             num_workers=processes,
             collate_fn=lambda batch: batch,
             multiprocessing_context="fork",
+            worker_init_fn=partial(_end_with, os.getpid()),
             generator=torch.Generator(),  # or it would draw from the global one
         )
     for batch in loaded:

@@ -2,7 +2,10 @@
 
 import io
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,63 +20,128 @@ from gsbp_ray.runs.checkpoint_store import (
     checkpoint_name,
     step_of,
 )
+from gsbp_ray.runs.outage import Outage
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Manifest
 from gsbp_ray.training.parallel import Parallel
 
 logger = logging.getLogger(__name__)
+
+RETRY_S = 5
 
 
 class Checkpoints:
     """All workers make the same calls."""
 
     def __init__(
-        self, store: CheckpointStore, parallel: Parallel, channel: Channel, attempt: int, keep: int
+        self,
+        store: CheckpointStore,
+        parallel: Parallel,
+        channel: Channel,
+        attempt: int,
+        spec: JobSpec,
     ) -> None:
         self._store, self._parallel, self._channel = store, parallel, channel
-        self._attempt, self._keep = attempt, keep
+        self._attempt, self._spec = attempt, spec.checkpoint
         self._replicas = parallel.exchange.stats().replicas
+        self._outage = Outage("use the checkpoints", spec.cluster.storage_timeout_s)
+        self._tried_at = time.monotonic()
 
-    def save(self, step: int, **position: Any) -> None:
-        """`position` is the rest of the manifest. Rank 0's is written."""
-        name, content = checkpoint_name(step, self._attempt), io.BytesIO()
+    def is_overdue(self) -> bool:
+        """By this worker's clock."""
+        every_s = RETRY_S if self._outage.is_on else self._spec.every_s
+        return every_s is not None and time.monotonic() - self._tried_at >= every_s
+
+    def save(
+        self, step: int, position: dict[str, Any], prepare: Callable[[], None], may_wait: bool
+    ) -> None:
+        """`position` is the rest of the manifest, and rank 0's is written, after its `prepare`.
+
+        While the storage fails, one that `may_wait` is left to a later step.
+        """
+        write = partial(self._write, step, position, prepare)
+        if may_wait:
+            self._outage.attempt(write)
+        else:
+            self._outage.insist(write)
+        self._tried_at = time.monotonic()
+
+    def _write(self, step: int, position: dict[str, Any], prepare: Callable[[], None]) -> None:
+        name, rank, content = checkpoint_name(step, self._attempt), self._channel.rank, io.BytesIO()
         torch.save(self._parallel.state_dict() | {"generators": self._generators()}, content)
-        checksum = self._store.write_part(name, self._channel.rank, content.getbuffer())
-        checksums = self._channel.gather_json(checksum)
-        if self._channel.rank == 0:
-            manifest = Manifest(replicas=self._replicas, checksums=checksums, **position)
-            self._store.commit(name, manifest, self._keep)
-            logger.info(f"Saved the checkpoint of step {step}.")
+
+        def write_part() -> int:
+            if rank == 0:
+                prepare()
+            return self._store.write_part(name, rank, content.getbuffer())
+
+        try:
+            checksums = self._on_all_ranks(write_part)
+        except OSError:
+            with suppress(OSError):  # on a full disk, half a checkpoint would keep it full
+                self._store.remove_part(name, rank)
+            raise
+        manifest = Manifest(replicas=self._replicas, checksums=checksums, **position)
+        self._on_all_ranks(lambda: None if rank else self._commit(name, manifest))
+
+    def _commit(self, name: str, manifest: Manifest) -> None:
+        self._store.commit(name, manifest, self._spec.keep)
+        logger.info(f"Saved the checkpoint of step {step_of(name)}.")
+
+    def _on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If the storage fails for one, all raise, and so stay in step."""
+        own: tuple[Any, str | None]
+        try:
+            own = action(), None
+        except OSError as error:
+            own = None, str(error)
+        results, problems = zip(*self._channel.gather_json(own), strict=True)
+        if problem := next(filter(None, problems), None):
+            raise OSError(problem)
+        return list(results)
 
     def restore(self) -> tuple[Manifest | None, str | None]:
         """Load the latest sound checkpoint, if any. Also returns what was wrong with later ones."""
-        names = self._channel.gather_json(self._store.committed())[0]
+        return self._outage.insist(self._restore)
+
+    def _restore(self) -> tuple[Manifest | None, str | None]:
+        names = self._on_all_ranks(self._store.committed)[0]
         damage: list[str] = []
         for name in names:
-            problem = None
-            try:
-                manifest = self._store.read_manifest(name)
-                same = (len(manifest.checksums), manifest.replicas) == self._shape()
-                ranks = [self._channel.rank] if same else range(len(manifest.checksums))
-                states = (self._read(name, rank, manifest) for rank in ranks)
-                joined = not same and len(manifest.checksums) > manifest.replicas
-                state = _mean_of(_one_for_each_replica(states) if joined else states)
-            except DamagedCheckpointError as error:
-                problem = f"the checkpoint of step {step_of(name)} is damaged ({error})"
-            if problems := [found for found in self._channel.gather_json(problem) if found]:
+            found: list[tuple[Manifest, dict[str, Any]]] = []
+            if problems := [*filter(None, self._on_all_ranks(partial(self._fetch, name, found)))]:
                 damage.append(problems[0])
                 continue
-            self._load(state, same, manifest.last.step)
-            if damage and self._channel.rank == 0:
-                for damaged in names[: len(damage)]:
-                    self._store.set_aside(damaged)
+            [(manifest, state)] = found
+            if damage:
+                self._on_all_ranks(lambda: self._set_aside(names[: len(damage)]))
+            self._load(state, self._has_our_shape(manifest), manifest.last.step)
             continued = f"the job continued from that of step {step_of(name)}"
             return manifest, "; ".join([*damage, continued]) if damage else None
         if damage:
             raise SetupError(f"{'; '.join(damage)}; there is no earlier one")
         return None, None
 
-    def _shape(self) -> tuple[int, int]:
-        return self._channel.world_size, self._replicas
+    def _fetch(self, name: str, found: list[tuple[Manifest, dict[str, Any]]]) -> str | None:
+        """Adds the checkpoint to `found`, or returns what is wrong with it."""
+        try:
+            manifest = self._store.read_manifest(name)
+            same = self._has_our_shape(manifest)
+            ranks = [self._channel.rank] if same else range(len(manifest.checksums))
+            states = (self._read(name, rank, manifest) for rank in ranks)
+            joined = not same and len(manifest.checksums) > manifest.replicas
+            found.append((manifest, _mean_of(_one_for_each_replica(states) if joined else states)))
+        except DamagedCheckpointError as error:
+            return f"the checkpoint of step {step_of(name)} is damaged ({error})"
+        return None
+
+    def _set_aside(self, names: list[str]) -> None:
+        for name in names if self._channel.rank == 0 else []:
+            self._store.set_aside(name)
+
+    def _has_our_shape(self, manifest: Manifest) -> bool:
+        ours = self._channel.world_size, self._replicas
+        return (len(manifest.checksums), manifest.replicas) == ours
 
     def _read(self, name: str, rank: int, manifest: Manifest) -> dict[str, Any]:
         content = io.BytesIO(self._store.read_part(name, rank, manifest))

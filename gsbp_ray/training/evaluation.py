@@ -1,6 +1,6 @@
 """Scores the global model, with each validation sample counted once over all workers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,9 +35,16 @@ def calibrate_batch_norm(
 
 
 def evaluate(
-    model: nn.Module, task: Task, batch_size: int, channel: Channel, processes: int = 0
+    model: nn.Module,
+    task: Task,
+    batch_size: int,
+    channel: Channel,
+    processes: int = 0,
+    watch: Callable[[Iterable[Any]], Iterable[Any]] = iter,
 ) -> Score:
+    """The batches pass through `watch`, which may break the evaluation off."""
     shard = torch.arange(len(task.data.validation))[channel.rank :: channel.world_size]
     orders = [(positions, 0) for positions in shard.split(batch_size) if len(positions)]
     with evaluating(model):
-        return task.score(model, load_batches(task.validation_batch, orders, processes), channel)
+        batches = load_batches(task.validation_batch, orders, processes)
+        return task.score(model, watch(batches), channel)

@@ -2,9 +2,9 @@
 
 import logging
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import safetensors.torch
@@ -13,10 +13,11 @@ import torch
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.agreement import require_same
-from gsbp_ray.compression.auto_ratio import Setting
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.runs.folder import RunFolder, WhichModel
+from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.recorder import Recorder
+from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Metric, Run
 from gsbp_ray.training.batches import Sampler, derive_seed, load_batches
 from gsbp_ray.training.checkpoints import Checkpoints
@@ -30,109 +31,133 @@ from gsbp_ray.workloads.tasks import open_task
 
 logger = logging.getLogger(__name__)
 
+# However seldom a job records, its workers ask each other this often whether to leave.
+INTERRUPTIBLE_EVERY_STEPS = 10
+
+
+class _ValidationCutShortError(Exception):
+    pass
+
 
 class Trainer:
     """Every worker makes one and calls `train`. It continues from the folder's last checkpoint."""
 
     def __init__(
-        self, run: Run, folder: RunFolder, transport: Transport, device: torch.device, attempt: int
+        self,
+        run: Run,
+        folder: RunFolder,
+        transport: Transport,
+        device: torch.device,
+        attempt: int,
+        interruption: Callable[[], Interruption] = lambda: Interruption.NONE,
     ) -> None:
         self._spec = spec = run.spec
-        self._folder = folder
+        self._interruption = interruption
         self._channel = channel = Channel(transport, device)
         self._leads = channel.rank == 0
-        self._recorder = Recorder(folder, run, attempt)
-        if not self._leads:  # they would all say the same about the data
-            logging.getLogger("gsbp_ray.workloads").setLevel(logging.ERROR)
+        self._recorder = Recorder(Launch(folder, run), attempt)
+        if not self._leads:  # they would all say the same about the data and the storage
+            for name in ("gsbp_ray.workloads", "gsbp_ray.runs"):
+                logging.getLogger(name).setLevel(logging.ERROR)
         self._bf16 = uses_bf16(spec.training.precision, device)
         # On a CPU, loading ahead would take its time from the step.
         self._loaders = 0 if device.type == "cpu" else torch.get_num_threads()
 
-        transport.timeout_s = spec.cluster.setup_timeout_s  # one node may have to download
         self._task = open_task(spec, device, run.data_roots)
-        samples, seed = len(self._task.data.train), spec.training.seed
-        self._sampler = Sampler(
-            samples, spec.training.batch_size, channel.rank, channel.world_size, seed
-        )
-        torch.manual_seed(seed)
+        self._sampler = Sampler.of(spec, len(self._task.data.train), transport)
+        torch.manual_seed(spec.training.seed)
         self.model = self._task.build_model()
-        torch.manual_seed(derive_seed(seed, channel.rank))  # each its own dropout
-        self._require_same_data()
+        torch.manual_seed(derive_seed(spec.training.seed, channel.rank))  # each its own dropout
+        transport.await_setup(spec.cluster.setup_timeout_s)  # one node may have to download
         transport.timeout_s = spec.cluster.timeout_s
+        self._require_same_data()
 
         self.parallel = parallelize(spec, self.model, transport)
-        self._checkpoints = Checkpoints(
-            folder.checkpoints, self.parallel, channel, attempt, spec.checkpoint.keep
-        )
+        self._checkpoints = Checkpoints(folder.checkpoints, self.parallel, channel, attempt, spec)
         self._resumed, self._notice = self._checkpoints.restore()
         self._plan = Plan(spec, self._sampler, self._resumed)
-        self._logged_through = self._plan.done
         self._best_score = self._resumed.best_score if self._resumed else None
-        self._saved_at = time.monotonic()
 
-    def train(self) -> None:
+    def train(self) -> Interruption:
+        """Returns what kept the job from finishing, which is the same on all workers."""
         plan, recorder = self._plan, self._recorder
-        meter = Meter(self.parallel, self._channel, self._resumed.last if self._resumed else None)
+        last = self._resumed.last if self._resumed else None
+        meter = Meter(self.parallel, self._channel, last)
         if self._leads:
             self._announce()
-            self._folder.write_layers(meter.layers)
-            recorder.begin(plan.total, self._resumed, self._notice)
-        batches = self._batches(plan.done, plan.total - plan.done)
+            recorder.begin(plan.total, meter.layers, self._resumed, self._notice)
         with recorder.recording() if self._leads else nullcontext():
+            is_cut_short = last and plan.evaluates(last.step) and last.score is None
+            if last and is_cut_short and (left := self._conclude(last, meter, Interruption.NONE)):
+                return left
+            batches, weights = (
+                self._batches(plan.done, plan.total - plan.done),
+                self._sampler.weights,
+            )
             for step in range(plan.done + 1, plan.total + 1):
                 with meter.loading():
-                    batch = next(batches)
-                meter.add(take_step(self._task, self.parallel, batch, plan.rate(step), self._bf16))
-                if plan.records(step) and self._pause(step, meter):
-                    return
+                    parts = list(zip(islice(batches, len(weights)), weights, strict=True))
+                meter.add(take_step(self._task, self.parallel, parts, plan.rate(step), self._bf16))
+                if self._pauses_after(step) and (left := self._pause(step, meter)):
+                    return left
+        return Interruption.NONE
 
-    def _pause(self, step: int, meter: Meter) -> bool:
-        """Record, and evaluate and save where due. Returns whether to stop."""
-        plan, every_s = self._plan, self._spec.checkpoint.every_s
-        overdue = every_s is not None and time.monotonic() - self._saved_at >= every_s
-        wishes = [self._recorder.stop_requested, overdue]
-        metric, (stop, overdue) = meter.read(wishes, epoch=plan.epoch(step), lr=plan.rate(step))
-        is_last = step == plan.total
-        if plan.evaluates(step) or stop:
-            self._evaluate(metric, export=is_last or stop)
+    def _pauses_after(self, step: int) -> bool:
+        asks = step % INTERRUPTIBLE_EVERY_STEPS == 0
+        return self._plan.records(step) or (asks and bool(self._agreed_interruption()))
+
+    def _pause(self, step: int, meter: Meter) -> Interruption:
+        plan, wishes = self._plan, [self._interruption(), self._checkpoints.is_overdue()]
+        metric, (asked, overdue) = meter.read(wishes, epoch=plan.epoch(step), lr=plan.rate(step))
+        return self._conclude(metric, meter, Interruption(asked), bool(overdue) or plan.saves(step))
+
+    def _conclude(
+        self, metric: Metric, meter: Meter, asked: Interruption, saves: bool = False
+    ) -> Interruption:
+        """Record a step, and evaluate and save where due. Returns why to leave now, if so."""
+        plan, is_last = self._plan, metric.step == self._plan.total
+        if (plan.evaluates(metric.step) or asked is Interruption.STOP) and not asked.is_urgent:
+            try:
+                self._evaluate(metric, export=is_last or asked is Interruption.STOP)
+            except _ValidationCutShortError as cut:
+                [asked] = cut.args
             metric.elapsed_s = meter.elapsed_s()
         if self._leads:
             self._recorder.add(metric, self.parallel.decisions())
-            self._log_decisions(step)
-        if not is_last and (stop or overdue or plan.saves(step)):
-            self._save(metric)
+        if is_last and metric.score is not None:
+            return Interruption.NONE
+        if asked or saves:
+            self._save(metric, may_wait=not asked)
+        if asked is Interruption.STOP_NOW:
+            with self.parallel.exchange.global_weights():
+                self._calibrate(metric.step)
+                self._export("last", metric)
         meter.restart()
-        return stop
+        return asked
 
-    def _log_decisions(self, step: int) -> None:
-        for decision in self.parallel.decisions()[1:]:
-            if self._logged_through < decision["step"] <= step:
-                setting = Setting(decision["ratio"], decision["delay"])
-                logger.info(f"From step {decision['step']} on: {setting}. {decision['reason']}")
-        self._logged_through = step
+    def _agreed_interruption(self) -> Interruption:
+        own = torch.tensor([int(self._interruption())], device=self._channel.device)
+        return Interruption(int(self._channel.all_reduce(own, "max")))
 
-    def _save(self, metric: Metric) -> None:
-        if self._leads:
-            self._recorder.flush()  # no step that the checkpoint covers may go unrecorded
+    def _save(self, metric: Metric, may_wait: bool) -> None:
         epoch, samples_done = self._sampler.position_after(self._plan.sampler_steps(metric.step))
-        self._checkpoints.save(
-            metric.step,
-            last=metric,
-            summary=self._recorder.status.summary,
-            best_score=self._best_score,
-            epoch=epoch,
-            samples_done=samples_done,
-        )
-        self._saved_at = time.monotonic()
+        position = {
+            "last": metric,
+            "summary": self._recorder.status.summary,
+            "best_score": self._best_score,
+            "epoch": epoch,
+            "samples_done": samples_done,
+        }
+        # No step that the checkpoint covers may go unrecorded.
+        self._checkpoints.save(metric.step, position, self._recorder.flush, may_wait)
 
     def _evaluate(self, metric: Metric, export: bool) -> None:
         """Always in fp32, so that the exported model scores the same anywhere."""
         model, task, channel = self.model, self._task, self._channel
         with self.parallel.exchange.global_weights():
-            batches = self._batches(metric.step, CALIBRATION_BATCHES)
-            calibrate_batch_norm(model, task, batches, channel)
+            self._calibrate(metric.step)
             batch_size = 2 * self._spec.training.batch_size
-            score = evaluate(model, task, batch_size, channel, self._loaders)
+            score = evaluate(model, task, batch_size, channel, self._loaders, self._until_urgent)
             if not math.isfinite(score.loss or 0):
                 raise NonFiniteError(
                     f"the validation loss is {score.loss} at step {metric.step}: training has "
@@ -152,6 +177,19 @@ class Trainer:
                 f"Step {metric.step} of {self._plan.total}: loss {metric.loss:.4f}, {score}{ratio}"
             )
 
+    def _until_urgent(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """If any worker breaks off, all raise, before they would add up their scores."""
+        for batch in batches:
+            if self._interruption().is_urgent:
+                break
+            yield batch
+        if (asked := self._agreed_interruption()).is_urgent:
+            raise _ValidationCutShortError(asked)
+
+    def _calibrate(self, step: int) -> None:
+        batches = self._batches(step, CALIBRATION_BATCHES)
+        calibrate_batch_norm(self.model, self._task, batches, self._channel)
+
     def _export(self, which: WhichModel, metric: Metric) -> None:
         if self._leads:
             # Copies, since safetensors refuses tied weights.
@@ -159,9 +197,10 @@ class Trainer:
                 name: tensor.to("cpu", copy=True).contiguous()
                 for name, tensor in self.model.state_dict().items()
             }
-            about = {"step": str(metric.step), "score": str(metric.score)}
-            content = safetensors.torch.save(weights, self._task.model_metadata() | about)
-            self._folder.write_model(content, which)
+            about = self._task.model_metadata() | {"step": str(metric.step)}
+            if metric.score is not None:
+                about["score"] = str(metric.score)
+            self._recorder.add_model(which, safetensors.torch.save(weights, about))
 
     def _batches(self, after_step: int, count: int) -> Iterator[Any]:
         orders = self._sampler.steps(self._plan.sampler_steps(after_step), count)

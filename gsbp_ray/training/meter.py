@@ -46,8 +46,8 @@ class Meter:
     def add(self, loss: Tensor) -> None:
         self._loss += loss.detach()
 
-    def read(self, wishes: list[bool], **known: Any) -> tuple[Metric, list[bool]]:
-        """All workers call it. Also tells them all which of the wishes any of them has."""
+    def read(self, wishes: list[int], **known: Any) -> tuple[Metric, list[int]]:
+        """All workers call it. Also tells them all the highest value of each of the `wishes`."""
         loss = float(self._loss)  # first, as it waits for a GPU to finish these steps
         seconds, stats = time.perf_counter() - self._since, self._exchange.stats()
         steps = stats.steps - self._before.steps
@@ -85,11 +85,12 @@ class Meter:
             wait_ms=wait_ms,
             residual_norm=residual_norm,
             worker_ms=[round(step - wait, 2) for _, _, step, _, _, wait in rows.tolist()],
+            workers=len(rows),
             sampling=self._sampling.read(steps) if self._sampling else None,
             **totals,
             **known,
         )
-        return metric, all_wishes.any(0).tolist()
+        return metric, all_wishes.amax(0).int().tolist()
 
 
 def _totals(stats: Stats) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Joins a worker's model and optimizer to the others', as the job's method asks."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,11 @@ class Parallel:
     module: nn.Module  # what a training step calls
     optimizer: torch.optim.Optimizer
     exchange: CompressedOptimizer | HookHandle
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Around a forward and a backward pass that are not the step's last."""
+        module = self.module
+        return module.no_sync() if isinstance(module, DistributedDataParallel) else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's own, with its local weights."""

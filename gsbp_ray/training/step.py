@@ -1,5 +1,7 @@
 """One training step of a job."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,16 +10,21 @@ from gsbp_ray.training.parallel import Parallel
 from gsbp_ray.workloads.task import Task
 
 
-def take_step(task: Task, parallel: Parallel, batch: Any, rate: float, bf16: bool) -> torch.Tensor:
-    """Returns this worker's loss."""
-    optimizer = parallel.optimizer
+def take_step(
+    task: Task, parallel: Parallel, parts: Sequence[tuple[Any, float]], rate: float, bf16: bool
+) -> torch.Tensor:
+    """`parts` are batches with their weights. Returns this worker's weighted loss."""
+    optimizer, losses = parallel.optimizer, []
     for group in optimizer.param_groups:
         group["lr"] = rate
     optimizer.zero_grad()
-    with torch.autocast(task.device.type, torch.bfloat16, enabled=bf16):
-        loss = task.loss(parallel.module, batch)
-    loss.backward()
+    for number, (batch, weight) in enumerate(parts, start=1):
+        with parallel.accumulating() if number < len(parts) else nullcontext():
+            with torch.autocast(task.device.type, torch.bfloat16, enabled=bf16):
+                loss = weight * task.loss(parallel.module, batch)
+            loss.backward()
+        losses.append(loss.detach())
     if clip_norm := task.spec.optimizer.clip_norm:
         torch.nn.utils.clip_grad_norm_(parallel.model.parameters(), clip_norm)
     optimizer.step()
-    return loss
+    return torch.stack(losses).sum()

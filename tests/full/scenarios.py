@@ -1,8 +1,5 @@
 """What the fault tests share."""
 
-import contextlib
-
-import psutil
 import safetensors.torch
 import torch
 
@@ -35,11 +32,5 @@ def await_new_checkpoint(service, job_id):
     wait_until(lambda: service.logs(job_id).count("Saved the checkpoint") > before)
 
 
-def alive(candidates):
-    living = []
-    for process in candidates:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            living += [process] * (
-                process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-            )
-    return living
+def assert_no_worker_is_left(service):
+    wait_until(lambda: not service.processes("ray::RayTrainWorker"), 60)

@@ -3,45 +3,25 @@
 import json
 import re
 import shlex
-import shutil
-from contextlib import contextmanager
 
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from gsbp_ray.spec.job import JobSpec
 from harness.service import serve, wait_until
+from tests.support.browser import browsing, press
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.full
 
 NAME = "=1+1 <img src=x onerror=alert(1)> it's $HOME"
-expect.set_options(timeout=240_000)
-
-
-@contextmanager
-def browsing(url):
-    """Yields a page, and the list of its console errors."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, errors, addresses = browser.new_page(), [], []
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("request", lambda request: addresses.append(request.url))
-        page.goto(url)
-        yield page, errors
-        assert all(address.startswith(url) for address in addresses)
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("home")) as running:
         yield running
-
-
-def press(page, title):
-    page.get_by_role("button", name=title, exact=True).click()
 
 
 def test_a_job_from_the_form_to_a_comparison(service):

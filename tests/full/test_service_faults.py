@@ -2,13 +2,14 @@
 
 import pytest
 
+from gsbp_ray.runs.storage import Storage
 from harness.service import gsbp, serve, wait_until
 from tests.full.scenarios import (
-    alive,
     assert_as_if_undisturbed,
     await_new_checkpoint,
     steerable_spec,
 )
+from tests.support.processes import alive
 from tests.support.servers import postgres, s3
 
 pytestmark = pytest.mark.full
@@ -41,11 +42,20 @@ def test_a_job_outlives_its_driver_its_head_and_its_service(tmp_path):
     with serve(tmp_path, *ALLOW) as service:
         await_new_checkpoint(service, job_id)
         assert service.job(waiting)["state"] == "queued"
+        (tmp_path / "slow validation").touch()
+        wait_until((tmp_path / "validating").exists)
 
+    cut_short = list(Storage(str(tmp_path / "runs")).folder(job_id).metrics.read())[-1]
+    assert (cut_short.step % 22, cut_short.accuracy) == (0, None)
     (tmp_path / "slow").unlink()
+    (tmp_path / "slow validation").unlink()
+    for path in tmp_path.glob("jobs.db*"):
+        path.unlink()
     with serve(tmp_path, *ALLOW) as service:
+        wait_until(lambda: len(service.client.get("/v1/jobs").json()["items"]) == 2)
         assert_as_if_undisturbed(service, job_id, tmp_path)
         log = service.logs(job_id)
+        assert f"Continuing from the checkpoint of step {cut_short.step}." in log
         assert log.count("Continuing from the checkpoint") == 4
         assert "The job stopped: the service was shut down" in log
         assert service.wait(waiting)["state"] == "succeeded"

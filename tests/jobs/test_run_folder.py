@@ -1,10 +1,13 @@
+from pathlib import Path
+
 import pytest
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.runs.thinning import thin
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Run
+from gsbp_ray.spec.records import Heartbeat, Result, Run
 from harness.records import metric
 
 
@@ -21,6 +24,35 @@ def test_a_later_attempt_replaces_the_steps_that_it_repeats(folder):
     assert [(m.step, m.loss) for m in folder.metrics.read()] == [(10, 1), (20, 2)]
     folder.metrics.add(1, [metric(30, loss=2), metric(100, loss=2)])
     assert [m.step for m in folder.metrics.read(after_step=20)] == [30, 100]
+
+
+def test_a_chunk_that_seemed_to_fail_and_was_written_again_counts_once(folder):
+    folder.metrics.add(0, [metric(10)])
+    folder.metrics.rewind(0)
+    folder.metrics.add(0, [metric(10), metric(20)])
+    assert [m.step for m in folder.metrics.read()] == [10, 20]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_replaced_launch_cannot_speak_for_the_next(folder, version):
+    folder.write_run(Run(format=version, spec=JobSpec()))
+    old = Launch.latest(folder)
+    old.write_result(Result(state="failed"))
+    folder.request_stop()
+    new = old.next()
+    assert (new.is_untouched(), folder.files.exists("result.json")) == (True, False)
+    with pytest.raises(ReplacedError):
+        old.require_current()
+    old.write_heartbeat(Heartbeat())
+    old.write_result(Result(state="failed"))
+    assert Launch.latest(folder).is_untouched()
+
+
+def test_a_deleted_run_stays_deleted(folder):
+    folder.remove()
+    with pytest.raises(FileNotFoundError):
+        folder.add_log("late")
+    assert not Path(folder.path).exists()
 
 
 def test_the_overview_stays_small_and_keeps_spikes(folder):
@@ -48,8 +80,8 @@ def test_a_file_uri_is_the_same_storage_as_its_path(tmp_path):
 
 
 def test_a_newer_format_is_refused(folder):
-    folder.write_run(Run(format=2, spec=JobSpec()))
-    with pytest.raises(ValueError, match="not a run of format 1"):
+    folder.write_run(Run(format=3, spec=JobSpec()))
+    with pytest.raises(ValueError, match="has format 3, and this release reads formats 1 to 2"):
         folder.read_run()
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -13,6 +14,7 @@ from gsbp_api import job_store
 from gsbp_api.comparisons import store as comparisons
 from gsbp_api.comparisons.schemas import ComparisonRequest
 from gsbp_api.database import Base, open_database
+from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Heartbeat, Progress, Result, Run, Status
@@ -39,6 +41,8 @@ def test_health_tells_that_ray_is_gone(service):
     ("body", "place"),
     [
         ('{"training": {"epochs": 0}}', ["training", "epochs"]),
+        ('{"cluster": {"min_workers": 3}}', ["cluster", "min_workers"]),
+        ('{"cluster": {"min_workers": 1}, "compression": {"workers_per_replica": 2}}', ["cluster"]),
         ('{"compresion": {}}', ["compresion"]),
         ('{"optimizer": {"lr": NaN}}', ["optimizer", "lr"]),
         ('{"model": {"name": "resnet17"}}', ["model", "name"]),
@@ -105,22 +109,24 @@ def test_runs_in_the_storage_are_found_and_a_damaged_one_hinders_no_other(servic
     storage = Storage(str(service.home / "runs"))
     (service.home / "runs/20200101-000000-000000").mkdir(parents=True)
     (service.home / "runs/20200101-000000-000000/run.json").write_text("{")
-    damaged, sound = (storage.create(Run(spec=JobSpec(name="found"))) for _ in range(2))
-    (service.home / "runs" / damaged.id / "result.json").write_text("{")
-    sound.write_result(Result(state="succeeded"))
+    run = Run(spec=JobSpec(name="found", cluster={"storage_timeout_s": 1}))
+    damaged, sound = storage.create(run), storage.create(run)
+    damaged.files.write("launches/0000/result.json", b"{")
+    Launch(sound, run).write_result(Result(state="succeeded"))
     wait_until(lambda: len(service.named("found")) == 2)
     assert "is damaged" in service.wait(damaged.id)["reason"]
     assert service.wait(sound.id)["state"] == "succeeded"
     assert service.client.post(f"/v1/jobs/{sound.id}/stop").status_code == 409
 
 
-@pytest.mark.parametrize("name", ["status.json", "heartbeat.json"])
+@pytest.mark.parametrize("name", ["status.json", "launches/0000/heartbeat.json", "run.json"])
 def test_a_file_that_is_cut_short_for_a_while_does_not_end_a_job(service, name):
     storage = Storage(str(service.home / "runs"))
-    cut, later = (storage.create(Run(spec=JobSpec(name=name))) for _ in range(2))
+    run = Run(spec=JobSpec(name=name))
+    cut, later = storage.create(run), storage.create(run)
 
     def reaches(folder, step):
-        folder.write_heartbeat(Heartbeat())
+        Launch(folder, run).write_heartbeat(Heartbeat())
         folder.write_status(Status(launch=0, progress=Progress(step=step, total_steps=9)))
         wait_until(lambda: len(service.named(name)) == 2)
         wait_until(lambda: service.job(folder.id)["progress"]["step"] == step, seconds=30)
@@ -130,11 +136,32 @@ def test_a_file_that_is_cut_short_for_a_while_does_not_end_a_job(service, name):
     for step in (1, 2, 3):  # by then, the service has been through all the jobs again
         reaches(later, step)
     assert service.job(cut.id)["state"] == "running"
+    cut.write_run(run)
     reaches(cut, 2)
     for folder in cut, later:
-        folder.write_result(Result(state="succeeded"))
+        Launch(folder, run).write_result(Result(state="succeeded"))
         assert service.wait(folder.id)["state"] == "succeeded"
     assert service.client.get(f"/v1/jobs/{cut.id}/events").headers["x-accel-buffering"] == "no"
+
+
+def test_a_stop_is_kept_while_the_folder_is_away_and_reaches_it_later(service, tmp_path):
+    run = Run(spec=JobSpec(name="away"))
+    folder = Storage(str(service.home / "runs")).create(run)
+    Launch(folder, run).write_heartbeat(Heartbeat())
+    folder.write_status(Status())
+    wait_until(lambda: service.named("away"))
+    assert not service.wait(folder.id, ["running"])["stopping"]
+
+    away = Path(folder.path).rename(tmp_path / "away")
+    job = service.client.post(f"/v1/jobs/{folder.id}/stop?force=true").json()
+    assert (job["state"], job["stopping"]) == ("running", True)
+    service.client.post(f"/v1/jobs/{folder.id}/stop").raise_for_status()
+    wait_until(lambda: service.job(folder.id)["cause"] == "damaged")
+    away.rename(folder.path)
+    assert wait_until(folder.read_stop) == "forced"
+    Launch(folder, run).write_result(Result(state="stopped", reason="stopped by force"))
+    job = service.wait(folder.id)
+    assert (job["cause"], job["stopping"]) == ("forced", False)
 
 
 def test_a_lost_database_gets_back_its_own_queue_and_no_other_services(tmp_path, no_ray):

@@ -6,14 +6,16 @@ export class Refusal extends Error {
 }
 
 // Addresses are relative, so that the service can sit under a proxy's path.
-export async function request(path, options = {}) {
+export async function answerTo(path, options = {}) {
   const response = await fetch(path, options);
   const isJson = response.headers.get("content-type")?.includes("json");
   const body = isJson && response.status !== 204 ? await response.json() : await response.text();
-  if (response.ok || (path === "healthz" && isJson)) return body;
+  if (response.ok || (path === "healthz" && isJson)) return { body, headers: response.headers };
   if (response.status === 401) dispatchEvent(new Event("signed-out"));
   throw new Refusal(response.status, body.detail ?? `the service answered ${response.status}`);
 }
+
+export const request = async (path, options) => (await answerTo(path, options)).body;
 
 export function post(path, body, headers = {}) {
   const json = { "Content-Type": "application/json", ...headers };

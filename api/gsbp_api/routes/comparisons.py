@@ -81,11 +81,11 @@ def get_comparison(
 
 
 @router.post("/{comparison_id}/stop")
-def stop_comparison(comparison_id: str, service: TheService) -> Comparison:
-    """Stop those of its jobs that have not ended."""
+def stop_comparison(comparison_id: str, service: TheService, force: bool = False) -> Comparison:
+    """Stop those of its jobs that have not ended; with `force`, without their checkpoints."""
     for job in reversed(_find(service, comparison_id)[1]):
         with suppress(ConflictError):
-            service.store.stop(job.id)
+            service.store.stop(job.id, force)
     return get_comparison(comparison_id, service)
 
 

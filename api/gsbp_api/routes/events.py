@@ -35,7 +35,8 @@ def get_events(
 async def _events(store: JobStore, job_id: str, after_step: int) -> AsyncIterator[str]:
     folder, told = store.storage.folder(job_id), None
     while job := await run_in_threadpool(store.get, job_id):
-        while metrics := await run_in_threadpool(_next_metrics, folder, after_step):
+        # New metrics always come with a change of the job, so an idle one costs no reads.
+        while job != told and (metrics := await run_in_threadpool(_metrics, folder, after_step)):
             yield "".join(
                 f"event: metric\nid: {m.step}\ndata: {m.model_dump_json()}\n\n" for m in metrics
             )
@@ -48,5 +49,5 @@ async def _events(store: JobStore, job_id: str, after_step: int) -> AsyncIterato
         await asyncio.sleep(_INTERVAL_S)
 
 
-def _next_metrics(folder: RunFolder, after_step: int) -> list[Metric]:
+def _metrics(folder: RunFolder, after_step: int) -> list[Metric]:
     return list(islice(folder.metrics.read(after_step), 1000))

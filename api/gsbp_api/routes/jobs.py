@@ -60,9 +60,12 @@ def delete_job(job: TheJob, service: TheService) -> None:
 
 
 @router.post("/{job_id}/stop")
-def stop_job(job: TheJob, service: TheService) -> Job:
-    """Ask a job to stop. One that is training first saves a checkpoint and exports its model."""
-    service.store.stop(job.id)
+def stop_job(job: TheJob, service: TheService, force: bool = False) -> Job:
+    """Ask a job to stop. One that is training first saves a checkpoint and exports its model.
+
+    With `force`, or after its `cluster.stop_timeout_s`, it is ended without.
+    """
+    service.store.stop(job.id, force)
     return service.store.get(job.id) or job
 
 
@@ -73,7 +76,7 @@ def resume_job(
     service: TheService,
 ) -> Job:
     """Queue a stopped or failed job again. It continues from its last checkpoint."""
-    spec = job.spec.changed("cluster", workers=changes.workers or job.spec.cluster.workers)
+    spec = job.spec.with_workers(changes.workers or job.spec.cluster.workers)
     for at, why in service.access.refusals(spec).items():
         raise HTTPException(403, f"{'.'.join(at)}: {why}")
     service.store.resume(job.id, spec, service.access.data_roots)

@@ -32,7 +32,7 @@ export function comparisonPage(page) {
       h(
         "div",
         { class: "row" },
-        h("div", { class: "grows" }, h("h1", {}, name, " ", badge(state)), h("p", { class: "hint" }, about)),
+        h("div", { class: "grows" }, h("h1", {}, name, " ", badge({ state })), h("p", { class: "hint" }, about)),
         stop,
       ),
       note("verdict", comparison.verdict),

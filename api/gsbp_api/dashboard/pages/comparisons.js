@@ -10,7 +10,7 @@ export function comparisonsPage({ root, query, setTitle, keepFresh }) {
     key: id,
     cells: [
       h("a", { href: `#/comparisons/${id}` }, name),
-      badge(state),
+      badge({ state }),
       `${runs_ended} of ${runs}`,
       format.moment(created_at),
     ],

@@ -1,4 +1,4 @@
-import { isActive, jobPath, metricsOf, request } from "../api.js";
+import { answerTo, isActive, jobPath, metricsOf, request } from "../api.js";
 import { card, choice, h, loading, note, patch } from "../dom.js";
 import * as format from "../format.js";
 import { AXES, AXIS_TITLES, chosenAxis } from "../parts/chart.js";
@@ -9,13 +9,15 @@ import { samplingCharts } from "../parts/sampling.js";
 import { asYaml } from "../parts/spec_text.js";
 
 const LOG_LINES = 200;
+const QUIET_LOG_MS = 5000;
 
 export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh }) {
   const [path, top, messages] = [jobPath(id), h("div", { class: "stack" }, loading()), h("div")];
   const [log, specText] = [h("pre", { id: "log", tabindex: 0 }), h("pre", { tabindex: 0 })];
   const [plots, sampling] = [h("div", { class: "stack" }), samplingCharts(signal)];
   const settings = decisionCharts(signal);
-  let charts, shownAtRest;
+  let charts, shown;
+  let logged = { text: "", position: 0, at: 0 };
   let [metrics, layers, decisions] = [[], [], []];
 
   function draw() {
@@ -36,6 +38,15 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     plots.append(chooser, charts.element, settings.element, sampling.element);
     root.append(plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
     root.append(h("details", { class: "card" }, h("summary", {}, "The whole spec"), specText));
+  }
+
+  async function extendLog() {
+    const { body, headers } = await answerTo(`${path}/logs?tail=${LOG_LINES}&after=${logged.position}`);
+    const text = (logged.text + body).split(/^/m).slice(-LOG_LINES).join("");
+    logged = { text, position: headers.get("Log-Position"), at: Date.now() };
+    const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 10;
+    patch(log, text || "Nothing has been printed yet.");
+    if (follows) log.scrollTop = log.scrollHeight;
   }
 
   async function remove(job) {
@@ -66,18 +77,17 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     );
     if (!charts) build(job);
     plots.hidden = !job.progress.step && !isActive(job);
-    if (shownAtRest === JSON.stringify(job)) return;
+    // Each of the rest is a read of the storage, which an object store charges for.
+    const hasChanged = shown !== JSON.stringify(job);
+    if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
+    if (!hasChanged) return;
 
-    let text;
-    [metrics, text] = await Promise.all([metricsOf(id), request(`${path}/logs?tail=${LOG_LINES}`)]);
+    metrics = await metricsOf(id);
     if (!layers.length && metrics.some((metric) => metric.sampling))
       layers = (await request(`${path}/layers`)).items;
     const { ratio, delay } = job.spec.compression;
     if (ratio === "auto" || delay) decisions = (await request(`${path}/decisions`)).items;
-    shownAtRest = !isActive(job) && JSON.stringify(job);
-    const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 10;
-    patch(log, text || "Nothing has been printed yet.");
-    if (follows) log.scrollTop = log.scrollHeight;
+    shown = JSON.stringify(job);
     patch(specText, asYaml(job.spec));
     draw();
   });
@@ -92,14 +102,16 @@ function heading(job, actions) {
   return h(
     "div",
     { class: "row" },
-    h("div", { class: "grows" }, h("h1", {}, job.name, " ", badge(job.state)), about),
+    h("div", { class: "grows" }, h("h1", {}, job.name, " ", badge(job)), about),
     actions,
   );
 }
 
-function reasons({ state, reason, notice }) {
+function reasons({ state, stopping, reason, notice, spec }) {
   const usual = state === "starting" && "Ray is starting the workers, which takes up to half a minute";
-  const text = reason ?? usual;
+  const limit = format.duration(spec.cluster.stop_timeout_s);
+  const saving = `It is saving a checkpoint and its model. Force stop ends it without them, as does waiting ${limit}`;
+  const text = reason ?? (stopping && state === "running" ? saving : usual);
   return h(
     "div",
     { class: "stack" },

@@ -53,7 +53,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
         onchange: tick,
       }),
       [jobLink(job.id, job.name), h("p", { class: "hint" }, why || describe(job.spec))],
-      badge(job.state),
+      badge(job),
       progressBar(job),
       format.duration(job.state === "running" ? Math.round(job.progress.eta_s) || null : null),
       format.percent(format.scoreOf(job.summary)),

@@ -37,7 +37,7 @@ function rows(jobs) {
     (path) => path !== "name" && new Set(spelled(path)).size > 1,
   );
   return [
-    ["State", ...jobs.map((job) => badge(job.state))],
+    ["State", ...jobs.map((job) => badge(job))],
     [format.scoreName(jobs[0].spec), ...jobs.map((job) => format.percent(format.scoreOf(job.summary)))],
     ["Compression ratio", ...jobs.map((job) => format.ratio(job.summary.compression_ratio))],
     ["Step time", ...jobs.map((job) => format.milliseconds(job.summary.step_ms))],

@@ -2,6 +2,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 
 const HEIGHT = 220;
+const WHOLE_TICKS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000];
 export const AXES = {
   step: { title: "Steps", read: (metric) => metric.step, spell: format.count },
   time: { title: "Time", read: (metric) => metric.elapsed_s, spell: format.duration },
@@ -13,7 +14,7 @@ export const chosenAxis = (query) => (Object.hasOwn(AXES, query.get("x")) ? quer
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 // Lines through metrics. `draw` takes an axis, and lines as {label, metrics, read}.
-export function lineChart(signal, { title, spell = format.number, fromZero = false, stepped, waiting }) {
+export function lineChart(signal, { title, spell = format.number, fromZero = false, stepped, whole, waiting }) {
   const placeholder = h("p", { class: "hint" }, waiting ?? "Nothing has been recorded yet.");
   const element = h("div", { class: "chart", role: "group", "aria-label": `Chart: ${title}` }, placeholder);
   let plot, shape, latest;
@@ -57,7 +58,7 @@ export function lineChart(signal, { title, spell = format.number, fromZero = fal
       },
       axes: [
         { ...style, size: 28, space: 75, values: labels(axis.spell) },
-        { ...style, size: 62, values: labels(spell) },
+        { ...style, size: 62, values: labels(spell), ...(whole && { incrs: WHOLE_TICKS }) },
       ],
       series: [
         { label: axis.title, value: shown(axis.spell) },

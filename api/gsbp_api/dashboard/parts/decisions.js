@@ -10,7 +10,7 @@ const CHARTS = [
 
 export function decisionCharts(signal) {
   const charts = CHARTS.map(([field, title, spell, hint]) => {
-    const chart = lineChart(signal, { title, spell, fromZero: true, stepped: true });
+    const chart = lineChart(signal, { title, spell, fromZero: true, stepped: true, whole: true });
     return { field, title, chart, element: card(title, hint, chart.element) };
   });
   const list = h("div", { id: "decisions" });

@@ -1,6 +1,7 @@
 import { card, h, patch } from "../dom.js";
 import * as format from "../format.js";
 import { lineChart } from "./chart.js";
+import { isElastic } from "./job_parts.js";
 
 // A worker this much slower than the median is marked.
 const STRAGGLER = 1.25;
@@ -29,9 +30,15 @@ export function jobCharts(signal, spec) {
       { residual_norm: "Norm" },
       "What a worker has not sent yet. It should not keep growing.",
     ],
+    [
+      { title: "Workers", spell: format.count, fromZero: true, stepped: true, whole: true },
+      { workers: "Workers" },
+      "Those that are there share each step's samples.",
+    ],
   ].map(([options, fields, hint]) => ({ ...lineChart(signal, options), title: options.title, fields, hint }));
   const workers = h("div", { class: "bars" });
   const cards = charts.map(({ title, hint, element }) => card(title, hint, element));
+  const workerCount = cards.at(-1);
   cards.splice(
     3,
     0,
@@ -45,6 +52,8 @@ export function jobCharts(signal, spec) {
         Object.entries(chart.fields).map(([field, label]) => ({ label, metrics, read: (m) => m[field] })),
       );
     }
+    const varies = new Set(metrics.map((metric) => metric.workers).filter(Boolean)).size > 1;
+    workerCount.hidden = !varies && !isElastic(spec.cluster);
     patch(workers, workerBars(metrics));
   }
   return { element: h("div", { class: "grid" }, cards), draw };

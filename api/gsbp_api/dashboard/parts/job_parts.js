@@ -3,11 +3,14 @@ import { isActive, jobPath, post } from "../api.js";
 import { h, note, patch } from "../dom.js";
 import * as format from "../format.js";
 
-export const badge = (state) => h("span", { class: `state ${state}` }, state);
+export const badge = ({ state, stopping }) => h("span", { class: `state ${state}` }, stopping ? "stopping" : state);
 export const jobLink = (id, text) => h("a", { href: `#/jobs/${id}` }, text);
 
+export const isElastic = ({ min_workers, workers }) => (min_workers ?? workers) < workers;
+
 export function describe({ model, data, compression, cluster }) {
-  return `${compression.method} · ${model.name} · ${data.name} · ${cluster.workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
+  const workers = isElastic(cluster) ? `${cluster.min_workers} to ${cluster.workers}` : cluster.workers;
+  return `${compression.method} · ${model.name} · ${data.name} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
 }
 
 export function progressBar({ progress }) {
@@ -37,8 +40,9 @@ export function action(title, act, messages, refresh) {
 
 export function jobActions(job, messages, refresh) {
   const ask = (title, verb) => action(title, () => post(`${jobPath(job.id)}/${verb}`), messages, refresh);
+  const stop = () => (job.stopping ? ask("Force stop", "stop?force=true") : ask("Stop", "stop"));
   return [
-    isActive(job) ? ask("Stop", "stop") : job.state !== "succeeded" && ask("Resume", "resume"),
+    isActive(job) ? stop() : job.state !== "succeeded" && ask("Resume", "resume"),
     h("a", { class: "button", href: `#/new?from=${job.id}` }, "Clone"),
   ];
 }

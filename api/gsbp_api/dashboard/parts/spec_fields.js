@@ -84,12 +84,15 @@ export const SECTIONS = [
       ["cluster.use_gpu", "Use GPUs", "truth", "One for each worker"],
     ],
     more: [
+      ["cluster.min_workers", "Fewest workers", "number", "Go on with so few while nodes are away"],
       ["cluster.cpus_per_worker", "CPUs per worker", "number"],
       ["cluster.network_interface", "Network interface", "text"],
       ["cluster.max_failures", "Restarts after faults", "number"],
       ["cluster.timeout_s", "Exchange timeout, s", "number"],
       ["cluster.setup_timeout_s", "Set-up timeout, s", "number"],
       ["cluster.scale_up_wait_s", "Wait for an autoscaler, s", "number"],
+      ["cluster.stop_timeout_s", "Stop timeout, s", "number"],
+      ["cluster.storage_timeout_s", "Storage timeout, s", "number"],
     ],
   },
 ];

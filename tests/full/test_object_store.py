@@ -1,0 +1,83 @@
+"""Runs on a real S3 server, through a relay that counts requests and can fail."""
+
+import time
+
+import pytest
+
+from gsbp_ray.runs.storage import Storage
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.records import Run, Status
+from harness.service import serve, wait_until
+from tests.full.scenarios import assert_as_if_undisturbed, await_new_checkpoint, steerable_spec
+from tests.support.browser import browsing, press
+from tests.support.relay import relayed
+from tests.support.servers import s3
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with s3(tmp_path_factory.mktemp("store") / "s3") as found:
+        yield found
+
+
+@pytest.fixture
+def relay(server, monkeypatch):
+    for name, value in server[1].items():
+        monkeypatch.setenv(name, value)
+    with relayed(server[0]) as made:
+        yield made
+
+
+def test_a_small_file_is_one_request_and_a_replaced_one_is_never_read_mixed(server, relay):
+    folder = Storage(relay.address).create(Run(spec=JobSpec()))
+    assert relay.requests == [f"PUT /bucket/runs/{folder.id}/run.json"]
+    direct, longer = Storage(server[0]).folder(folder.id), Status(notice="long" * 99)
+
+    direct.write_status(Status())
+    relay.before = lambda line: line.startswith("GET") and direct.write_status(longer)
+    assert folder.read_status() == longer
+    assert [line[:3] for line in relay.requests[1:]] == ["HEA", "GET"] * 2
+
+    direct.write_model(bytes(3 * 2**20))
+    pieces = folder.read_model()
+    next(pieces)
+    direct.write_model(b"!" * (3 * 2**20 + 1))
+    with pytest.raises(OSError, match="was replaced while it was read"):
+        list(pieces)
+    direct.remove()
+
+
+def test_an_outage_does_no_harm_and_an_idle_run_costs_few_reads(relay, tmp_path):
+    (tmp_path / "slow").touch()
+    with serve(tmp_path, "--allow-module", "tests.full", "--storage", relay.address) as service:
+        job_id = service.submit(steerable_spec(tmp_path, max_failures=0))
+        await_new_checkpoint(service, job_id)
+        relay.is_down = True
+        wait_until(lambda: "the storage failed" in service.client.get("/healthz").text)
+        time.sleep(6)
+        relay.is_down = False
+        (tmp_path / "slow").unlink()
+        assert_as_if_undisturbed(service, job_id, tmp_path)
+
+        (tmp_path / "faults").write_text("hang")
+        job_id = service.submit(steerable_spec(tmp_path, min_workers=1))
+        wait_until(lambda: service.job(job_id)["progress"]["step"] == 22)
+        with (
+            browsing(str(service.client.base_url), f"#/jobs/{job_id}") as (page, _),
+            service.client.stream("GET", f"/v1/jobs/{job_id}/events"),
+        ):
+            page.get_by_label("Chart: Workers").locator("canvas").wait_for()
+            relay.requests.clear()
+            page.wait_for_timeout(30_000)
+            reads = [line for line in relay.requests if line.startswith(("GET", "HEAD"))]
+            print(f"{len(reads) / 30:.2f} reads a second")
+            assert 0 < len(reads) < 2 * 30
+
+            relay.is_down = True
+            for button in ("Stop", "Force stop"):
+                press(page, button)
+                page.locator("h1 .state", has_text="stopping").wait_for()
+            assert service.wait(job_id)["cause"] == "forced"
+            wait_until(lambda: not service.processes("ray::RayTrainWorker"), 60)
