@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.machine import Results, Rows
+from benchmarks.machine import Results, Rows, load
 from benchmarks.models import PAIRS
 from benchmarks.trials import Evaluations
 from gsbp_api.comparisons.analysis import estimate
@@ -23,6 +23,18 @@ def accuracy(results: Results) -> Rows:
         scores = ", ".join(f"{100 * run['accuracy']:.2f}" for run in runs.values())
         difference = "" if method == "dense" else with_interval(changes)
         yield [setting, method, f"{ratio:.1f}x", scores, difference]
+
+
+def elastic(results: Results) -> Rows:
+    calm, changes = _finals(load("images"))["4 workers", "gsbp"], []
+    yield ["Seed", "Steps with 3 workers", "Recovery, s", "Ratio", "Accuracy, %", "Calm run, %"]
+    for seed, run in results.items():
+        scores = 100 * run["accuracy"], 100 * calm[seed]["accuracy"]
+        changes.append(scores[0] - scores[1])
+        steps = f"{run['steps with 3 workers']} of {run['step']}"
+        figures = f"{run['recovery_s']:.0f}", f"{run['compression_ratio']:.1f}x"
+        yield [seed, steps, *figures, *(f"{score:.2f}" for score in scores)]
+    yield ["Difference", "", "", "", with_interval(changes), ""]
 
 
 def rivals(results: Results) -> Rows:

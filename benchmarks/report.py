@@ -23,6 +23,7 @@ TABLES = {
     "language": (language_tables.language, "language"),
     "sweep": (language_tables.sweep, "language"),
     "images": (accuracy_tables.accuracy, "images"),
+    "elastic": (accuracy_tables.elastic, "elastic"),
     "overlap": (speed_tables.overlap, "overlap"),
     "startup": (cost_tables.startup, "startup"),
     "speed": (speed_tables.speed, "speed"),

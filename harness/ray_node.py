@@ -13,7 +13,7 @@ ADDRESS, TOKEN = "http://127.0.0.1:8265", {"RAY_AUTH_TOKEN": "of-the-test"}
 
 @contextmanager
 def ray_node(host, *flags, hidden=None, cpus=1):
-    """It sees an empty folder in place of `hidden`."""
+    """It sees an empty folder in place of `hidden`. A head keeps its files in what this yields."""
     folder = tempfile.mkdtemp(prefix="gsbp-", dir="/tmp")
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={cpus}"]
@@ -26,4 +26,4 @@ def ray_node(host, *flags, hidden=None, cpus=1):
     environment["PATH"] = f"{BIN}:{environment['PATH']}"
     command = host.command(*hiding, *keeper, *start)
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment):
-        yield
+        yield folder

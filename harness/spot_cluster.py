@@ -3,6 +3,7 @@
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import httpx
 
@@ -15,14 +16,17 @@ from harness.service import BIN, Service, clean_environment, serve, wait_until
 class SpotCluster:
     service: Service
     head: Host
+    head_folder: str
     hosts: list[Host]
     nodes: list[ExitStack]
 
     def join(self, *indices):
         for index in indices:
-            node = ray_node(self.hosts[index], f"--address={self.head.address}:6379")
+            # Every node keeps its sockets and logs under the head's path, as if on its own disk.
+            address = f"--address={self.head.address}:6379"
+            node = ray_node(self.hosts[index], address, hidden=self.head_folder)
             self.nodes[index].enter_context(node)
-        wait_until(lambda: all(map(self._node_id, indices)))
+            wait_until(partial(self._node_id, index))
 
     def kill(self, index):
         """Without notice: all its processes get SIGKILL."""
@@ -58,7 +62,8 @@ def spot_cluster(home, count, *flags):
     with ExitStack() as stack:
         head, *hosts = stack.enter_context(switched_hosts(count + 1))
         stack.enter_context(head.entered())
-        stack.enter_context(ray_node(head, "--head", cpus=0))
+        folder = stack.enter_context(ray_node(head, "--head", cpus=0))
         service = stack.enter_context(serve(home, "--ray-address", ADDRESS, *flags, **TOKEN))
         wait_until(lambda: service.cpus() == 0)
-        yield SpotCluster(service, head, hosts, [stack.enter_context(ExitStack()) for _ in hosts])
+        nodes = [stack.enter_context(ExitStack()) for _ in hosts]
+        yield SpotCluster(service, head, folder, hosts, nodes)

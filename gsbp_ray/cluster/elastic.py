@@ -1,5 +1,6 @@
 """Ray Train's elastic scaling policy, with two changes."""
 
+import logging
 from typing import Any
 
 from ray.train.v2._internal.execution.scaling_policy import (
@@ -12,6 +13,11 @@ from ray.train.v2._internal.execution.scaling_policy import (
 from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.cluster.nodes import free_resources
 from gsbp_ray.spec.causes import Interruption
+
+# Or a job's log would say so every few seconds.
+logging.getLogger(ElasticScalingPolicy.__module__).addFilter(
+    lambda record: not record.getMessage().startswith("Did not detect any changes")
+)
 
 
 class ElasticPolicy(ElasticScalingPolicy):
