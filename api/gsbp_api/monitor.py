@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from sqlalchemy.exc import DBAPIError
@@ -18,6 +19,8 @@ from gsbp_ray.runs.lifecycle import Action, decide
 from gsbp_ray.spec.causes import Cause
 
 logger = logging.getLogger(__name__)
+
+REFRESHES_AT_ONCE = 8
 
 
 class Monitor:
@@ -55,18 +58,18 @@ class Monitor:
                 self._seen.add(run_id)
 
     def _refresh_all(self) -> None:
-        rows, failure = self._store.in_states("starting", "running"), None
+        rows = self._store.in_states("starting", "running")
         self._watches = {row.id: self._watches.get(row.id) or self._watch(row) for row in rows}
-        for row in rows:
-            watch = self._watches[row.id]
-            try:
-                self._refresh(row, watch)
-            except OSError as error:
-                failure = error  # after the others: one run's folder must not hold them up
+        watches = list(self._watches.values())
+        # Side by side: one run's folder must not hold up the others, nor a forced stop.
+        with ThreadPoolExecutor(REFRESHES_AT_ONCE) as pool:
+            refreshes = [
+                pool.submit(self._refresh, *job) for job in zip(rows, watches, strict=True)
+            ]
+        for refresh, watch in zip(refreshes, watches, strict=True):
+            refresh.result()
             if isinstance(watch.failure, OSError):
-                failure = watch.failure
-        if failure:
-            raise failure
+                raise watch.failure
 
     def _watch(self, row: JobRow) -> LaunchWatch:
         ray = self._ray if row.posted else None

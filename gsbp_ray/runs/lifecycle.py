@@ -17,7 +17,7 @@ from gsbp_ray.spec.records import Result, State
 SILENCE_LIMIT_S = 180
 # Ray kills a driver seconds after its SIGTERM, so after one a shorter silence is enough.
 SILENCE_AFTER_SIGNAL_S = 30
-# A driver that is overdue with a stop gets this long to end itself.
+# A driver that is overdue with a stop gets this long to end itself, if the word can reach it.
 DRIVER_GRACE_S = 15
 
 Value = TypeVar("Value")
@@ -144,7 +144,7 @@ def _overdue_stop(seen: Observed) -> Reason | None:
     (cause, seconds), limit_s = seen.stop, seen.cluster.stop_timeout_s
     if seen.phase is Phase.WAITING or (seen.waiting and seen.waiting.cause is Cause.NO_DRIVER):
         return _stopped(cause)
-    if seen.role is not Role.DRIVER:
+    if seen.role is not Role.DRIVER and not (cause is Cause.FORCED and seen.storage_trouble):
         seconds -= DRIVER_GRACE_S
     if cause is Cause.FORCED or seen.phase is Phase.STARTING:  # nothing is to be saved
         return _stopped(cause) if seconds >= 0 else None

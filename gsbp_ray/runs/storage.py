@@ -32,11 +32,11 @@ def unshared_storage(storage: str, who: str | None = None) -> str:
     )
 
 
-def _with_single_puts(uri: str) -> str:
-    """Without this option, even a tiny file goes to S3 as a multipart upload of three requests."""
-    if not uri.startswith("s3://") or "allow_delayed_open" in uri:
-        return uri
-    return f"{uri}{'&' if '?' in uri else '?'}allow_delayed_open=true"
+def _for_small_files(s3: fs.S3FileSystem) -> fs.S3FileSystem:
+    """As an address gives it, S3 takes three requests for a tiny file, and ten tries to fail."""
+    _, (options,) = s3.__reduce__()
+    few_tries = fs.AwsStandardS3RetryStrategy(max_attempts=3)
+    return fs.S3FileSystem(**options | {"allow_delayed_open": True}, retry_strategy=few_tries)
 
 
 class Storage:
@@ -46,9 +46,11 @@ class Storage:
         location = location or str((home or default_home()) / "runs")
         if "://" in location:
             try:
-                self.filesystem, root = fs.FileSystem.from_uri(_with_single_puts(location))
+                self.filesystem, root = fs.FileSystem.from_uri(location)
             except (pa.ArrowException, OSError) as error:
                 raise SetupError(f"cannot open the storage: {error}") from error
+            if self.filesystem.type_name == "s3":
+                self.filesystem = _for_small_files(self.filesystem)
             self.location, self._root = location, root.rstrip("/")
         else:
             self.filesystem = fs.LocalFileSystem()

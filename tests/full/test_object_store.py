@@ -1,5 +1,6 @@
 """Runs on a real S3 server, through a relay that counts requests and can fail."""
 
+import json
 import time
 
 import pytest
@@ -66,18 +67,17 @@ def test_an_outage_does_no_harm_and_an_idle_run_costs_few_reads(relay, tmp_path)
         wait_until(lambda: service.job(job_id)["progress"]["step"] == 22)
         with (
             browsing(str(service.client.base_url), f"#/jobs/{job_id}") as (page, _),
-            service.client.stream("GET", f"/v1/jobs/{job_id}/events"),
+            service.client.stream("GET", f"/v1/jobs/{job_id}/events") as events,
         ):
             page.get_by_label("Chart: Workers").locator("canvas").wait_for()
             relay.requests.clear()
             page.wait_for_timeout(30_000)
             reads = [line for line in relay.requests if line.startswith(("GET", "HEAD"))]
-            print(f"{len(reads) / 30:.2f} reads a second")
             assert 0 < len(reads) < 2 * 30
 
             relay.is_down = True
             for button in ("Stop", "Force stop"):
                 press(page, button)
                 page.locator("h1 .state", has_text="stopping").wait_for()
-            assert service.wait(job_id)["cause"] == "forced"
+            assert json.loads(events.read().split(b"data: ")[-1])["cause"] == "forced"
             wait_until(lambda: not service.processes("ray::RayTrainWorker"), 60)

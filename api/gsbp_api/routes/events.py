@@ -1,5 +1,6 @@
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from itertools import islice
 from typing import Annotated
 
@@ -33,14 +34,15 @@ def get_events(
 
 
 async def _events(store: JobStore, job_id: str, after_step: int) -> AsyncIterator[str]:
-    folder, told = store.storage.folder(job_id), None
+    folder, told, fetched_for = store.storage.folder(job_id), None, None
     while job := await run_in_threadpool(store.get, job_id):
         # New metrics always come with a change of the job, so an idle one costs no reads.
-        while job != told and (metrics := await run_in_threadpool(_metrics, folder, after_step)):
-            yield "".join(
-                f"event: metric\nid: {m.step}\ndata: {m.model_dump_json()}\n\n" for m in metrics
-            )
-            after_step = metrics[-1].step
+        if job != fetched_for:
+            with suppress(OSError):  # they come when the storage is back
+                while metrics := await run_in_threadpool(_next_metrics, folder, after_step):
+                    yield "".join(map(_as_event, metrics))
+                    after_step = metrics[-1].step
+                fetched_for = job
         # A comment, where there is no news, keeps proxies from closing the stream.
         yield ":\n\n" if job == told else f"event: job\ndata: {job.model_dump_json()}\n\n"
         if not job.is_active:
@@ -49,5 +51,9 @@ async def _events(store: JobStore, job_id: str, after_step: int) -> AsyncIterato
         await asyncio.sleep(_INTERVAL_S)
 
 
-def _metrics(folder: RunFolder, after_step: int) -> list[Metric]:
+def _as_event(metric: Metric) -> str:
+    return f"event: metric\nid: {metric.step}\ndata: {metric.model_dump_json()}\n\n"
+
+
+def _next_metrics(folder: RunFolder, after_step: int) -> list[Metric]:
     return list(islice(folder.metrics.read(after_step), 1000))
