@@ -26,10 +26,10 @@ def accuracy(results: Results) -> Rows:
 
 
 def elastic(results: Results) -> Rows:
-    calm, changes = _finals(load("images"))["4 workers", "gsbp"], []
+    calm, changes = load("images"), []
     yield ["Seed", "Steps with 3 workers", "Recovery, s", "Ratio", "Accuracy, %", "Calm run, %"]
     for seed, run in results.items():
-        scores = 100 * run["accuracy"], 100 * calm[seed]["accuracy"]
+        scores = 100 * run["accuracy"], 100 * calm[f"4 workers/gsbp/{seed}"][-1]["accuracy"]
         changes.append(scores[0] - scores[1])
         steps = f"{run['steps with 3 workers']} of {run['step']}"
         figures = f"{run['recovery_s']:.0f}", f"{run['compression_ratio']:.1f}x"
