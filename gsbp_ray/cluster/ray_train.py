@@ -87,7 +87,8 @@ def make_trainer(
             resources_per_worker=resources,
             placement_strategy=placement,
         ),
-        run_config=RunConfig(
+        # Ray annotates this with its first API's class, and swaps in this one when imported.
+        run_config=RunConfig(  # type: ignore[arg-type]
             name=name,
             storage_path=f"{folder.path}/ray-train",
             storage_filesystem=folder.filesystem,
