@@ -19,6 +19,10 @@ def _samples(count: int, seed: int) -> tuple[Tensor, Tensor]:
     return inputs, (inputs @ _RULE).argmax(1)
 
 
+def data_set(count: int, seed: int) -> list[dict[str, Tensor]]:
+    return [{"inputs": x, "labels": y} for x, y in zip(*_samples(count, seed), strict=True)]
+
+
 def loss_at(model: nn.Module, step: int) -> Tensor:
     inputs, labels = _samples(64, seed=2 + step * dist.get_world_size() + dist.get_rank())
     return nn.functional.cross_entropy(model(inputs), labels)

@@ -54,5 +54,6 @@ def join_group(timeout_s: float) -> TorchGroup:
     group = collective.get_group_handle(GROUP_NAME)
     group.timeout_s = timeout_s
     # NCCL and DDP keep to the group's own timeout, whatever a call asks for.
-    dist.set_timeout(timedelta(seconds=timeout_s))
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    set_timeout(timedelta(seconds=timeout_s))
     return group

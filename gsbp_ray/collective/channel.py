@@ -8,6 +8,8 @@ import torch
 from gsbp_ray.collective.stopwatch import Stopwatch
 from gsbp_ray.collective.transport import Reduction, Transport, Wait
 
+_PIECE_BYTES = 2**26
+
 
 def ring_bytes(payload_bytes: float, world_size: int) -> float:
     """What each worker sends in a ring all-reduce of that payload."""
@@ -68,6 +70,28 @@ class Channel:
         longest = int(self.all_reduce(torch.tensor([len(text)], device=self.device), "max"))
         padded = torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" "))
         return [json.loads(bytes(row)) for row in self.all_gather(padded).tolist()]
+
+    def gather_bytes(self, content: bytes, everywhere: bool) -> list[bytes]:
+        """Every rank's, on rank 0 or `everywhere`. They pass through the device in pieces."""
+        parts = []
+        for rank, size in enumerate(self.gather_json(len(content))):
+            part = bytearray(content if rank == self.rank else size * (everywhere or not self.rank))
+            whole = torch.frombuffer(part, dtype=torch.uint8) if part else torch.empty(0)
+            for receiver in range(self.world_size) if everywhere else [0]:
+                if receiver != rank:
+                    self.group_bytes += size
+                    self._pass(whole, rank, receiver)
+            parts.append(bytes(part))
+        return parts if everywhere or not self.rank else []
+
+    def _pass(self, whole: torch.Tensor, sender: int, receiver: int) -> None:
+        for piece in whole.split(_PIECE_BYTES) if self.rank in (sender, receiver) else []:
+            on_device = piece.to(self.device)
+            if self.rank == sender:
+                self._transport.start_send(on_device, receiver)()
+            else:
+                self._transport.start_receive(on_device, sender)()
+                piece.copy_(on_device)
 
     def _count(self, tensor: torch.Tensor, copies: int) -> None:
         if not tensor.is_contiguous():

@@ -37,7 +37,7 @@ class Links:
     def __init__(
         self, transport: Transport, device: torch.device, workers_per_replica: int | None
     ) -> None:
-        self._transport = transport
+        self.transport = transport
         self.setup_bytes = 0  # what this process sent before it had these channels
         self.world = Channel(transport, device)
         self._replicas = group_workers(self.world.gather_json(transport.node), workers_per_replica)
@@ -53,7 +53,7 @@ class Links:
 
         All workers call it.
         """
-        transport = self._connect_nodes() if self.intra_replica else self._transport.duplicate()
+        transport = self._connect_nodes() if self.intra_replica else self.transport.duplicate()
         return Channel(transport, self.world.device)
 
     def wait_seconds(self) -> float:
@@ -61,7 +61,7 @@ class Links:
         return self.exchange.waiting.seconds() + intra_replica
 
     def _connect_nodes(self) -> NodeTransport:
-        transport, replicas = self._transport, self._replicas
+        transport, replicas = self.transport, self._replicas
         node = transport.split(replicas)
         assert node is not None
         leaders = transport.split([[ranks[0] for ranks in replicas]])

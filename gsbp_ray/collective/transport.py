@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
 
 from gsbp_ray.errors import ExchangeError, SetupError
 
@@ -45,6 +46,10 @@ class Transport:
         return self.process_group.size()
 
     @property
+    def store(self) -> dist.Store:
+        return dist.distributed_c10d._get_process_group_store(self.process_group)
+
+    @property
     def node(self) -> str:
         """The same text on all ranks of one machine."""
         # Containers and network namespaces can share a host name; torchrun numbers its nodes.
@@ -52,7 +57,7 @@ class Transport:
 
     def await_setup(self, timeout_s: float) -> None:
         """Wait for all ranks, through the group's store: NCCL ignores a single call's timeout."""
-        store = self.process_group.get_group_store()
+        store = self.store
         meeting, earlier = divmod(store.add("gsbp/set up", 1) - 1, self.world_size)
         key = f"gsbp/all set up/{meeting}"
         if earlier == self.world_size - 1:
@@ -66,18 +71,27 @@ class Transport:
             ) from error
 
     def start_all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
-        work = self.process_group.allreduce(tensor, _REDUCTIONS[reduction], self._timeout)
-        return self._waiter(work)
+        options = self._timed(dist.AllreduceOptions())
+        options.reduceOp = _REDUCTIONS[reduction]
+        return self._waiter(self.process_group.allreduce([tensor], options))
 
     def start_all_to_all(self, received: torch.Tensor, sent: torch.Tensor) -> Wait:
-        return self._waiter(self.process_group.alltoall_base(received, sent, [], [], self._timeout))
+        options = self._timed(dist.AllToAllOptions())
+        return self._waiter(self.process_group.alltoall_base(received, sent, [], [], options))
 
     def start_all_gather(self, received: torch.Tensor, sent: torch.Tensor) -> Wait:
-        rows = list(received.unbind())
-        return self._waiter(self.process_group.allgather(rows, sent, self._timeout))
+        rows, options = list(received.unbind()), self._timed(AllgatherOptions())
+        return self._waiter(self.process_group.allgather([rows], [sent], options))
 
     def start_broadcast(self, tensor: torch.Tensor) -> Wait:
-        return self._waiter(self.process_group.broadcast(tensor, 0, self._timeout))
+        options = self._timed(dist.BroadcastOptions())  # from rank 0
+        return self._waiter(self.process_group.broadcast([tensor], options))
+
+    def start_send(self, tensor: torch.Tensor, receiver: int) -> Wait:
+        return self._waiter(self.process_group.send([tensor], receiver, 0))
+
+    def start_receive(self, tensor: torch.Tensor, sender: int) -> Wait:
+        return self._waiter(self.process_group.recv([tensor], sender, 0))
 
     def split(self, groups: Sequence[Sequence[int]]) -> "Transport | None":
         """Make a group of each list of ranks, and return this rank's. All ranks call it."""
@@ -102,6 +116,10 @@ class Transport:
         )
         assert isinstance(made, dist.ProcessGroup)
         return Transport(made, self.timeout_s)
+
+    def _timed(self, options: Any) -> Any:
+        options.timeout = self._timeout
+        return options
 
     def _waiter(self, work: dist.Work) -> Wait:
         def wait() -> None:

@@ -42,7 +42,8 @@ class Buckets(ABC):
         self._start(buffer)
         if bucket.is_last():
             try:
-                self._synchronizer.step(self)
+                with self._synchronizer.watching_saves():
+                    self._synchronizer.step(self)
                 for waiting, done in zip(self._futures, self._buckets, strict=True):
                     waiting.set_result(done.buffer())
             finally:

@@ -3,6 +3,7 @@
 # DDP compares the hook's annotations with real types: no `from __future__ import annotations`.
 
 import dataclasses
+import inspect
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,8 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.compression import portable_state
 from gsbp_ray.compression.ddp_buckets import Buckets, CompressedBuckets, OverlappedBuckets
 from gsbp_ray.compression.method import GradientMethod
+from gsbp_ray.compression.script_checks import stop_watching, watch_for_resumed_optimizer
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.synchronizers import make_synchronizer
@@ -27,6 +30,12 @@ from gsbp_ray.spec.methods import METHODS, facts_of
 
 # The share of the budget that DDP's buffer broadcast may take without a warning.
 _BUFFER_TOLERANCE = 0.01
+# DDP's argument for that broadcast, which newer versions of torch have renamed.
+DDP_SYNCS_BUFFERS = next(
+    name
+    for name in ("forward_sync_buffers", "broadcast_buffers")
+    if name in inspect.signature(DistributedDataParallel).parameters
+)
 
 
 def register_ddp_hook(
@@ -87,6 +96,7 @@ def register_ddp_hook(
         else CompressedBuckets(synchronizer, scaler, ddp.find_unused_parameters)
     )
     ddp.register_comm_hook(buckets, _hook)
+    watch_for_resumed_optimizer(synchronizer)
     return HookHandle(synchronizer, buckets, _ddp_bytes_per_step(ddp, synchronizer))
 
 
@@ -117,12 +127,30 @@ class HookHandle:
         """This rank's state: each rank saves and loads its own."""
         return self._synchronizer.state_dict() | {"layout": self._buckets.layout}
 
+    def portable_state_dict(self, everywhere: bool = False) -> dict[str, Any]:
+        """The states of all ranks, for rank 0 alone to save. All ranks call it.
+
+        Args:
+            everywhere: Give it to every rank. Otherwise all but rank 0 get an empty one.
+        """
+        return self._synchronizer.gather_states(self.state_dict, everywhere)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore this rank's state.
 
         Args:
-            state_dict: What `state_dict()` returned on this rank, in this release or an earlier.
+            state_dict: What `state_dict()` returned on this rank, or `portable_state_dict()` on
+                rank 0, in this release or an earlier.
         """
+        synchronizer = self._synchronizer
+        if portable_state.is_portable(state_dict):
+            states = portable_state.ranks_of(state_dict)
+            if not (own := synchronizer.own_among(states, None)):
+                mean = synchronizer.mean_of_others(states, None)
+                synchronizer.continue_run(mean, mean["steps"])
+                stop_watching(synchronizer)
+                return
+            state_dict = own
         self._synchronizer.load_state_dict(self._synchronizer.read_state(state_dict))
         self._buckets.load_layout(state_dict["layout"])
 
@@ -135,14 +163,14 @@ def _ddp_bytes_per_step(ddp: DistributedDataParallel, synchronizer: GradientSync
     """What DDP sends besides gradients, and a warning where that matters."""
     setup = synchronizer.method.setup
     replicas = setup.channel.world_size
-    buffers = sum(b.nbytes for b in ddp.modules_buffers) if ddp.forward_sync_buffers else 0
+    buffers = sum(b.nbytes for b in ddp.modules_buffers) if getattr(ddp, DDP_SYNCS_BUFFERS) else 0
     broadcast = buffers * (replicas - 1) / replicas
     budget = setup.dense_bytes / setup.ratio
     if not synchronizer.overlaps_backward and broadcast > _BUFFER_TOLERANCE * budget:
         warnings.warn(
             f"DDP broadcasts {buffers:,} bytes of buffers before every forward pass, which "
             f"adds {broadcast / budget:.0%} to the budget and lowers the ratio. Pass "
-            "forward_sync_buffers=False to DDP, and evaluate inside handle.global_weights().",
+            f"{DDP_SYNCS_BUFFERS}=False to DDP, and evaluate inside handle.global_weights().",
             stacklevel=3,
         )
     used_map = 4 * len(setup.shapes) if ddp.find_unused_parameters else 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.compression.parameters import flat_view, narrowed
+from gsbp_ray.compression.sharding import is_sharded, local_part
 from gsbp_ray.compression.synchronizers.base import Average
 
 
@@ -42,7 +43,14 @@ class LocalStep:
         used = [parameter.grad is not None for parameter in parameters]
         used_anywhere = average([flat_view(gradient) for gradient in gradients], used, scaled)
         for parameter, gradient, is_used in zip(parameters, gradients, used_anywhere, strict=True):
-            if is_used and gradient is not parameter.grad:
+            if not is_used or (
+                parameter.grad is not None and gradient is local_part(parameter.grad)
+            ):
+                continue
+            if is_sharded(parameter):
+                parameter.grad = torch.empty_like(parameter)
+                local_part(parameter.grad).copy_(narrowed(gradient, parameter.dtype))
+            else:
                 parameter.grad = narrowed(gradient, parameter.dtype)
         return any(used_anywhere)
 
@@ -69,9 +77,9 @@ class LocalStep:
 
 def _dense_fp32_gradient(parameter: Tensor) -> Tensor:
     """The gradient itself where it is laid out like its parameter, and else a copy that is."""
-    gradient = parameter.grad
-    if gradient is None:
-        return torch.zeros_like(parameter, dtype=torch.float32)
+    if parameter.grad is None:
+        return torch.zeros_like(local_part(parameter), dtype=torch.float32)
+    parameter, gradient = local_part(parameter), local_part(parameter.grad)
     alike = not gradient.is_sparse and gradient.stride() == parameter.stride()
     if alike and gradient.dtype == torch.float32:
         return gradient

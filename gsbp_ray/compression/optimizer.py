@@ -1,5 +1,6 @@
 """`CompressedOptimizer`: data-parallel training with compression, instead of DDP."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -9,19 +10,26 @@ import torch.distributed as dist
 from torch import nn
 
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
-from gsbp_ray.compression import saved_state
+from gsbp_ray.compression import portable_state, saved_state
 from gsbp_ray.compression.buffers import broadcast_tensors, saved_buffers
+from gsbp_ray.compression.distributed_state import DistributedState
 from gsbp_ray.compression.local_step import LocalStep
-from gsbp_ray.compression.method import GradientMethod
+from gsbp_ray.compression.method import GradientMethod, WeightMethod
 from gsbp_ray.compression.methods.gsbp import Gsbp
+from gsbp_ray.compression.optimizer_chain import OptimizerChain, members_of
 from gsbp_ray.compression.resizing import add_what_is_owed
+from gsbp_ray.compression.script_checks import is_schedule_free, note_exchange, warn_of_unexchanged
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sharding import as_sharded, counterparts, local_part, reshard, shard_mesh
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.synchronizers import make_synchronizer
+from gsbp_ray.compression.synchronizers.base import Synchronizer
 from gsbp_ray.compression.undeclared import refuse_ddp
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.spec.methods import METHODS
+
+_CALL_THE_CLOSURE_FIRST = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 
 
 class CompressedOptimizer(torch.optim.Optimizer):
@@ -30,8 +38,10 @@ class CompressedOptimizer(torch.optim.Optimizer):
     All ranks make it at the same point, and it gives them rank 0's weights.
 
     Args:
-        optimizer: Any optimizer, with the settings that you would use for dense training.
-        model: The model that it trains, on its device and not wrapped in DDP.
+        optimizer: Any optimizer, with the settings that you would use for dense training; or a
+            list of them, which then step together and share one budget of bytes.
+        model: The model that it trains, on its device and not wrapped in DDP. `fully_shard` may
+            have split it inside each node.
         method: A built-in method's name, a subclass of `GradientMethod`, or `module:Class`.
         ratio: How many times fewer bytes to send than dense training; 100 by default. With
             "auto", `gsbp` sends as many as the link carries without slowing the step.
@@ -57,7 +67,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         model: nn.Module,
         method: str | type[GradientMethod] = "gsbp",
         ratio: float | Literal["auto"] | None = None,
@@ -72,11 +82,18 @@ class CompressedOptimizer(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise SetupError("CompressedOptimizer takes the optimizer first, and then the model")
-        if isinstance(optimizer, CompressedOptimizer):
+        if isinstance(optimizer, Sequence):
+            optimizer = optimizer[0] if len(optimizer) == 1 else OptimizerChain(optimizer)
+        if any(isinstance(member, CompressedOptimizer) for member in members_of(optimizer)):
             raise SetupError("this optimizer is a CompressedOptimizer already")
+        reshard(model)
         named = _name_parameters(optimizer, model)
         refuse_ddp(parameter for _, parameter in named)
         transport = group if isinstance(group, Transport) else Transport(group, timeout_s)
+        self._model, self._mesh = model, shard_mesh(model, [p for _, p in named])
+        if self._mesh:
+            transport = counterparts(self._mesh, transport, named[0][1].device)
+            workers_per_replica = workers_per_replica or 1
         if method in METHODS:
             settings = Settings(method, ratio, seed, workers_per_replica, options, delay, decisions)
         else:  # a user's own method may have options of these names
@@ -84,22 +101,21 @@ class CompressedOptimizer(torch.optim.Optimizer):
             options |= {name: value for name, value in given.items() if value is not None}
             settings = Settings(method, ratio, seed, workers_per_replica, options)
         self._synchronizer = make_synchronizer(model, named, settings, transport, optimizer)
-        unfit = (torch.optim.LBFGS, torch.optim.SparseAdam)
-        if self._synchronizer.averages_gradients and isinstance(optimizer, unfit):
-            raise SetupError(
-                f"{type(optimizer).__name__} cannot work on averaged dense gradients: "
-                "use method='gsbp' or 'local-sgd', with workers_per_replica=1"
-            )
+        for member in members_of(optimizer):
+            _require_fit(member, self._synchronizer)
+        note_exchange(self._synchronizer)
 
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._inner, self._checked_for_ddp = optimizer, False
+        self._inner, self._checked_for_ddp, self._has_stepped = optimizer, False, False
         self._mirror(optimizer)
         optimizer.register_load_state_dict_post_hook(self._mirror)
+        if is_schedule_free(optimizer):  # scripts and trainers call these where they find them
+            vars(self).update({name: getattr(optimizer, name, None) for name in ("train", "eval")})
 
         tensors = {*model.parameters()}
         extra = [parameter for _, parameter in named if parameter not in tensors]
         everything = [*model.parameters(), *extra, *saved_buffers(model).values()]
-        broadcast_tensors(self._synchronizer.links.world, everything)
+        broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -111,12 +127,17 @@ class CompressedOptimizer(torch.optim.Optimizer):
         synchronizer = self._synchronizer
         synchronizer.require_outside_global_weights("step() was called")
         self._look_at_model()
+        if not self._has_stepped and synchronizer.links.world.world_size > 1:
+            warn_of_unexchanged(self._model)
+        self._has_stepped = True
         synchronizer.require_agreement()
         scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         update = LocalStep(self._inner, synchronizer.parameters.tensors, closure, *scaling)
-        if synchronizer.averages_gradients:
+        # These call it once and first anyway. Inside, it would see a replica's learning rate.
+        if synchronizer.averages_gradients or type(self._inner) in _CALL_THE_CLOSURE_FIRST:
             update.evaluate_closure()
-        synchronizer.step(update)
+        with synchronizer.watching_saves():
+            synchronizer.step(update)
         return update.loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -138,6 +159,15 @@ class CompressedOptimizer(torch.optim.Optimizer):
         """
         self._synchronizer.require_outside_global_weights("drain() was called")
         self._synchronizer.drain()
+
+    def finish(self) -> None:
+        """Leave the global weights in the model, on every rank. All ranks call it at the end.
+
+        What a rank has not sent yet is dropped, so save a state that you may resume before it.
+        """
+        self._synchronizer.require_outside_global_weights("finish() was called")
+        self._look_at_model()
+        self._synchronizer.finish()
 
     def stats(self) -> Stats:
         """This replica's totals so far. It waits for no other rank."""
@@ -166,6 +196,39 @@ class CompressedOptimizer(torch.optim.Optimizer):
         with self._synchronizer.global_weights():
             yield
 
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Inside, the parameters are those that the ranks last agreed on: update an average here.
+
+        It sends nothing, so it suits every step, and a rank may enter alone. Unlike
+        `global_weights`, it leaves out an exchange in flight, and buffers stay each rank's own.
+        """
+        self._synchronizer.parameters.refresh_views()
+        with self._synchronizer.shared_weights():
+            yield
+
+    def portable_state_dict(self, everywhere: bool = False) -> dict[str, Any]:
+        """The states of all ranks, for rank 0 alone to save. All ranks call it.
+
+        `load_state_dict` takes it on any number of ranks, and is exact on the same number.
+
+        Args:
+            everywhere: Give it to every rank. Otherwise all but rank 0 get an empty one.
+        """
+        if self._mesh:
+            raise SetupError(
+                "a sharded model's state may not fit one rank: use distributed_state()"
+            )
+        return self._synchronizer.gather_states(self.state_dict, everywhere)
+
+    def distributed_state(self, saved_at: str | os.PathLike | None = None) -> DistributedState:
+        """What to give `torch.distributed.checkpoint`'s `save` and `load` in the optimizer's place.
+
+        Args:
+            saved_at: For `load`: the checkpoint's folder. With it, the number of nodes may differ.
+        """
+        return DistributedState(self, saved_at)
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's state: each rank saves and loads its own."""
         own = self._synchronizer.state_dict() | self._synchronizer.local_state()
@@ -175,23 +238,42 @@ class CompressedOptimizer(torch.optim.Optimizer):
         """Restore this rank's state, its own weights and buffers included. Load the model first.
 
         Args:
-            state_dict: What `state_dict()` returned on this rank, in this release or an earlier.
+            state_dict: What `state_dict()` returned on this rank, or `portable_state_dict()` on
+                rank 0, in this release or an earlier.
         """
         self._synchronizer.require_outside_global_weights("a state cannot be loaded")
+        if portable_state.is_portable(state_dict):
+            self._load_portable(portable_state.ranks_of(state_dict))
+            return
         if "gsbp" not in state_dict:
             raise SetupError(
                 "this state is not from a CompressedOptimizer: "
                 "load it into the inner optimizer before wrapping that"
             )
         own = self._synchronizer.read_state(state_dict["gsbp"])
-        self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gsbp"})
+        self._load_inner(state_dict)
         self._synchronizer.load_state_dict(own)
+
+    def _load_portable(self, states: list[dict[str, Any]]) -> None:
+        synchronizer = self._synchronizer
+        if own := synchronizer.own_among(states, "gsbp"):
+            CompressedOptimizer.load_state_dict(self, own)
+        else:
+            mean = synchronizer.mean_of_others(states, "gsbp")
+            earlier_steps = mean["gsbp"]["progress"].get("earlier_steps", 0)
+            self._continue_run(mean, earlier_steps + mean["gsbp"]["steps"])
+
+    def _load_inner(self, state: dict[str, Any]) -> None:
+        inner = {key: value for key, value in state.items() if key != "gsbp"}
+        self._inner.load_state_dict(as_sharded(inner, self._mesh) if self._mesh else inner)
 
     def _continue_run(self, mean: dict[str, Any], steps: int) -> None:
         """Before the first step, take over the mean state of a different set of ranks."""
-        self._inner.load_state_dict({k: v for k, v in mean.items() if k != "gsbp"})
+        self._load_inner(mean)
         own = saved_state.upgrade(mean["gsbp"], self._inner)
-        add_what_is_owed(self._synchronizer.parameters.views, own)
+        add_what_is_owed(own["weights"], own)
+        self._look_at_model()
+        self._synchronizer.load_local_state(own)
         self._synchronizer.continue_run(own, steps)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -206,6 +288,21 @@ class CompressedOptimizer(torch.optim.Optimizer):
         if not self._checked_for_ddp:
             refuse_ddp(self._synchronizer.parameters.tensors)
             self._checked_for_ddp = True
+
+
+def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> None:
+    name, unfit = type(optimizer).__name__, (torch.optim.LBFGS, torch.optim.SparseAdam)
+    if synchronizer.averages_gradients and isinstance(optimizer, unfit):
+        raise SetupError(
+            f"{name} cannot work on averaged dense gradients: "
+            "use method='gsbp' or 'local-sgd', with workers_per_replica=1"
+        )
+    if isinstance(synchronizer.method, WeightMethod) and is_schedule_free(optimizer):
+        raise SetupError(
+            f"{name} is schedule-free: it keeps weights of its own, which "
+            f"{synchronizer.settings.name} cannot keep in step. Use an optimizer with a schedule, "
+            "or a method that exchanges gradients, such as powersgd."
+        )
 
 
 def _name_parameters(

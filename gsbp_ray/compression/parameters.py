@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from gsbp_ray.compression.agreement import digest
+from gsbp_ray.compression.sharding import local_part
 from gsbp_ray.errors import SetupError
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def flat_view(tensor: Tensor) -> Tensor:
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
+    part = local_part(tensor)
+    return part.detach().as_strided((part.numel(),), (1,))
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -42,7 +44,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 def is_trained(parameter: Tensor) -> bool:
-    return parameter.requires_grad and parameter.numel() > 0
+    return parameter.requires_grad and local_part(parameter).numel() > 0
 
 
 class Parameters:
@@ -50,11 +52,12 @@ class Parameters:
 
     def __init__(self, named: Sequence[tuple[str, nn.Parameter]]) -> None:
         self._frozen = [(name, p) for name, p in named if not p.requires_grad]
+        self.all = [parameter for _, parameter in named]
         self.names = [name for name, p in named if is_trained(p)]
         self.tensors = [p for _, p in named if is_trained(p)]
-        _require_supported(self.names, self.tensors)
+        _require_supported(self.names, [local_part(p) for p in self.tensors])
         self.device = self.tensors[0].device
-        self.shapes = [p.shape for p in self.tensors]
+        self.shapes = [local_part(p).shape for p in self.tensors]
         self.layouts = [describe(p) for p in self.tensors]
         self._addresses: list[int] = []
         self.views: list[Tensor] = []
@@ -69,7 +72,7 @@ class Parameters:
                     f"{name} was frozen at set-up and now has a gradient, which would not be "
                     "exchanged. Make a new CompressedOptimizer after unfreezing parameters."
                 )
-        addresses = [parameter.data_ptr() for parameter in self.tensors]
+        addresses = [local_part(parameter).data_ptr() for parameter in self.tensors]
         if addresses == self._addresses:
             return
         for name, parameter, layout in zip(self.names, self.tensors, self.layouts, strict=True):

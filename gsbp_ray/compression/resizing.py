@@ -1,10 +1,11 @@
 """Carries a run over to another number of replicas, with all that they had not sent yet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from gsbp_ray.compression.agreement import digest
 from gsbp_ray.compression.kernels.wire import BLOCK
 from gsbp_ray.compression.update_rule import UpdateRule
 
@@ -25,3 +26,43 @@ def add_what_is_owed(weights: Sequence[Tensor], mean: dict[str, Any]) -> None:
         rows = state["velocity"].split([-(-size // BLOCK) for size in sizes])
         for local, velocity in zip(weights, rows, strict=True):
             local -= rule.velocity_gain * velocity.flatten()[: len(local)].to(local.device)
+
+
+def mean_state(
+    states: Iterator[dict[str, Any]], our_part: Callable[[dict[str, Any]], dict[str, Any]] | None
+) -> dict[str, Any]:
+    """The mean of each floating-point tensor, and else the first state's value.
+
+    Where workers were joined into replicas, `our_part` finds the method's state in a rank's.
+    """
+    if our_part:
+        states = _one_for_each_replica(states, our_part)
+    mean = next(states)
+    for count, state in enumerate(states, start=2):
+        mean = _moved_towards(mean, state, 1 / count)
+    return mean
+
+
+def _one_for_each_replica(
+    states: Iterator[dict[str, Any]], our_part: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
+    """A replica's workers hold the same residual, and replicas may differ in size."""
+    seen = set()
+    for state in states:
+        own = our_part(state)
+        tensors = [t.flatten().float() for t in (*own.get("weights", []), *own["method"].values())]
+        if (checksum := digest(tensors) if tensors else None) not in seen:
+            seen.add(checksum)
+            yield state
+
+
+def _moved_towards(mean: Any, value: Any, share: float) -> Any:
+    if isinstance(mean, dict):
+        # A parameter that only some ranks have stepped has optimizer state only there.
+        both = {key: _moved_towards(mean[key], value[key], share) for key in mean if key in value}
+        return mean | value | both
+    if isinstance(mean, list):
+        return [_moved_towards(*pair, share) for pair in zip(mean, value, strict=True)]
+    if isinstance(mean, Tensor) and mean.is_floating_point():
+        return mean.lerp(value, share)
+    return mean

@@ -25,8 +25,25 @@ def require_identity(state: dict[str, Any], identity: dict[str, list[str]]) -> N
             then, now = next(pair for pair in pairs if pair[0] != pair[1])
             raise SetupError(
                 f"this state was saved with {then}, and is being loaded with {now}. Each rank "
-                "must load what it saved itself, with the same model and settings."
+                "must load what it saved itself, with the same model and settings. Only a "
+                "portable_state_dict() loads on other ranks."
             )
+
+
+def require_same_run(state: dict[str, Any], identity: dict[str, list[str]]) -> None:
+    """As `require_identity`, but the ranks and the replicas may be others."""
+
+    def without_ranks(topics: dict[str, list[str]]) -> dict[str, list[str]]:
+        settings = [line for line in topics["settings"] if "workers_per_replica=" not in line]
+        return {"settings": settings, "parameters": topics["parameters"]}
+
+    require_identity(
+        state | {"identity": without_ranks(state["identity"])}, without_ranks(identity)
+    )
+
+
+def replicas_of(state: dict[str, Any]) -> int:
+    return int(state["identity"]["place"][2].split()[0])
 
 
 def upgrade(state: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
@@ -37,7 +54,7 @@ def upgrade(state: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> d
     progress: dict[str, Any] = {}
     if optimizer is not None and "energy" in state["method"]:
         # Format 1 did not hold gsbp's rule, which followed from these.
-        replicas = int(state["identity"]["place"][2].split()[0])
+        replicas = replicas_of(state)
         restraint = "restraint=True" in state["identity"]["settings"]
         options = GsbpOptions(restraint=restraint, shared_momentum=False)
         rule = dataclasses.asdict(UpdateRule.choose(replicas, optimizer, options))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gsbp_ray.compression.optimizer_chain import members_of
 from gsbp_ray.spec.methods import DEFAULT_RATIO, GsbpOptions
 
 FEW_REPLICAS, MANY_REPLICAS = 4, 16
@@ -108,7 +109,8 @@ class UpdateRule:
             "lr": share * self.adam_gain * group["lr"],
             "betas": (beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2),
         }
-        if group["decoupled_weight_decay"]:  # which has no noise to make up for
+        if group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
+            # That decay has no noise to make up for.
             settings["weight_decay"] = group["weight_decay"] / self.adam_gain
         return settings
 
@@ -136,7 +138,7 @@ def overridden(groups: Sequence[Group], settings: Sequence[Group]) -> Iterator[N
 def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
     if isinstance(optimizer, torch.optim.SGD):
         momenta = [0 if g["dampening"] else g["momentum"] for g in optimizer.param_groups]
-    elif isinstance(optimizer, torch.optim.Adam):  # AdamW is one
+    elif isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
         momenta = [float(group["betas"][0]) for group in optimizer.param_groups]
     else:
         return False
@@ -144,6 +146,8 @@ def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
 
 
 def _follows_its_rate(optimizer: Optimizer | None) -> bool:
-    if optimizer is None or isinstance(optimizer, _NOT_PROPORTIONAL_TO_RATE):
+    if optimizer is None:
+        return False
+    if any(isinstance(member, _NOT_PROPORTIONAL_TO_RATE) for member in members_of(optimizer)):
         return False
     return all(group.get("lr") is not None for group in optimizer.param_groups)

@@ -3,7 +3,7 @@
 import io
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.agreement import digest
+from gsbp_ray.compression.resizing import mean_state
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import (
     CheckpointStore,
@@ -130,7 +130,8 @@ class Checkpoints:
             ranks = [self._channel.rank] if same else range(len(manifest.checksums))
             states = (self._read(name, rank, manifest) for rank in ranks)
             joined = not same and len(manifest.checksums) > manifest.replicas
-            found.append((manifest, _mean_of(_one_for_each_replica(states) if joined else states)))
+            ours = (lambda state: state["optimizer"]["gsbp"]) if joined else None
+            found.append((manifest, mean_state(states, ours)))
         except DamagedCheckpointError as error:
             return f"the checkpoint of step {step_of(name)} is damaged ({error})"
         return None
@@ -160,32 +161,3 @@ class Checkpoints:
         device = self._channel.device
         on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
         return {"cpu": torch.get_rng_state(), **on_gpu}
-
-
-def _one_for_each_replica(states: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A replica's workers hold the same residual, and replicas may differ in size."""
-    seen = set()
-    for state in states:
-        own = state["optimizer"]["gsbp"]
-        tensors = [t.flatten().float() for t in (*own["weights"], *own["method"].values())]
-        if (checksum := digest(tensors) if tensors else None) not in seen:
-            seen.add(checksum)
-            yield state
-
-
-def _mean_of(states: Iterator[dict[str, Any]]) -> dict[str, Any]:
-    """The mean of each floating-point tensor, and else the first state's value."""
-    mean = next(states)
-    for count, state in enumerate(states, start=2):
-        mean = _moved_towards(mean, state, 1 / count)
-    return mean
-
-
-def _moved_towards(mean: Any, value: Any, share: float) -> Any:
-    if isinstance(mean, dict):
-        # A parameter that only some ranks have stepped has optimizer state only there.
-        both = {key: _moved_towards(mean[key], value[key], share) for key in mean if key in value}
-        return mean | value | both
-    if isinstance(mean, Tensor) and mean.is_floating_point():
-        return mean.lerp(value, share)
-    return mean

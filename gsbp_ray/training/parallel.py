@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.ddp_hook import HookHandle, register_ddp_hook
+from gsbp_ray.compression.ddp_hook import DDP_SYNCS_BUFFERS, HookHandle, register_ddp_hook
 from gsbp_ray.compression.methods.gsbp import Gsbp
 from gsbp_ray.compression.optimizer import CompressedOptimizer
 from gsbp_ray.spec.decisions import Decision
@@ -86,11 +86,13 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
         options: dict[str, Any] = compression.options
         compressed = CompressedOptimizer(optimizer, model, **settings, **options)
         return Parallel(model, model, compressed, compressed)
+    # As with the other methods, buffers are shared only for evaluation.
+    local_buffers: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
     ddp = DistributedDataParallel(
         model,
         process_group=transport.process_group,
-        forward_sync_buffers=False,  # as with the other methods: shared only for evaluation
         gradient_as_bucket_view=True,
         find_unused_parameters=names_own_code(spec.model.name),
+        **local_buffers,
     )
     return Parallel(model, ddp, optimizer, register_ddp_hook(ddp, **settings))

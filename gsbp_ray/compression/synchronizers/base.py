@@ -11,19 +11,32 @@ from torch import Tensor, nn
 
 from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.stopwatch import Stopwatch
-from gsbp_ray.compression import saved_state
+from gsbp_ray.compression import portable_state, saved_state
 from gsbp_ray.compression.agreement import require_same
 from gsbp_ray.compression.buffers import saved_buffers, shared_buffers
 from gsbp_ray.compression.gradient_exchange import GradientExchange
 from gsbp_ray.compression.method import HasProgress, Method, Setup
 from gsbp_ray.compression.methods.cast import Dense
 from gsbp_ray.compression.parameters import Parameters, to_host
+from gsbp_ray.compression.portable_state import State
+from gsbp_ray.compression.resizing import mean_state
+from gsbp_ray.compression.save_watch import SaveWatch
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sharding import reshard
 from gsbp_ray.compression.stats import Stats
+from gsbp_ray.errors import SetupError
 
 # Takes flat fp32 gradients, which of them this rank used, and whether a loss scale is in use.
 # It averages them in place, and says which any rank used: none, after an overflow.
 Average = Callable[[Sequence[Tensor], Sequence[bool], bool], Sequence[bool]]
+
+
+def _ours(state: State, key: str | None) -> State:
+    if key and key not in state:
+        raise SetupError("this state is from a DDP hook, and not from a CompressedOptimizer")
+    if not key and "gsbp" in state:
+        raise SetupError("this state is from a CompressedOptimizer, and not from a DDP hook")
+    return state[key] if key else state
 
 
 class Update(Protocol):
@@ -53,6 +66,8 @@ class Synchronizer(ABC):
         self._earlier_seconds = {"busy": 0.0, "wait": 0.0}
         # This rank's own weights and buffers, while the model holds the global ones.
         self._set_aside: dict[str, Any] | None = None
+        self._shows_shared = False
+        self._saves = SaveWatch(links.transport)
 
     @property
     def averages_gradients(self) -> bool:
@@ -82,21 +97,53 @@ class Synchronizer(ABC):
         if self._set_aside is not None:
             yield
             return
+        self._meet("global_weights() was entered")
+        self._set_aside = local = self.local_state()
+        try:
+            with self._showing_global_weights(local), shared_buffers(self._model, self.links.world):
+                reshard(self._model)
+                yield
+        finally:
+            self._set_aside = None
+            reshard(self._model)
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Inside, the parameters are those of the last exchange. It sends nothing."""
+        yield
+
+    def finish(self) -> None:
+        """Keep what `global_weights` shows. All ranks call it."""
+        self._meet("finish() was called")  # first, as a rank that has more steps is an error
+        self.drain()
+        with self.global_weights():
+            self._set_aside = None
+            shown = self.local_state()
+        self.load_local_state(shown)
+
+    def _meet(self, action: str) -> None:
+        """Raises on all ranks unless all have stopped after the same step."""
+        self.require_outside_global_weights(action)
         self.require_agreement()
         self._agreed = self.steps > 0  # until the first step, weights may still be loaded
         if self.intra_replica:
             self.intra_replica.decline(self.intra_replica.method.channel)
         self._decline()
-        self._set_aside = local = self.local_state()
-        try:
-            with self._showing_global_weights(local), shared_buffers(self._model, self.links.world):
-                yield
-        finally:
-            self._set_aside = None
+        self._saves.check()
+
+    @contextmanager
+    def watching_saves(self) -> Iterator[None]:
+        """Around a step."""
+        sent = self.links.exchange.group_bytes
+        yield
+        if self.averages_gradients or self.links.exchange.group_bytes != sent:
+            self._saves.count_exchange()
 
     def require_outside_global_weights(self, action: str) -> None:
         if self._set_aside is not None:
             raise RuntimeError(f"{action} inside global_weights(); leave that block first")
+        if self._shows_shared:
+            raise RuntimeError(f"{action} inside shared_weights(); leave that block first")
 
     def require_agreement(self) -> None:
         """Scripts load weights and states after the set-up: so look again before the next step."""
@@ -124,9 +171,11 @@ class Synchronizer(ABC):
         )
 
     def state_dict(self) -> dict[str, Any]:
+        if self._shows_shared:
+            self.require_outside_global_weights("a state cannot be saved")
         return {
             "format": saved_state.FORMAT,
-            "identity": self._identity(),
+            "identity": self._saves.watched(self._identity(), self.steps),
             "steps": self.steps,
             "exchanges": self.method.steps,
             "method": {name: to_host(tensor) for name, tensor in self.method.state.items()},
@@ -142,6 +191,40 @@ class Synchronizer(ABC):
         """What differs between the ranks' models."""
         buffers = saved_buffers(self._model).values()
         return self._set_aside or {"weights": [], "buffers": [to_host(b) for b in buffers]}
+
+    def load_local_state(self, state: dict[str, Any]) -> None:
+        """It has no weights where those are the same on all ranks, as the script saves them."""
+        if state["weights"]:
+            self.parameters.assign(state["weights"])
+        for buffer, values in zip(
+            saved_buffers(self._model).values(), state["buffers"], strict=True
+        ):
+            buffer.data.copy_(values)
+
+    def gather_states(self, own: Callable[[], State], everywhere: bool) -> State:
+        """The portable state. All ranks call it."""
+        if self._set_aside is None:
+            self._meet("portable_state_dict() was called")
+        return portable_state.gather(own(), self.links.world, everywhere)
+
+    def own_among(self, states: list[State], key: str | None) -> State | None:
+        """A copy of this rank's, if ranks like ours saved them. Our part of each is under `key`."""
+        world = self.links.world
+        if len(states) == world.world_size:
+            own = states[world.rank]
+            if _ours(own, key)["identity"]["place"] == self._identity()["place"]:
+                return portable_state.on_the_host(own)
+        return None
+
+    def mean_of_others(self, states: list[State], key: str | None) -> State:
+        """For `continue_run`, of the states of another number of ranks or replicas."""
+        if self.steps:
+            raise SetupError("a state of other ranks can be loaded only before the first step")
+        first = _ours(states[0], key)
+        saved_state.require_same_run(first, self._identity())
+        copies = map(portable_state.on_the_host, states)
+        is_joined = len(states) > saved_state.replicas_of(first)
+        return mean_state(copies, (lambda state: _ours(state, key)) if is_joined else None)
 
     def read_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state in today's format, if it is this rank's. Nothing is changed yet."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from gsbp_ray.collective.links import Links
@@ -11,6 +12,7 @@ from gsbp_ray.compression.agreement import digest, require_same
 from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.parameters import Parameters, to_host
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sharding import reshard
 from gsbp_ray.compression.synchronizers.base import Synchronizer, Update
 from gsbp_ray.compression.weight_edits import EditWatch
 from gsbp_ray.errors import SetupError
@@ -53,6 +55,28 @@ class WeightSynchronizer(Synchronizer):
         edits.loaded = False
         method.steps += 1
         self.steps += 1
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        # Before the first exchange, and where weights were just loaded, the model has them.
+        if not self.method.steps or self._edits.loaded or self._set_aside or self._shows_shared:
+            yield
+            return
+        own = [view.clone() for view in self.parameters.views]
+        self._shows_shared = True
+        try:
+            torch._foreach_copy_(self.parameters.views, list(self.method.shared))
+            reshard(self._model)
+            yield
+        finally:
+            self._shows_shared = False
+            self.parameters.refresh_views()
+            torch._foreach_copy_(self.parameters.views, own)
+            reshard(self._model)
+
+    def load_local_state(self, state: dict[str, Any]) -> None:
+        super().load_local_state(state)
+        self._edits.remember(self.parameters.views)
 
     def drain(self) -> None:
         with self._changing_weights():

@@ -1,0 +1,120 @@
+"""Compression for Accelerate: `CompressedAccelerator()`. See docs/accelerate.md."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+
+from gsbp_ray.compression.framework import Optimizers, compress, has_peers, take_options
+from gsbp_ray.compression.stats import Stats
+from gsbp_ray.errors import SetupError
+
+__all__ = ["CompressedAccelerator"]
+
+
+class CompressedAccelerator(Accelerator):
+    """Takes the place of `Accelerator`: it compresses each optimizer, and leaves out DDP.
+
+    Args:
+        *arguments: Those of `Accelerator`.
+        **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `delay`,
+            `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
+            the mapping `options`.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        options = take_options(keywords)
+        super().__init__(*arguments, **keywords)
+        self._begin(options)
+
+    @classmethod
+    def _take_over(cls, accelerator: Any, options: dict[str, Any]) -> None:
+        """For a framework that makes its `Accelerator` itself."""
+        accelerator.__class__ = cls
+        accelerator._begin(options)
+
+    def _begin(self, options: dict[str, Any]) -> None:
+        self._options, kind = options, self.distributed_type.value
+        splits = self.parallelism_config and self.parallelism_config.non_data_parallel_size > 1
+        if splits or not (kind == "NO" or kind.startswith("MULTI_")):
+            raise SetupError(
+                f"gsbp-ray takes the place of DDP, and cannot work under {kind} or with a split "
+                "model. For a model that does not fit one GPU, use fully_shard and "
+                "gsbp_ray.CompressedOptimizer in a loop of your own."
+            )
+
+    @property
+    def _compressed(self) -> Optimizers:
+        return Optimizers([prepared.optimizer for prepared in self._optimizers])
+
+    def stats(self) -> Stats:
+        """This replica's totals so far."""
+        return self._compressed.stats()
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        """Inside, the models are the same on every rank: validate here. All ranks enter."""
+        return self._compressed.global_weights()
+
+    def shared_weights(self) -> AbstractContextManager[None]:
+        """For an average of the weights; see `CompressedOptimizer.shared_weights`."""
+        return self._compressed.shared_weights()
+
+    def finish(self) -> None:
+        """Leave the global weights in the models. All ranks call it, as `end_training` does."""
+        self._compressed.finish()
+
+    def prepare(self, *objects: Any, device_placement: Any = None) -> Any:
+        """As `Accelerator.prepare`, with its `objects` and `device_placement`."""
+        # Models first, in whatever order they come, since an optimizer needs its own.
+        placements = device_placement or [None] * len(objects)
+        prepared = [
+            self.prepare_model(each, placement) if isinstance(each, nn.Module) else each
+            for each, placement in zip(objects, placements, strict=True)
+        ]
+        return super().prepare(*prepared, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """Prepare `model` with its `device_placement`, as in `evaluation_mode`: without DDP."""
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        """Compress `optimizer`, whose state goes to its model's device unless `device_placement`
+        is False."""
+        if getattr(optimizer, "_is_accelerate_prepared", False) or not has_peers():
+            return super().prepare_optimizer(optimizer, device_placement)
+        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        models = [model for model in self._models if not trained.isdisjoint(model.parameters())]
+        if not models:
+            raise SetupError("prepare the optimizer's model before it, or together with it")
+        if device_placement is not False:
+            optimizer.load_state_dict(optimizer.state_dict())
+        model = models[0] if len(models) == 1 else nn.ModuleList(models)
+        return super().prepare_optimizer(compress(optimizer, model, self._options), False)
+
+    def save_state(self, *arguments: Any, **keywords: Any) -> Any:
+        """As `Accelerator.save_state`, with its `arguments` and `keywords`. All ranks call it."""
+        with self._compressed.saving(self.project_configuration.save_on_each_node):
+            return super().save_state(*arguments, **keywords)
+
+    def load_state(self, *arguments: Any, **keywords: Any) -> Any:
+        """As `Accelerator.load_state`, with its `arguments` and `keywords`."""
+        # The file holds the states of all ranks, which a GPU may have no room for.
+        return super().load_state(*arguments, **{"map_location": "cpu"} | keywords)
+
+    def save_model(self, *arguments: Any, **keywords: Any) -> None:
+        """As `Accelerator.save_model`, with its `arguments` and `keywords`. All ranks call it."""
+        with self.global_weights():
+            super().save_model(*arguments, **keywords)
+
+    def log(self, values: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        """Log `values` and the exchange's totals, with `Accelerator.log`'s `arguments` and
+        `keywords`."""
+        super().log(values | self._compressed.metrics(), *arguments, **keywords)
+
+    def end_training(self) -> None:
+        self.finish()
+        super().end_training()

@@ -1,0 +1,107 @@
+"""What the adapters for other trainers share: their options, and their optimizers as one."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.compression import portable_state
+from gsbp_ray.compression.optimizer import CompressedOptimizer
+from gsbp_ray.compression.stats import Stats
+
+# The arguments of `CompressedOptimizer` that adapters take beside their framework's own.
+OPTIONS = "method", "ratio", "delay", "decisions", "seed", "workers_per_replica", "timeout_s"
+
+
+class _FrameworkTransport(Transport):
+    @property
+    def node(self) -> str:
+        """Lightning and Ray Train number their nodes under another name than torchrun."""
+        return f"{super().node}/{os.environ.get('NODE_RANK', '')}"
+
+
+class FrameworkOptimizer(CompressedOptimizer):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also continues from a checkpoint that the framework wrote without compression."""
+        if "gsbp" in state_dict or portable_state.is_portable(state_dict):
+            super().load_state_dict(state_dict)
+        else:
+            self._inner.load_state_dict(state_dict)
+
+
+def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Removes ours from a framework's keywords. The method's own come as `options`."""
+    return {name: keywords.pop(name) for name in OPTIONS if name in keywords} | dict(
+        keywords.pop("options", None) or {}
+    )
+
+
+def compress(
+    optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, options: Mapping[str, Any]
+) -> CompressedOptimizer:
+    options = dict(options)
+    transport = _FrameworkTransport(timeout_s=options.pop("timeout_s", DEFAULT_TIMEOUT_S))
+    return FrameworkOptimizer(optimizer, model, group=transport, **options)
+
+
+def has_peers() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+class Optimizers:
+    """A trainer's compressed optimizers. A single process has none, and nothing to exchange."""
+
+    def __init__(self, candidates: Sequence[object] = ()) -> None:
+        self.all = [each for each in candidates if isinstance(each, CompressedOptimizer)]
+
+    @contextmanager
+    def global_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.all:
+                stack.enter_context(optimizer.global_weights())
+            yield
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.all:
+                stack.enter_context(optimizer.shared_weights())
+            yield
+
+    @contextmanager
+    def saving(self, everywhere: bool) -> Iterator[None]:
+        """Inside, the framework's own code finds the global weights and the portable states."""
+        with self.global_weights(), ExitStack() as stack:
+            for optimizer in self.all:
+                state = optimizer.portable_state_dict(everywhere)
+                vars(optimizer)["state_dict"] = state.copy
+                stack.callback(vars(optimizer).pop, "state_dict")
+            yield
+
+    def finish(self) -> None:
+        for optimizer in self.all:
+            optimizer.finish()
+
+    def stats(self) -> Stats:
+        each = [dataclasses.asdict(optimizer.stats()) for optimizer in self.all]
+        names = [field.name for field in dataclasses.fields(Stats)]
+        totals = {name: sum(stats[name] for stats in each) for name in names}
+        totals["steps"] = max((stats["steps"] for stats in each), default=0)
+        return Stats(**totals | {"replicas": each[0]["replicas"] if each else 1})
+
+    def metrics(self) -> dict[str, float]:
+        """For the framework's logger."""
+        stats = self.stats()
+        if stats.compression_ratio is None:
+            return {}
+        return {
+            "gsbp/compression_ratio": stats.compression_ratio,
+            "gsbp/bytes_sent": stats.bytes_sent,
+            "gsbp/wait_seconds": stats.wait_seconds,
+        }

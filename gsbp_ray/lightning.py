@@ -1,0 +1,166 @@
+"""Compression for Lightning: `Trainer(strategy=CompressedStrategy())`. See docs/lightning.md."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import Callback, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import DDPStrategy
+from torch.optim import Optimizer
+
+from gsbp_ray.compression.framework import Optimizers, compress, has_peers, take_options
+from gsbp_ray.compression.optimizer import CompressedOptimizer
+from gsbp_ray.compression.portable_state import on_the_host
+from gsbp_ray.compression.stats import Stats
+from gsbp_ray.errors import SetupError
+
+__all__ = ["CompressedStrategy"]
+
+
+class CompressedStrategy(DDPStrategy):
+    """Takes the place of `strategy="ddp"`.
+
+    Args:
+        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `delay`, `decisions`, `seed`,
+            `workers_per_replica` and `timeout_s`; the method's own as the mapping `options`; and
+            those of `DDPStrategy` that concern its processes, such as `start_method`.
+    """
+
+    strategy_name = "gsbp"
+
+    def __init__(self, **keywords: Any) -> None:
+        self._options = take_options(keywords)
+        super().__init__(**keywords)
+        if unused := [*self._ddp_kwargs, *["ddp_comm_hook"] * bool(self._ddp_comm_hook)]:
+            raise SetupError(
+                f"CompressedStrategy has no argument {unused[0]}. It does without DDP's wrapper, "
+                "and takes a method's own options as options={...}."
+            )
+        self._compressed, self._final_stats = Optimizers(), Optimizers().stats()
+        self._validating = ExitStack()
+
+    def stats(self) -> Stats:
+        """This replica's totals, during or after `fit`."""
+        return self._compressed.stats() if self._compressed.all else self._final_stats
+
+    def global_weights(self) -> Any:
+        """A context in which the model is the same on every rank. All ranks enter."""
+        return self._compressed.global_weights()
+
+    def shared_weights(self) -> Any:
+        """A context for an average of your own; see `CompressedOptimizer.shared_weights`."""
+        return self._compressed.shared_weights()
+
+    def configure_ddp(self) -> None:
+        """The optimizers exchange, so the model stays as it is."""
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        callbacks: list[Callback] = trainer.callbacks
+        if not has_peers():
+            return
+        if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
+            raise SetupError(
+                "StochasticWeightAveraging would average each rank's own weights: use Lightning's "
+                "WeightAveraging callback instead"
+            )
+        model = self.lightning_module
+        self.optimizers = [compress(each, model, self._options) for each in self.optimizers]
+        self._compressed = Optimizers(self.optimizers)
+        for optimizer in self._compressed.all:
+            # Lightning refuses to clip for an optimizer that could unscale the gradients itself.
+            optimizer._step_supports_amp_scaling = False
+        # Lightning calls a strategy's hooks after the callbacks', which is too late for these.
+        ordered: list[Callback] = [_Hooks(self)]
+        for callback in callbacks:
+            if isinstance(callback, WeightAveraging):
+                view = ExitStack()
+                ordered += [_Around(self, view, enters=True), callback, _Around(self, view, False)]
+            else:
+                ordered.append(callback)
+        callbacks[:] = ordered
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        plugin = self.precision_plugin
+        scaler = getattr(plugin, "scaler", None)
+        if scaler is None or not isinstance(optimizer, CompressedOptimizer):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        loss = closure()
+        scaler.unscale_(optimizer)
+        plugin._after_closure(model or self.lightning_module, optimizer)
+        # With this, the scaler steps on a rank that has overflowed too, whose peers wait for it.
+        optimizer._step_supports_amp_scaling = True
+        try:
+            scaler.step(optimizer, **kwargs)
+        finally:
+            optimizer._step_supports_amp_scaling = False
+        scaler.update()
+        return loss
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with self.global_weights():
+            state = super().lightning_module_state_dict()
+            if self._compressed.all and self.is_global_zero:
+                state.update(on_the_host(state))  # before the ranks' own weights come back
+            return state
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if isinstance(optimizer, CompressedOptimizer):
+            return optimizer.portable_state_dict()
+        return super().optimizer_state(optimizer)
+
+    def on_validation_end(self) -> None:
+        self._validating.close()
+
+    def on_train_end(self) -> None:
+        self._compressed.finish()  # again, for the buffers of an average that a callback has loaded
+
+    def teardown(self) -> None:
+        """A checkpoint that is saved from here on has the global weights, and plain states."""
+        self._validating.close()
+        if self._compressed.all:
+            assert self.lightning_module is not None
+            callbacks: list[Callback] = self.lightning_module.trainer.callbacks
+            callbacks[:] = [each for each in callbacks if not isinstance(each, _Hooks | _Around)]
+            self._final_stats = self.stats()
+            self.optimizers = [optimizer._inner for optimizer in self._compressed.all]
+            self._compressed = Optimizers()
+        super().teardown()
+
+
+class _Hooks(Callback):
+    def __init__(self, strategy: CompressedStrategy) -> None:
+        self._strategy = strategy
+        self._logged_at = -1
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._strategy._validating.enter_context(self._strategy.global_weights())
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        step, every = trainer.global_step, trainer.log_every_n_steps
+        if every and step % every == 0 and step != self._logged_at:
+            self._logged_at = step
+            if metrics := self._strategy._compressed.metrics():
+                for logger in trainer.loggers:
+                    logger.log_metrics(metrics, step - 1)
+
+    def on_train_end(self, *_: Any) -> None:
+        self._strategy._compressed.finish()
+
+
+class _Around(Callback):
+    """Two of these show the callback between them the shared weights."""
+
+    def __init__(self, strategy: CompressedStrategy, view: ExitStack, enters: bool) -> None:
+        self._strategy, self._view, self._enters = strategy, view, enters
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self._enters:
+            self._view.enter_context(self._strategy.shared_weights())
+        else:
+            self._view.close()
+
+    on_train_epoch_end = on_train_batch_end

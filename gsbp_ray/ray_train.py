@@ -1,0 +1,86 @@
+"""Compression for a training function of your own in Ray Train. See docs/ray-train.md."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray.train
+import ray.train.torch
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gsbp_ray.compression.framework import Optimizers, compress
+from gsbp_ray.compression.optimizer import CompressedOptimizer
+from gsbp_ray.errors import SetupError
+
+__all__ = ["prepare", "report", "restore"]
+
+FORMAT = 1
+MODEL_FILE, STATE_FILE = "model.pt", "training_state.pt"
+
+
+def prepare(
+    model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **options: Any
+) -> tuple[nn.Module, CompressedOptimizer]:
+    """Takes the place of `ray.train.torch.prepare_model`. Returns the model and the optimizer.
+
+    Args:
+        model: It is moved to the worker's device, and not wrapped in DDP.
+        optimizer: The model's optimizer, or a list of them.
+        **options: The other arguments of `CompressedOptimizer`, but for `group`.
+    """
+    model = ray.train.torch.prepare_model(model, parallel_strategy=None)
+    return model, compress(optimizer, model, options)
+
+
+def report(
+    metrics: Mapping[str, Any],
+    optimizer: CompressedOptimizer,
+    checkpoint: Mapping[str, Any] | None = None,
+) -> None:
+    """Takes the place of `ray.train.report`. All workers call it.
+
+    Args:
+        metrics: Your own. The ratio, the bytes and the waiting time are added.
+        optimizer: What `prepare` returned.
+        checkpoint: If given, rank 0 saves a checkpoint with the global weights, the states of all
+            workers, and these values of yours, such as the epoch and a scheduler's state.
+    """
+    metrics = dict(metrics) | Optimizers([optimizer]).metrics()
+    with tempfile.TemporaryDirectory() as folder:
+        saved = None
+        if checkpoint is not None:
+            state = {"format": FORMAT, "optimizer": optimizer.portable_state_dict()}
+            with optimizer.global_weights():
+                if ray.train.get_context().get_world_rank() == 0:
+                    torch.save(optimizer._model.state_dict(), Path(folder, MODEL_FILE))
+                    torch.save(state | {"own": dict(checkpoint)}, Path(folder, STATE_FILE))
+                    saved = ray.train.Checkpoint.from_directory(folder)
+        ray.train.report(metrics, checkpoint=saved)
+
+
+def restore(
+    optimizer: CompressedOptimizer, checkpoint: ray.train.Checkpoint | None = None
+) -> dict[str, Any]:
+    """Load the model and the optimizer. Returns the values that you gave `report`, if any.
+
+    Args:
+        optimizer: What `prepare` returned. There may be more or fewer workers than before.
+        checkpoint: One that `report` saved; by default, the run's latest.
+    """
+    if not (checkpoint := checkpoint or ray.train.get_checkpoint()):
+        return {}
+    with checkpoint.as_directory() as folder:
+        if not Path(folder, STATE_FILE).exists():
+            raise SetupError(f"{checkpoint.path} was not saved by gsbp_ray.ray_train.report")
+        weights, state = (
+            torch.load(Path(folder, name), "cpu", weights_only=True)
+            for name in (MODEL_FILE, STATE_FILE)
+        )
+    if state["format"] != FORMAT:
+        raise SetupError(f"{checkpoint.path} has format {state['format']}, and not {FORMAT}")
+    optimizer._model.load_state_dict(weights)
+    optimizer.load_state_dict(state["optimizer"])
+    return state["own"]

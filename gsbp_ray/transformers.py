@@ -1,0 +1,99 @@
+"""Compression for Hugging Face's `Trainer`: `CompressedTrainer(...)`. See docs/transformers.md."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from gsbp_ray.accelerate import CompressedAccelerator
+from gsbp_ray.compression.framework import take_options
+from gsbp_ray.compression.stats import Stats
+
+__all__ = ["CompressedTrainer", "CompressionMixin"]
+
+_Trainer: Any = object  # whichever trainer follows the mixin among a class's bases
+
+
+class CompressionMixin(_Trainer):
+    """Put it before any subclass of `Trainer`: `class Mine(CompressionMixin, SFTTrainer): ...`.
+
+    Args:
+        *arguments: Those of the trainer.
+        **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `delay`,
+            `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
+            the mapping `options`.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._compression_options = take_options(keywords)
+        super().__init__(*arguments, **keywords)
+        self.callback_handler.callbacks.insert(0, _Finish(self.accelerator))
+
+    def stats(self) -> Stats:
+        """This replica's totals, during or after `train`."""
+        return self.accelerator.stats()
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        """Inside, the model is the same on every rank. In training, all ranks enter."""
+        return self.accelerator.global_weights() if self.is_in_train else nullcontext()
+
+    def shared_weights(self) -> AbstractContextManager[None]:
+        """For an average of the weights; see `CompressedOptimizer.shared_weights`."""
+        return self.accelerator.shared_weights() if self.is_in_train else nullcontext()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        CompressedAccelerator._take_over(self.accelerator, self._compression_options)
+
+    def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
+        """On the global weights, with the trainer's own `arguments` and `keywords`."""
+        with self.global_weights():
+            return super().evaluate(*arguments, **keywords)
+
+    def predict(self, *arguments: Any, **keywords: Any) -> Any:
+        """On the global weights, with the trainer's own `arguments` and `keywords`."""
+        with self.global_weights():
+            return super().predict(*arguments, **keywords)
+
+    def save_model(self, *arguments: Any, **keywords: Any) -> None:
+        """The global weights, with the trainer's own `arguments` and `keywords`."""
+        with self.global_weights():
+            super().save_model(*arguments, **keywords)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        """`logs` of training get the exchange's totals. `arguments` and `keywords` pass on."""
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self.accelerator._compressed.metrics())
+        super().log(logs, *arguments, **keywords)
+
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        optimizers, everywhere = self.accelerator._compressed, self.args.save_on_each_node
+        with self.global_weights() if self.args.save_only_model else optimizers.saving(everywhere):
+            super()._save_checkpoint(*arguments, **keywords)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Not onto the GPU, as the trainer would: the file holds the states of all ranks."""
+        files = {OPTIMIZER_NAME: self.optimizer, SCHEDULER_NAME: self.lr_scheduler}
+        if checkpoint and all(Path(checkpoint, name).is_file() for name in files):
+            for name, target in files.items():
+                path = Path(checkpoint, name)
+                target.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+
+    def _load_best_model(self) -> None:
+        self.accelerator.finish()  # or an exchange in flight would land on top of it
+        super()._load_best_model()
+
+
+class CompressedTrainer(CompressionMixin, Trainer):
+    """Takes the place of `Trainer`, with the `arguments` and `keywords` of `CompressionMixin`."""
+
+
+class _Finish(TrainerCallback):
+    def __init__(self, accelerator: CompressedAccelerator) -> None:
+        self._accelerator = accelerator
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._accelerator.finish()
