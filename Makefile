@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests of one file share processes, so a file stays with one worker.
+SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
-.PHONY: install demo lint test test-full gpu
+.PHONY: install demo lint test test-full test-lowest gpu
 
 install: .venv/installed
 
@@ -21,11 +23,18 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(SIDE_BY_SIDE)
 
 # Needs root, and the programs that .ci/run installs. Loopback is its only network.
 test-full: install
 	unshare --net --mount sh -c 'ip link set lo up && exec $(BIN)/pytest -m full'
+
+# The oldest torch that pyproject.toml allows, in an environment of its own.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 --editable '.[dev]'
+	.venv-lowest/bin/pytest $(SIDE_BY_SIDE)
+	.venv-lowest/bin/pytest -m full tests/trainers
 
 # Installs nothing: any Python that has torch and Triton will do.
 gpu:

@@ -42,3 +42,21 @@ def _by_trial(results: Results) -> dict[str, dict[str, Any]]:
         trial, seed = name.rsplit("/", 1)
         runs[trial][seed] = results[name]
     return dict(runs)
+
+
+def trainers(results: Results) -> Rows:
+    titles = {
+        "lightning": "Lightning",
+        "transformers": "Hugging Face Trainer",
+        "accelerate": "Accelerate",
+        "ray_train": "Ray Train",
+    }
+    yield ["", "Loss, stock DDP", "Loss, gsbp", "Step, stock DDP", "Step, gsbp", "Times as fast"]
+    for name, title in titles.items():
+        stock, ours = results[name]["stock DDP"], results[name]["gsbp"]
+        yield [
+            title,
+            *(f"{run['loss']:.3f}" for run in (stock, ours)),
+            *(f"{run['step_ms']:.0f} ms" for run in (stock, ours)),
+            f"{stock['step_ms'] / ours['step_ms']:.2f}",
+        ]

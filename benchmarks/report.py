@@ -22,6 +22,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 TABLES = {
     "language": (language_tables.language, "language"),
     "sweep": (language_tables.sweep, "language"),
+    "trainers": (language_tables.trainers, "trainers"),
     "images": (accuracy_tables.accuracy, "images"),
     "elastic": (accuracy_tables.elastic, "elastic"),
     "overlap": (speed_tables.overlap, "overlap"),

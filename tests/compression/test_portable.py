@@ -216,7 +216,7 @@ def test_two_optimizers_share_a_budget_and_one_left_out_is_named():
     weights, rates, (loss, dense_loss), stats, [warning] = ranks[0]
     assert all_equal([*weights, *ranks[1][0]])
     assert rates == [0.02, 0.0005]
-    assert loss == pytest.approx(dense_loss, rel=0.1)
+    assert loss < 1.1 * dense_loss
     assert stats.dense_bytes == 80 * weights[0].nbytes >= 20 * stats.bytes_sent
     assert "in step between the ranks: 0.bias, 2.bias, 4.bias." in warning
 

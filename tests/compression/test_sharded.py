@@ -16,6 +16,10 @@ from tests.support.scripts import Script, all_equal, loss_of, mlp
 
 STEPS = 80
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 for CPUs"
+)
+
 
 def nodes_of_two():
     shape = dist.get_world_size() // 2, 2
