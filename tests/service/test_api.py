@@ -144,24 +144,37 @@ def test_a_file_that_is_cut_short_for_a_while_does_not_end_a_job(service, name):
     assert service.client.get(f"/v1/jobs/{cut.id}/events").headers["x-accel-buffering"] == "no"
 
 
-def test_a_stop_is_kept_while_the_folder_is_away_and_reaches_it_later(service, tmp_path):
-    run = Run(spec=JobSpec(name="away"))
-    folder = Storage(str(service.home / "runs")).create(run)
-    Launch(folder, run).write_heartbeat(Heartbeat())
-    folder.write_status(Status())
-    wait_until(lambda: service.named("away"))
-    assert not service.wait(folder.id, ["running"])["stopping"]
+def running_elsewhere(service, name):
+    run = Run(spec=JobSpec(name=name))
+    launch = Launch(Storage(str(service.home / "runs")).create(run), run)
+    launch.write_heartbeat(Heartbeat())
+    launch.folder.write_status(Status())
+    wait_until(lambda: service.named(name))
+    assert not service.wait(launch.folder.id, ["running"])["stopping"]
+    return launch
 
+
+def test_a_stop_is_kept_while_the_folder_is_away_and_reaches_it_later(service, tmp_path):
+    launch = running_elsewhere(service, "away")
+    folder = launch.folder
     away = Path(folder.path).rename(tmp_path / "away")
-    job = service.client.post(f"/v1/jobs/{folder.id}/stop?force=true").json()
+    job = service.client.post(f"/v1/jobs/{folder.id}/stop").json()
     assert (job["state"], job["stopping"]) == ("running", True)
-    service.client.post(f"/v1/jobs/{folder.id}/stop").raise_for_status()
-    wait_until(lambda: service.job(folder.id)["cause"] == "damaged")
+    wait_until(lambda: service.job(folder.id)["cause"] == "damaged", 60)
     away.rename(folder.path)
-    assert wait_until(folder.read_stop) == "forced"
-    Launch(folder, run).write_result(Result(state="stopped", reason="stopped by force"))
+    assert wait_until(folder.read_stop, 60) == "requested"
+    launch.write_result(Result(state="stopped"))
     job = service.wait(folder.id)
-    assert (job["cause"], job["stopping"]) == ("forced", False)
+    assert (job["cause"], job["stopping"]) == ("requested", False)
+
+
+def test_a_forced_stop_needs_no_folder_and_a_plain_one_does_not_weaken_it(service, tmp_path):
+    folder = running_elsewhere(service, "gone").folder
+    Path(folder.path).rename(tmp_path / "gone")
+    for query in ("?force=true", ""):
+        service.client.post(f"/v1/jobs/{folder.id}/stop{query}").raise_for_status()
+    job = service.wait(folder.id)
+    assert (job["state"], job["cause"], job["stopping"]) == ("stopped", "forced", False)
 
 
 def test_a_lost_database_gets_back_its_own_queue_and_no_other_services(tmp_path, no_ray):

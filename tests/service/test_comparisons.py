@@ -75,7 +75,7 @@ def compare(scores, step_ms, mbit=None):
             "dense_bytes": 10**8,
         }
         known = {"id": spec.name, "name": spec.name, "state": "succeeded", "created_at": now()}
-        known |= {"spec": spec, "summary": summary, "progress": {"step": 100}}
+        known |= {"spec": spec, "summary": summary, "progress": {"step": 100}, "stopping": False}
         jobs.append(Job(**dict.fromkeys(Job.model_fields) | known))
 
     def evaluations(job):
