@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gsbp_ray
 from benchmarks import arguments, machine
 from benchmarks.transformer import Transformer
-from gsbp_ray.spec.job import OptimizerSpec
+from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.training.allocator import allocator_environment
 from harness.ranks import run_ranks
 

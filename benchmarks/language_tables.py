@@ -60,3 +60,16 @@ def trainers(results: Results) -> Rows:
             *(f"{run['step_ms']:.0f} ms" for run in (stock, ours)),
             f"{stock['step_ms'] / ours['step_ms']:.2f}",
         ]
+
+
+def jobs(results: Results) -> Rows:
+    yield ["Model", "Method", "Steps", "Validation loss", "Perplexity", "Ratio", "Tokens a second"]
+    for key, run in results.items():
+        yield [
+            *key.split("/"),
+            f"{run['steps']:,}",
+            f"{run['scores']['eval_loss']:.3f}",
+            f"{run['scores']['perplexity']:.2f}",
+            f"{run['compression_ratio']:.1f}x",
+            f"{run['tokens_per_s']:,.0f}",
+        ]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import gsbp_ray
 from benchmarks.speed import IMAGE_SIZES
 from benchmarks.transformer import VOCABULARY, Transformer
-from gsbp_ray.spec.job import OptimizerSpec
+from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.training.parallel import make_optimizer
 from harness.hosts import shape_own_link
 

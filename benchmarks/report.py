@@ -23,6 +23,7 @@ TABLES = {
     "language": (language_tables.language, "language"),
     "sweep": (language_tables.sweep, "language"),
     "trainers": (language_tables.trainers, "trainers"),
+    "language_jobs": (language_tables.jobs, "language_jobs"),
     "images": (accuracy_tables.accuracy, "images"),
     "elastic": (accuracy_tables.elastic, "elastic"),
     "overlap": (speed_tables.overlap, "overlap"),

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
-from gsbp_ray.spec.job import OptimizerSpec
+from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.training.parallel import make_optimizer
 from gsbp_ray.workloads.models.architecture import Architecture
 from harness.hosts import bytes_on_the_link, shape_own_link

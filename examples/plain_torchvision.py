@@ -30,7 +30,9 @@ model.eval()
 
 prepare = v2.Compose(
     [
-        v2.Resize(int(about["resize"])),
+        v2.Resize(
+            int(about["resize"]), v2.InterpolationMode(about.get("interpolation", "bilinear"))
+        ),
         v2.CenterCrop(int(about["image_size"])),
         v2.ToImage(),
         v2.ToDtype(torch.float32, scale=True),

@@ -28,6 +28,7 @@ class CompressedStrategy(DDPStrategy):
     """
 
     strategy_name = "gsbp"
+    optimizers: list[Optimizer]
 
     def __init__(self, **keywords: Any) -> None:
         self._options = take_options(keywords)

@@ -60,8 +60,8 @@ class Service:
     def job(self, job_id):
         return self.client.get(f"/v1/jobs/{job_id}").raise_for_status().json()
 
-    def wait(self, job_id, states=ENDED):
-        return wait_until(lambda: (job := self.job(job_id))["state"] in states and job)
+    def wait(self, job_id, states=ENDED, seconds=400):
+        return wait_until(lambda: (job := self.job(job_id))["state"] in states and job, seconds)
 
     def wait_for_steps(self, job_id):
         wait_until(lambda: self.metrics(job_id) or self.job(job_id)["state"] in ENDED)

@@ -25,6 +25,7 @@ class Access:
     token: str | None = field(default=None, repr=False)
     data_roots: list[str] | None = None
     modules: Sequence[str] = ()
+    models_with_code: Sequence[str] = ()
 
     @property
     def cookie(self) -> str:
@@ -47,6 +48,12 @@ class Access:
             for place, name in spec.own_code().items()
             if not data_roots.allows_module(name, self.modules)
         }
+        model = spec.model
+        if model.trust_remote_code and {model.name, model.hub_name}.isdisjoint(
+            self.models_with_code
+        ):
+            flag = f"--allow-remote-code {model.hub_name}"
+            found["model", "trust_remote_code"] = f"the service was not started with {flag}"
         for place, path in spec.paths().items():
             try:
                 data_roots.candidates(path, self.data_roots)

@@ -1,8 +1,10 @@
 """A typed client of the service."""
 
 import os
+import tempfile
 import time
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ import httpx
 
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries
+from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.records import DecisionRecord, Metric
@@ -175,6 +178,29 @@ class Client:
             finally:
                 draft.unlink(missing_ok=True)
 
+    def export_folder(self, job_id: str, path: str | Path, best: bool = False) -> None:
+        """Save a job's model with what `from_pretrained` needs beside it, such as its tokenizer.
+
+        Args:
+            job_id: The job's id.
+            path: The folder, which changes only once all of the model has come.
+            best: Take the model with the best score, and not the last.
+        """
+        query = {"which": "best" if best else "last", "format": "zip"}
+        with tempfile.TemporaryFile(dir=Path(path).absolute().parent) as draft:
+            with self._request("GET", f"{_job(job_id)}/model", params=query) as response:
+                draft.writelines(response.iter_bytes())
+            zipfile.ZipFile(draft).extractall(path)
+
+    def data(self, job_id: str) -> DataReport:
+        """What a job reads and leaves out, once it has looked at its data.
+
+        Args:
+            job_id: The job's id.
+        """
+        with self._request("GET", f"{_job(job_id)}/data") as response:
+            return DataReport.model_validate_json(response.read())
+
     def compare(
         self,
         spec: Spec,
@@ -190,7 +216,7 @@ class Client:
             methods: By default, the spec's.
             ratios: Numbers or "auto"; by default, the spec's.
             seeds: By default, the spec's and the next two.
-            target: The score to time, from 0 to 1; by default, just under dense's.
+            target: The score to time, from 0 to 1 or a loss; by default, just short of dense's.
         """
         lists = {"methods": methods, "ratios": ratios, "seeds": seeds}
         body = {name: list(values) for name, values in lists.items() if values}

@@ -44,8 +44,8 @@ class JobBars:
             note += f", {reason}"
         elif total:
             note += f", step {progress.step:,} of {total:,}"
-        if summary.score is not None:
-            note += f", {'mAP' if summary.accuracy is None else 'accuracy'} {summary.score:.1%}"
+        if kind := summary.score_kind:
+            note += f", {kind.title} {kind.spell(summary.scores[kind.name])}"
         if state == "running" and progress.eta_s:
             note += f", {progress.eta_s // 60:.0f}:{int(progress.eta_s % 60):02d} left"
         self._bars.update(self._tasks[key], completed=progress.step, total=total, note=note)

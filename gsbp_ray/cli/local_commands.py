@@ -53,11 +53,19 @@ def serve(
     ray_address: RayAddress = None,
     storage: StorageLocation = None,
     runtime_env: RuntimeEnv = None,
+    allow_remote_code: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODEL",
+            envvar="GSBP_ALLOW_REMOTE_CODE",
+            help="The code that this Hugging Face model brings may be run. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Run the job service and its dashboard."""
     from gsbp_ray.cli.serve import access_for, run_service
 
-    access = access_for(host, data_root or [], allow_module or [])
+    access = access_for(host, data_root or [], allow_module or [], allow_remote_code or [])
     run_service(host, port, home, database, access, ray_address, storage, runtime_env)
 
 
@@ -72,6 +80,24 @@ def train(
     from gsbp_ray.cli.train import run_job
 
     raise typer.Exit(run_job(spec, ray_address, storage, runtime_env))
+
+
+@app.command()
+def inspect(
+    spec: SpecFile,
+    sheet: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Write a picture of some samples, with their boxes."),
+    ] = None,
+    all_images: Annotated[
+        bool, typer.Option("--all-images", help="Decode every image, however long that takes.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a job would read, and what it would leave out. Needs no Ray."""
+    from gsbp_ray.cli.inspection import run_inspection
+
+    raise typer.Exit(run_inspection(spec, sheet, all_images, as_json))
 
 
 @app.command()

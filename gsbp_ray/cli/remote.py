@@ -88,10 +88,14 @@ class Remote:
         return 0
 
     def export(self, job_id: str, output: Path | None, best: bool) -> None:
-        path = output or Path(f"{self._client.job(job_id).id}.safetensors")
+        job = self._client.job(job_id)
+        is_file = job.spec.task != "language" or (output and output.suffix == ".safetensors")
+        path = output or Path(job.id + ".safetensors" * bool(is_file))
         if not path.parent.is_dir():
             raise SetupError(f"there is no folder {path.parent}")
-        self._client.export(job_id, path, best)
+        if is_file and path.is_dir():
+            raise SetupError(f"{path} is a folder, and this model is one file")
+        (self._client.export if is_file else self._client.export_folder)(job_id, path, best)
         print(json.dumps({"path": str(path)}) if self._as_json else path)
 
     def _is_a_job(self, some_id: str) -> bool:

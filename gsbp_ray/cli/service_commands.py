@@ -111,7 +111,9 @@ def compare(
         list[str] | None, typer.Option(help="A number, or auto. Repeatable. Default: the spec's.")
     ] = None,
     seed: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: three.")] = None,
-    target: Annotated[float | None, typer.Option(help="The score to time, from 0 to 1.")] = None,
+    target: Annotated[
+        float | None, typer.Option(help="The score to time: from 0 to 1, or a loss.")
+    ] = None,
     wait: Annotated[bool, typer.Option(help="Follow it, and print the result.")] = True,
     url: Url = None,
     as_json: AsJson = False,
@@ -125,7 +127,10 @@ def compare(
 def export(
     job_id: JobId,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", dir_okay=False, help="Default: ID.safetensors.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="Default: ID.safetensors; for a language model, the folder ID."
+        ),
     ] = None,
     best: Annotated[bool, typer.Option("--best", help="The best model, not the last.")] = False,
     url: Url = None,

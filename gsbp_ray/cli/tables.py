@@ -8,10 +8,12 @@ from rich.text import Text
 from gsbp_api.comparisons.schemas import Comparison, Estimate
 from gsbp_api.schemas import Job
 from gsbp_ray.spec.records import Summary
+from gsbp_ray.spec.scores import ScoreKind
+from gsbp_ray.spec.tasks import SCORES
 
 Spelling = Callable[[float], str]
 
-_percent, _times, _milliseconds = "{:.1%}".format, "{:.1f}x".format, "{:,.1f} ms".format
+_times, _milliseconds = "{:.1f}x".format, "{:,.1f} ms".format
 
 
 def _megabytes(count: float) -> str:
@@ -19,20 +21,26 @@ def _megabytes(count: float) -> str:
 
 
 _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {
-    "accuracy": ("Accuracy", _percent),
-    "map": ("mAP", _percent),
-    "ap50": ("AP50", _percent),
     "loss": ("Training loss", "{:.4f}".format),
     "bytes_sent": ("Sent by each worker", _megabytes),
     "compression_ratio": ("Compression ratio", _times),
     "step_ms": ("Step time", _milliseconds),
+    "data_ms": ("  waiting for data", _milliseconds),
+    "wait_ms": ("  waiting for the network", _milliseconds),
+    "tokens_per_s": ("Tokens a second", "{:,.0f}".format),
 }
 
 
 def summary_table(summaries: Mapping[str, Summary]) -> Table:
     table = Table("", *(Column(Text(name), justify="right") for name in summaries))
-    for field, (label, spell) in _SUMMARY_ROWS.items():
-        values = [getattr(summary, field) for summary in summaries.values()]
+    rows = [
+        (kind.heading, kind.spell, [summary.scores.get(name) for summary in summaries.values()])
+        for name, kind in SCORES.items()
+    ] + [
+        (label, spell, [getattr(summary, field) for summary in summaries.values()])
+        for field, (label, spell) in _SUMMARY_ROWS.items()
+    ]
+    for label, spell, values in rows:
         if any(value is not None for value in values):
             table.add_row(label, *(_cell(value, spell) for value in values))
     return table
@@ -46,21 +54,24 @@ def job_table(jobs: Sequence[Job]) -> Table:
         table.add_row(
             *(job.id, Text(job.name), job.state),
             f"{100 * job.progress.step // total}%" if total else "-",
-            *(_cell(summary.score, _percent), _cell(summary.compression_ratio, _times)),
+            *(
+                _cell(summary.score, job.spec.task_facts.scores[0].spell),
+                _cell(summary.compression_ratio, _times),
+            ),
         )
     return table
 
 
 def comparison_table(comparison: Comparison) -> Table:
-    target = f"To {comparison.target:.1%}" if comparison.target else "To target"
-    score = "Accuracy" if comparison.score_name == "accuracy" else "mAP"
-    names = f"{score}, %", "Against dense", "Ratio", "Sent", "Step", target
+    kind = comparison.request.spec.task_facts.scores[0]
+    target = f"To {kind.spell(comparison.target)}" if comparison.target else "To target"
+    names = kind.heading + ", %" * kind.is_share, "Against dense", "Ratio", "Sent", "Step", target
     table = Table("Method", *(Column(name, justify="right") for name in names), box=None)
     for entry in comparison.entries:
         table.add_row(
             Text(entry.label),
-            _points(entry.score, ""),
-            _points(entry.difference, "+"),
+            _estimate(entry.score, kind, ""),
+            _estimate(entry.difference, kind, "+"),
             _cell(entry.compression_ratio, _times),
             _cell(entry.bytes_sent, _megabytes),
             _cell(entry.step_ms, _milliseconds),
@@ -73,8 +84,8 @@ def _cell(value: float | None, spell: Spelling) -> str:
     return "-" if value is None else spell(value)
 
 
-def _points(estimate: Estimate | None, sign: str) -> str:
+def _estimate(estimate: Estimate | None, kind: ScoreKind, sign: str) -> str:
     if estimate is None:
         return "-"
-    margin = "" if estimate.margin is None else f" ± {100 * estimate.margin:.1f}"
-    return f"{100 * estimate.mean:{sign}.1f}{margin}"
+    margin = "" if estimate.margin is None else f" ± {kind.spell_amount(estimate.margin)}"
+    return f"{kind.spell_amount(estimate.mean, sign)}{margin}"

@@ -9,7 +9,7 @@ from ray.train import TrainingFailedError
 
 from gsbp_ray.cluster.failures import diagnose, explain
 from gsbp_ray.cluster.interruptions import Interruptions
-from gsbp_ray.cluster.node_checks import on_nodes, require_files
+from gsbp_ray.cluster.node_checks import inspect_data, on_nodes, require_files
 from gsbp_ray.cluster.nodes import usable_nodes
 from gsbp_ray.cluster.on_worker import OnWorker
 from gsbp_ray.cluster.ray_train import make_trainer
@@ -75,6 +75,8 @@ class Attempt:
         self.number = self._outage.insist(folder.begin_attempt)
         if self._is_first:
             self._outage.insist(lambda: require_files(self._storage, folder.id, run))
+            if report := inspect_data(run):
+                self._outage.insist(lambda: folder.write_data_report(report))
         nodes = _ids(usable_nodes())
         config = {
             "storage": self._storage,

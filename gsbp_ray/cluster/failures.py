@@ -8,7 +8,7 @@ from ray.train.v2.api.exceptions import PreemptionError
 from gsbp_ray.errors import NonFiniteError, RankMismatchError, SetupError
 from gsbp_ray.runs.outage import StorageTimeoutError
 from gsbp_ray.spec.causes import Cause, Reason
-from gsbp_ray.workloads.data.decoding import UnreadableImageError
+from gsbp_ray.workloads.data.decoding import with_advice
 
 # Ray's memory monitor has no error class that survives Ray Train's wrapping.
 _KILLED_FOR_MEMORY = "running low on memory"
@@ -35,10 +35,8 @@ class WorkerError(Exception):
 
 
 def explain(error: BaseException, where: str) -> str:
-    if isinstance(error, UnreadableImageError):
-        return f"{error}; `data.unreadable: skip` leaves out all such files, and names them"
     if isinstance(error, SetupError | NonFiniteError | RankMismatchError | StorageTimeoutError):
-        return str(error)
+        return with_advice(error)
     if _is_out_of_memory(error):
         return f"out of memory {where}; a lower training.batch_size usually helps ({error})"
     return f"{type(error).__name__} {where}: {error}"

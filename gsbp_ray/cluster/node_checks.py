@@ -8,18 +8,24 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from gsbp_ray.cluster.failures import explain
 from gsbp_ray.cluster.nodes import usable_nodes
+from gsbp_ray.cluster.on_worker import OnWorker
 from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.runs.storage import Storage, unshared_storage
+from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.records import Run
 
 Found = TypeVar("Found")
 
 
-def on_nodes(nodes: list[dict[str, Any]], check: Callable[[], Found]) -> dict[str, Found]:
+def on_nodes(
+    nodes: list[dict[str, Any]], check: Callable[[], Found], **options: Any
+) -> dict[str, Found]:
     """Each node's result, by its address. A node that dies meanwhile is left out."""
-    task = ray.remote(num_cpus=0, max_retries=0)(lambda: check())
+    task = ray.remote(num_cpus=0, max_retries=0, **options)(lambda: check())
     pending = {
         node["NodeManagerAddress"]: task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -36,11 +42,33 @@ def on_nodes(nodes: list[dict[str, Any]], check: Callable[[], Found]) -> dict[st
 def require_files(storage: str, run_id: str, run: Run) -> None:
     """The storage and the spec's paths. Workers would miss them later, and less clearly."""
     check, nodes = partial(_what_is_missing, storage, run_id, run), usable_nodes()
-    needed = "GPU" if run.spec.cluster.use_gpu else "CPU"
-    for_workers = [node for node in nodes if node["Resources"].get(needed)]
-    for problem in on_nodes(for_workers, check).values() if len(nodes) > 1 else [check()]:
+    for problem in on_nodes(_for_workers(run), check).values() if len(nodes) > 1 else [check()]:
         if problem:
             raise SetupError(problem)
+
+
+def inspect_data(run: Run) -> DataReport | None:
+    """On one node, in a process that then ends. A user's own code is left to the workers."""
+    if not run.spec.data.path or ("data", "name") in run.spec.own_code():
+        return None
+    for found in on_nodes(_for_workers(run)[:1], partial(_inspect, run), max_calls=1).values():
+        if isinstance(found, str):
+            raise SetupError(found)
+        return found
+    return None
+
+
+def _for_workers(run: Run) -> list[dict[str, Any]]:
+    needed = "GPU" if run.spec.cluster.use_gpu else "CPU"
+    return [node for node in usable_nodes() if node["Resources"].get(needed)]
+
+
+def _inspect(run: Run) -> DataReport | str:
+    log_to_stderr()
+    try:
+        return OnWorker("gsbp_ray.training.inspection", "check_data")(run.spec, run.data_roots)
+    except Exception as error:
+        return explain(error, "in the check of the data")
 
 
 def _what_is_missing(storage: str, run_id: str, run: Run) -> str | None:

@@ -49,9 +49,12 @@ class CheckpointStore:
             raise DamagedCheckpointError(f"{_part(name, rank)} {problem}")
         return content
 
-    def commit(self, name: str, manifest: Manifest, keep: int) -> None:
+    def commit(self, name: str, manifest: Manifest, keep: int, keep_best: bool = False) -> None:
         self._files.write_record(_manifest(name), manifest, durable=True)
-        kept = self.committed()[:keep]
+        committed = self.committed()
+        kept = committed[:keep]
+        if keep_best:
+            kept += [n for n in committed if self._has_score(n, manifest.best_score)][:1]
         for other in self._names():
             if other not in kept and _order(other) < _order(name):
                 self._files.remove(_manifest(other))  # first: half a checkpoint must not count
@@ -72,6 +75,12 @@ class CheckpointStore:
             f"the checkpoint of step {step_of(name)} has format {document['format']}, "
             f"and this release of gsbp-ray reads format {CHECKPOINT_FORMAT}"
         )
+
+    def _has_score(self, name: str, score: float | None) -> bool:
+        try:
+            return score is not None and self.read_manifest(name).last.score == score
+        except DamagedCheckpointError:
+            return False
 
     def _names(self) -> list[str]:
         names = (n for n in self._files.names_in("checkpoints") if re.fullmatch(r"\d+-\d+", n))

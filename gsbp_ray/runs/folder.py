@@ -2,7 +2,7 @@
 
 import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from pyarrow import fs
@@ -12,11 +12,13 @@ from gsbp_ray.runs.checkpoint_store import CheckpointStore
 from gsbp_ray.runs.files import Files
 from gsbp_ray.runs.metric_log import MetricLog
 from gsbp_ray.spec.causes import STOPS, Cause, stop_named, strongest_stop
+from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.records import RUN_FORMAT, DecisionRecord, Layer, Run, Status
 
 WhichModel = Literal["last", "best"]
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
 _LAYERS = TypeAdapter(list[Layer])
+_NAMES = TypeAdapter(list[str])
 _DECISIONS = TypeAdapter(list[DecisionRecord])
 
 
@@ -79,6 +81,12 @@ class RunFolder:
     def read_decisions(self) -> list[DecisionRecord]:
         return self.files.read_parsed("decisions.json", _DECISIONS.validate_json) or []
 
+    def write_data_report(self, report: DataReport) -> None:
+        self.files.write_record("data.json", report)
+
+    def read_data_report(self) -> DataReport | None:
+        return self.files.read_record("data.json", DataReport)
+
     def request_stop(self, cause: Cause = Cause.REQUESTED) -> None:
         """A stronger request stays as it is."""
         earlier = self.read_stop()
@@ -119,3 +127,13 @@ class RunFolder:
 
     def read_model(self, which: WhichModel = "last") -> Iterator[bytes]:
         return self.files.read_pieces(MODEL_FILES[which])
+
+    def write_model_files(self, files: Mapping[str, bytes]) -> None:
+        """What `from_pretrained` needs beside the weights, such as a tokenizer."""
+        for name, content in files.items():
+            self.files.write(name, content)
+        if files:
+            self.files.write("model_files.json", _NAMES.dump_json(sorted(files)))
+
+    def model_file_names(self) -> list[str]:
+        return self.files.read_parsed("model_files.json", _NAMES.validate_json) or []

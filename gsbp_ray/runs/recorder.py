@@ -3,13 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from gsbp_ray.runs.folder import WhichModel
 from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.outage import Outage, StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
+from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.decisions import Decision, spell_setting
 from gsbp_ray.spec.records import DecisionRecord, Layer, Manifest, Metric, Progress, Status, Summary
 
@@ -74,6 +75,17 @@ class Recorder:
             self._folder.metrics.rewind(self._started_from[0])
             self._folder.write_layers(layers)
             self._folder.write_status(self.status)
+
+        self._outage.insist(write)
+
+    def describe(self, data: DataReport, model_files: Mapping[str, bytes]) -> None:
+        """What does not change while the run trains."""
+
+        def write() -> None:
+            self._launch.require_current()
+            if not self._folder.read_data_report():  # the driver's check is more thorough
+                self._folder.write_data_report(data)
+            self._folder.write_model_files(model_files)
 
         self._outage.insist(write)
 
@@ -152,17 +164,18 @@ def _summary(before: Status, metric: Metric) -> Summary:
     share = (metric.step - before.progress.step) / metric.step
 
     def running_mean(mean: float | None, latest: float) -> float:
-        return (1 - share) * (mean or 0) + share * latest
+        return latest if mean is None else (1 - share) * mean + share * latest
 
-    scored = before.summary if metric.score is None else metric
+    step_ms = running_mean(before.summary.step_ms, metric.step_ms)
     return Summary(
-        accuracy=scored.accuracy,
-        map=scored.map,
-        ap50=scored.ap50,
+        scores=metric.scores or before.summary.scores,
         loss=metric.loss,
         compression_ratio=metric.compression_ratio,
         bytes_sent=metric.bytes_sent,
         dense_bytes=metric.dense_bytes,
-        step_ms=running_mean(before.summary.step_ms, metric.step_ms),
+        step_ms=step_ms,
+        data_ms=running_mean(before.summary.data_ms, metric.data_ms),
+        wait_ms=running_mean(before.summary.wait_ms, metric.wait_ms),
+        tokens_per_s=metric.tokens_per_s and metric.tokens_per_s * metric.step_ms / step_ms,
         busy_ms=running_mean(before.summary.busy_ms, max(metric.worker_ms, default=0)),
     )

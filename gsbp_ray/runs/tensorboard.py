@@ -16,8 +16,7 @@ def add_events(files: Files, metrics: Sequence[Metric]) -> None:
         # The purge hides what an earlier attempt recorded for these steps.
         with SummaryWriter(draft, purge_step=metrics[0].step) as writer:
             for metric in metrics:
-                for name, value in metric:
-                    if name != "step" and isinstance(value, int | float):
-                        writer.add_scalar(name, value, metric.step)
+                for name, value in metric.figures().items():
+                    writer.add_scalar(name, value, metric.step)
         content = b"".join(path.read_bytes() for path in sorted(Path(draft).iterdir()))
     files.write(f"tensorboard/events.out.tfevents.{time.time_ns()}", content)

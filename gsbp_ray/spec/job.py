@@ -1,18 +1,21 @@
 """The job spec. Every field has a default, and the defaults make the demo job."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gsbp_ray.spec import methods
 from gsbp_ray.spec.decisions import AUTO, MAX_DELAY, parse_decisions, require_supported
 from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole, names_own_code
-from gsbp_ray.spec.workload import DataSpec, ModelSpec, TaskName, require_fit, task_of
+from gsbp_ray.spec.recipe import CheckpointSpec, OptimizerSpec, TrainingSpec
+from gsbp_ray.spec.task_defaults import with_task_defaults
+from gsbp_ray.spec.tasks import TASKS, TaskFacts, TaskName
+from gsbp_ray.spec.workload import DataSpec, ModelSpec, is_own_model, require_fit, task_of
 
-DEFAULT_RATES = {"sgd": 0.1, "adamw": 0.001}
 MAX_WORKERS = 1024
+# Enough processes to keep a GPU fed with JPEG files.
+MOST_CPUS_PER_GPU = 8
 
 
 class DecisionSpec(Section):
@@ -70,57 +73,6 @@ class CompressionSpec(Section):
         return decisions
 
 
-class OptimizerSpec(Section):
-    name: Literal["sgd", "adamw"] = "sgd"
-    lr: Number | None = Field(None, gt=0, le=1e6)
-    momentum: Number = Field(0.9, ge=0, lt=1)
-    nesterov: bool = True
-    weight_decay: Number = Field(0.0005, ge=0, le=10)
-    clip_norm: Number | None = Field(None, gt=0, le=1e9)
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup_fraction: Number = Field(0.15, ge=0, lt=1)
-
-    @field_validator("lr")
-    @classmethod
-    def _default_by_name(cls, lr: float | None, info: ValidationInfo) -> float | None:
-        return lr or DEFAULT_RATES.get(info.data.get("name", ""))
-
-    def rate_at(self, step: int, total_steps: int) -> float:
-        """The learning rate of a step, counted from 0."""
-        assert self.lr is not None
-        warmup = math.floor(self.warmup_fraction * total_steps)
-        if step < warmup:
-            return self.lr * (step + 1) / warmup
-        done = (step - warmup) / (total_steps - warmup)
-        factors = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
-        return self.lr * factors[self.schedule]
-
-
-class TrainingSpec(Section):
-    epochs: Whole = Field(14, ge=1, le=100_000)
-    batch_size: Whole = Field(32, ge=1, le=65_536)
-    seed: Whole = Field(0, ge=0, lt=2**32)
-    max_steps: Whole | None = Field(None, ge=1, le=10**9)
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    log_every_steps: Whole = Field(10, ge=1, le=10**9)
-    eval_every_steps: Whole | None = Field(None, ge=1, le=10**9)
-    loss: Line | None = Field(None, max_length=200)
-    tensorboard: bool = False
-
-    @field_validator("loss")
-    @classmethod
-    def _is_a_factory(cls, loss: str | None) -> str | None:
-        if loss and not names_own_code(loss):
-            raise ValueError("expected package.module:factory")
-        return loss
-
-
-class CheckpointSpec(Section):
-    every_s: Number | None = Field(600, ge=1, le=10**7)
-    every_steps: Whole | None = Field(None, ge=1, le=10**9)
-    keep: Whole = Field(2, ge=1, le=1000)
-
-
 class ClusterSpec(Section):
     workers: Whole = Field(2, ge=1, le=MAX_WORKERS)
     min_workers: Whole | None = Field(None, ge=1, le=MAX_WORKERS)
@@ -159,7 +111,7 @@ class ClusterSpec(Section):
     def worker_resources(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
         """What each worker reserves. Two share a core if cores are too few and none will come."""
         shared = 0 < total_of(nodes)["CPU"] < self.fewest_workers and not self.scale_up_wait_s
-        cpus = self.cpus_per_worker or (0.5 if shared else 1)
+        cpus = self.cpus_per_worker or (0.5 if shared else self._cpus_beside_a_gpu(nodes) or 1)
         return {"CPU": cpus, "GPU": 1} if self.use_gpu else {"CPU": cpus}
 
     def resources_in_use(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -185,6 +137,11 @@ class ClusterSpec(Section):
             f"{spell_resources(self.worker_resources(nodes))} each, but the cluster has "
             f"{spell_resources(total_of(nodes))}, which is room for {room}"
         )
+
+    def _cpus_beside_a_gpu(self, nodes: Sequence[Mapping[str, float]]) -> int:
+        """For its loaders: as many as every GPU of the cluster can have."""
+        shares = [n.get("CPU", 0) // n["GPU"] for n in nodes if self.use_gpu and n.get("GPU")]
+        return int(min([*shares, MOST_CPUS_PER_GPU])) if shares else 0
 
     def _room_in(self, nodes: Sequence[Mapping[str, float]]) -> int:
         each = self.worker_resources(nodes)
@@ -212,6 +169,16 @@ class JobSpec(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     cluster: ClusterSpec = ClusterSpec()
     task: TaskName | None = None
+
+    @property
+    def task_facts(self) -> TaskFacts:
+        assert self.task
+        return TASKS[self.task]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_task_defaults(cls, document: Any) -> Any:
+        return with_task_defaults(document)
 
     @field_validator(
         *("model", "data", "compression", "optimizer", "training", "checkpoint", "cluster"),
@@ -241,8 +208,9 @@ class JobSpec(Section):
         model, data = info.data["model"], info.data["data"]
         task = task or task_of(model) or task_of(data) or "classification"
         require_fit(task, model, data)
-        if task == "detection" and info.data["training"].loss:
-            raise ValueError("a detector computes its own losses: leave out training.loss")
+        for name in ("loss", "label_smoothing", "mixup", "cutmix"):
+            if task != "classification" and getattr(info.data["training"], name):
+                raise ValueError(f"training.{name} is for classification, and this is a {task} job")
         return task
 
     def with_workers(self, workers: int) -> "JobSpec":
@@ -257,7 +225,8 @@ class JobSpec(Section):
     def own_code(self) -> dict[tuple[str, str], str]:
         """The package.module:name entries, by their place in the spec."""
         names = {
-            ("model", "name"): self.model.name,
+            ("model", "name"): self.model.name if is_own_model(self.model.name) else "",
+            ("optimizer", "name"): self.optimizer.name,
             ("data", "name"): self.data.name,
             ("compression", "method"): self.compression.method,
             ("training", "loss"): self.training.loss or "",
@@ -266,5 +235,9 @@ class JobSpec(Section):
 
     def paths(self) -> dict[tuple[str, str], str]:
         """The files and folders that workers will read, by their place in the spec."""
-        paths = {("data", "path"): self.data.path, ("model", "weights"): self.model.weights_file}
+        paths = {
+            ("data", "path"): self.data.path,
+            ("model", "weights"): self.model.weights_file,
+            ("model", "name"): self.model.folder,
+        }
         return {place: path for place, path in paths.items() if path}

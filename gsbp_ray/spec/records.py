@@ -1,15 +1,18 @@
 """What a run's folder holds. docs/formats.md describes the format."""
 
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from gsbp_ray.spec.causes import Cause, stop_named
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.scores import ScoreKind
+from gsbp_ray.spec.tasks import main_kind
 
 RUN_FORMAT = 2
 CHECKPOINT_FORMAT = 1
+_SCORE_FIELDS = "accuracy", "map", "ap50", "eval_loss"
 FinalState = Literal["succeeded", "failed", "stopped"]
 State = Literal["queued", "starting", "running", "succeeded", "failed", "stopped"]
 
@@ -57,7 +60,35 @@ class DecisionRecord(BaseModel):
     reason: str
 
 
-class Metric(BaseModel):
+class Scored(BaseModel):
+    """An evaluation's figures by name. Those of the first release are fields of their own too."""
+
+    scores: dict[str, float] = {}
+
+    @model_validator(mode="after")
+    def _fill_in_either_form(self) -> Self:
+        fields = vars(self)
+        older = {name: fields[name] for name in _SCORE_FIELDS if fields.get(name) is not None}
+        if older or self.scores:
+            self.set_scores(self.scores or older)
+        return self
+
+    def set_scores(self, scores: dict[str, float]) -> None:
+        self.scores = scores
+        for name in vars(self).keys() & _SCORE_FIELDS:
+            setattr(self, name, scores.get(name))
+
+    @property
+    def score_kind(self) -> ScoreKind | None:
+        return main_kind(self.scores) if self.scores else None
+
+    @property
+    def score(self) -> float | None:
+        """The task's main one."""
+        return self.scores[kind.name] if (kind := self.score_kind) else None
+
+
+class Metric(Scored):
     """The steps since the previous record. Times are means per step, over all workers."""
 
     step: int
@@ -89,10 +120,13 @@ class Metric(BaseModel):
     delay: int | None = None
     reason: str | None = None
     workers: int | None = None
+    # Only for a language model: by all workers together.
+    tokens_per_s: float | None = None
 
-    @property
-    def score(self) -> float | None:
-        return self.map if self.accuracy is None else self.accuracy
+    def figures(self) -> dict[str, float]:
+        """Each single number but the step, for an experiment tracker."""
+        numbers = {name: value for name, value in self if isinstance(value, int | float)}
+        return {name: value for name, value in numbers.items() if name != "step"} | self.scores
 
 
 class Progress(BaseModel):
@@ -101,7 +135,7 @@ class Progress(BaseModel):
     eta_s: float | None = None
 
 
-class Summary(BaseModel):
+class Summary(Scored):
     accuracy: float | None = None
     map: float | None = None
     ap50: float | None = None
@@ -112,10 +146,10 @@ class Summary(BaseModel):
     step_ms: float | None = None
     # The part of `step_ms` in which the slowest worker was not waiting.
     busy_ms: float | None = None
-
-    @property
-    def score(self) -> float | None:
-        return self.map if self.accuracy is None else self.accuracy
+    # The parts of `step_ms` in which the mean worker waited for its data, and for the network.
+    data_ms: float | None = None
+    wait_ms: float | None = None
+    tokens_per_s: float | None = None
 
 
 class Status(BaseModel):

@@ -1,5 +1,7 @@
 """Takes a job's first steps with `ratio: auto`, to see what that would choose."""
 
+from itertools import islice
+
 import torch
 
 from gsbp_ray.collective.transport import Transport
@@ -25,10 +27,11 @@ def first_decision(spec: JobSpec, transport: Transport, device: torch.device) ->
     )
     task, bf16 = open_task(spec, device), uses_bf16(spec.training.precision, device)
     parallel = parallelize(spec, task.build_model(), transport)
-    place = transport.rank, transport.world_size
-    sampler = Sampler(len(task.data.train), spec.training.batch_size, *place, spec.training.seed)
-    orders = sampler.steps(0, EARLY_REVIEWS[0] + MAX_DELAY)
-    for batch in load_batches(task.training_batch, orders, processes=0):
-        take_step(task, parallel, [(batch, 1.0)], _RATE, bf16)
+    sampler = Sampler.of(spec, len(task.data.train), transport.rank, transport.world_size)
+    steps, weights = EARLY_REVIEWS[0] + MAX_DELAY, sampler.weights
+    batches = load_batches(task.training_batch, sampler.steps(0, steps), processes=0)
+    for _ in range(steps):
+        parts = list(zip(islice(batches, len(weights)), weights, strict=True))
+        take_step(task, parallel, parts, _RATE, bf16)
     with parallel.exchange.global_weights():  # so that nothing is in flight when a worker leaves
         return next(reversed(parallel.decisions()), None)

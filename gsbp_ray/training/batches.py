@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from gsbp_ray.collective.transport import Transport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
 
@@ -25,8 +24,8 @@ Order = tuple[Tensor, int]
 class Sampler:
     """Every epoch is one shuffle, dealt out to the workers. A last partial step is left out.
 
-    A step always takes `workers` batches. If only `present` workers are there, they share its
-    samples evenly, and take them in parts that need no more memory than a batch.
+    A step always takes `accumulation` batches for each of `workers`. The `present` workers share
+    its samples evenly, and take them in parts that need no more memory than a batch.
     """
 
     samples: int
@@ -35,43 +34,52 @@ class Sampler:
     workers: int
     seed: int
     present: int | None = None
+    accumulation: int = 1
 
     @classmethod
-    def of(cls, spec: JobSpec, samples: int, transport: Transport) -> "Sampler":
-        training, present = spec.training, transport.world_size
+    def of(cls, spec: JobSpec, samples: int, rank: int, present: int) -> "Sampler":
+        training = spec.training
         workers = spec.cluster.workers if spec.cluster.is_elastic else present
-        return cls(samples, training.batch_size, transport.rank, workers, training.seed, present)
+        place = rank, workers, training.seed, present
+        return cls(samples, training.batch_size, *place, training.accumulation)
 
     def __post_init__(self) -> None:
         if not self.steps_per_epoch:
+            times = f" x {self.accumulation} accumulated batches" * (self.accumulation > 1)
             raise SetupError(
-                f"one step takes {self.workers} workers x {self.batch_size} samples, but the data "
-                f"has {self.samples} to train on: lower training.batch_size or cluster.workers"
+                f"one step takes {self.workers} workers x {self.batch_size} samples{times}, "
+                f"but the data has {self.samples} to train on: "
+                "lower training.batch_size or cluster.workers"
             )
 
     @property
+    def per_step(self) -> int:
+        """The samples of all workers."""
+        return self.batch_size * self.workers * self.accumulation
+
+    @property
     def steps_per_epoch(self) -> int:
-        return self.samples // (self.batch_size * self.workers)
+        return self.samples // self.per_step
 
     @property
     def weights(self) -> list[float]:
         """Of this worker's parts of a step. They make the mean over workers one over samples."""
-        total = self.batch_size * self.workers
+        total = self.per_step
         present = self.present or self.workers
         return [len(part) * present / total for part in self._own_parts(torch.arange(total))]
 
     def position_after(self, steps: int) -> tuple[int, int]:
         """The epoch and its samples done, which mean the same to any number of workers."""
         epoch, within = divmod(steps, self.steps_per_epoch)
-        return epoch, within * self.workers * self.batch_size
+        return epoch, within * self.per_step
 
     def steps_to(self, epoch: int, samples_done: int) -> int:
-        within = samples_done // (self.workers * self.batch_size)
+        within = samples_done // self.per_step
         return epoch * self.steps_per_epoch + min(within, self.steps_per_epoch - 1)
 
     def steps(self, first: int, count: int) -> Iterator[Order]:
         """One order for each of `weights` in each step."""
-        total = self.batch_size * self.workers
+        total = self.per_step
         for step in range(first, first + count):
             epoch, within = divmod(step, self.steps_per_epoch)
             if step == first or within == 0:
@@ -117,8 +125,27 @@ def _end_with(parent: int, _: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+class Loaders(NamedTuple):
+    """The processes that make batches ahead of time."""
+
+    processes: int = 0
+    pins_memory: bool = False  # so that a copy to the GPU runs beside the host
+
+    @classmethod
+    def of(cls, spec: JobSpec, device: torch.device) -> "Loaders":
+        on_gpu = device.type == "cuda"
+        # A worker has a thread for each of its CPUs, and needs one to drive its GPU. Without a
+        # GPU, loading ahead would take its time from the step.
+        usual = max(torch.get_num_threads() - 1, 1) * on_gpu
+        asked = spec.training.loader_processes
+        return cls(usual if asked is None else asked, on_gpu)
+
+
 def load_batches(
-    make_batch: Callable[[Tensor], Any], orders: Iterable[Order], processes: int
+    make_batch: Callable[[Tensor], Any],
+    orders: Iterable[Order],
+    processes: int,
+    pins_memory: bool = False,
 ) -> Iterator[Any]:
     """The same batches whether they are made here, or ahead of time in `processes` others."""
     batches = _SeededBatches(make_batch)
@@ -129,6 +156,7 @@ def load_batches(
             batch_size=None,
             sampler=orders,
             num_workers=processes,
+            pin_memory=pins_memory,
             collate_fn=lambda batch: batch,
             multiprocessing_context="fork",
             worker_init_fn=partial(_end_with, os.getpid()),

@@ -85,7 +85,7 @@ class Checkpoints:
         self._on_all_ranks(lambda: None if rank else self._commit(name, manifest))
 
     def _commit(self, name: str, manifest: Manifest) -> None:
-        self._store.commit(name, manifest, self._spec.keep)
+        self._store.commit(name, manifest, self._spec.keep, self._spec.keep_best)
         logger.info(f"Saved the checkpoint of step {step_of(name)}.")
 
     def _on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:

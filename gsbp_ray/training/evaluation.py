@@ -8,9 +8,9 @@ from torch import nn
 
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.buffers import average_tensors, running_statistics
-from gsbp_ray.training.batches import load_batches
+from gsbp_ray.training.batches import Loaders, load_batches
 from gsbp_ray.workloads.models.preparation import batch_norms
-from gsbp_ray.workloads.task import Score, Task, evaluating
+from gsbp_ray.workloads.task import Evaluation, Task, evaluating
 
 CALIBRATION_BATCHES = 10
 
@@ -39,12 +39,12 @@ def evaluate(
     task: Task,
     batch_size: int,
     channel: Channel,
-    processes: int = 0,
+    loaders: Loaders,
     watch: Callable[[Iterable[Any]], Iterable[Any]] = iter,
-) -> Score:
+) -> Evaluation:
     """The batches pass through `watch`, which may break the evaluation off."""
     shard = torch.arange(len(task.data.validation))[channel.rank :: channel.world_size]
     orders = [(positions, 0) for positions in shard.split(batch_size) if len(positions)]
     with evaluating(model):
-        batches = load_batches(task.validation_batch, orders, processes)
+        batches = load_batches(task.validation_batch, orders, *loaders)
         return task.score(model, watch(batches), channel)

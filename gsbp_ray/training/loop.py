@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -17,11 +17,15 @@ from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.runs.folder import RunFolder, WhichModel
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.recorder import Recorder
+from gsbp_ray.runs.trackers import tracking
 from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Metric, Run
-from gsbp_ray.training.batches import Sampler, derive_seed, load_batches
+from gsbp_ray.spec.scores import spell_scores
+from gsbp_ray.spec.tasks import SCORES
+from gsbp_ray.training.batches import Loaders, Sampler, derive_seed, load_batches
 from gsbp_ray.training.checkpoints import Checkpoints
 from gsbp_ray.training.evaluation import CALIBRATION_BATCHES, calibrate_batch_norm, evaluate
+from gsbp_ray.training.inspection import inspect, spell_findings
 from gsbp_ray.training.meter import Meter
 from gsbp_ray.training.parallel import parallelize
 from gsbp_ray.training.plan import Plan
@@ -60,11 +64,15 @@ class Trainer:
             for name in ("gsbp_ray.workloads", "gsbp_ray.runs"):
                 logging.getLogger(name).setLevel(logging.ERROR)
         self._bf16 = uses_bf16(spec.training.precision, device)
-        # On a CPU, loading ahead would take its time from the step.
-        self._loaders = 0 if device.type == "cpu" else torch.get_num_threads()
+        self._loaders, self._folder = Loaders.of(spec, device), folder
 
         self._task = open_task(spec, device, run.data_roots)
-        self._sampler = Sampler.of(spec, len(self._task.data.train), transport)
+        self._sampler = Sampler.of(
+            spec, len(self._task.data.train), channel.rank, channel.world_size
+        )
+        torch.backends.cudnn.benchmark = self._task.has_fixed_shapes
+        if self._leads:
+            self._report = inspect(self._task, trial_s=0)
         torch.manual_seed(spec.training.seed)
         self.model = self._task.build_model()
         torch.manual_seed(derive_seed(spec.training.seed, channel.rank))  # each its own dropout
@@ -83,10 +91,13 @@ class Trainer:
         plan, recorder = self._plan, self._recorder
         last = self._resumed.last if self._resumed else None
         meter = Meter(self.parallel, self._channel, last)
-        if self._leads:
-            self._announce()
-            recorder.begin(plan.total, meter.layers, self._resumed, self._notice)
-        with recorder.recording() if self._leads else nullcontext():
+        with ExitStack() as stack:
+            if self._leads:
+                self._announce()
+                self._track = stack.enter_context(tracking(self._folder.id, self._spec, plan.total))
+                recorder.describe(self._report, self._task.model_files())
+                recorder.begin(plan.total, meter.layers, self._resumed, self._notice)
+                stack.enter_context(recorder.recording())
             is_cut_short = last and plan.evaluates(last.step) and last.score is None
             if last and is_cut_short and (left := self._conclude(last, meter, Interruption.NONE)):
                 return left
@@ -98,6 +109,7 @@ class Trainer:
                 with meter.loading():
                     parts = list(zip(islice(batches, len(weights)), weights, strict=True))
                 meter.add(take_step(self._task, self.parallel, parts, plan.rate(step), self._bf16))
+                self.parallel.update_average(step)
                 if self._pauses_after(step) and (left := self._pause(step, meter)):
                     return left
         return Interruption.NONE
@@ -109,6 +121,8 @@ class Trainer:
     def _pause(self, step: int, meter: Meter) -> Interruption:
         plan, wishes = self._plan, [self._interruption(), self._checkpoints.is_overdue()]
         metric, (asked, overdue) = meter.read(wishes, epoch=plan.epoch(step), lr=plan.rate(step))
+        if tokens := self._task.tokens_per_sample:
+            metric.tokens_per_s = 1000 * tokens * self._sampler.per_step / metric.step_ms
         return self._conclude(metric, meter, Interruption(asked), bool(overdue) or plan.saves(step))
 
     def _conclude(
@@ -116,20 +130,24 @@ class Trainer:
     ) -> Interruption:
         """Record a step, and evaluate and save where due. Returns why to leave now, if so."""
         plan, is_last = self._plan, metric.step == self._plan.total
+        keeps = False
         if (plan.evaluates(metric.step) or asked is Interruption.STOP) and not asked.is_urgent:
             try:
-                self._evaluate(metric, export=is_last or asked is Interruption.STOP)
+                is_best = self._evaluate(metric, export=is_last or asked is Interruption.STOP)
+                keeps = is_best and self._spec.checkpoint.keep_best
             except _ValidationCutShortError as cut:
                 [asked] = cut.args
             metric.elapsed_s = meter.elapsed_s()
         if self._leads:
             self._recorder.add(metric, self.parallel.decisions())
-        if is_last and metric.score is not None:
+            self._track(metric)
+        is_done = is_last and metric.score is not None
+        if keeps or (not is_done and (asked or saves)):
+            self._save(metric, may_wait=not (asked or is_done))
+        if is_done:
             return Interruption.NONE
-        if asked or saves:
-            self._save(metric, may_wait=not asked)
         if asked is Interruption.STOP_NOW:
-            with self.parallel.exchange.global_weights():
+            with self.parallel.result_weights():
                 self._calibrate(metric.step)
                 self._export("last", metric)
         meter.restart()
@@ -151,31 +169,31 @@ class Trainer:
         # No step that the checkpoint covers may go unrecorded.
         self._checkpoints.save(metric.step, position, self._recorder.flush, may_wait)
 
-    def _evaluate(self, metric: Metric, export: bool) -> None:
-        """Always in fp32, so that the exported model scores the same anywhere."""
+    def _evaluate(self, metric: Metric, export: bool) -> bool:
+        """In fp32, so that the export scores the same anywhere. Returns whether it is the best."""
         model, task, channel = self.model, self._task, self._channel
-        with self.parallel.exchange.global_weights():
+        with self.parallel.result_weights():
             self._calibrate(metric.step)
             batch_size = 2 * self._spec.training.batch_size
-            score = evaluate(model, task, batch_size, channel, self._loaders, self._until_urgent)
-            if not math.isfinite(score.loss or 0):
+            found = evaluate(model, task, batch_size, channel, self._loaders, self._until_urgent)
+            if not math.isfinite(loss := found.scores.get("eval_loss", 0)):
                 raise NonFiniteError(
-                    f"the validation loss is {score.loss} at step {metric.step}: training has "
+                    f"the validation loss is {loss} at step {metric.step}: training has "
                     "diverged. A lower learning rate usually helps."
                 )
-            metric.accuracy, metric.eval_loss = score.accuracy, score.loss
-            metric.map, metric.ap50, metric.eval_samples = score.map, score.ap50, score.samples
-            assert metric.score is not None
-            if self._best_score is None or metric.score > self._best_score:
-                self._best_score = metric.score
+            metric.set_scores(found.scores)
+            metric.eval_samples, kind = found.samples, self._spec.task_facts.scores[0]
+            score, best = found.scores[kind.name], self._best_score
+            if is_best := best is None or kind.gain(score - best) > 0:
+                self._best_score = score
                 self._export("best", metric)
             if export:
                 self._export("last", metric)
         if self._leads:
             ratio = f", ratio {metric.compression_ratio:.1f}" if metric.compression_ratio else ""
-            logger.info(
-                f"Step {metric.step} of {self._plan.total}: loss {metric.loss:.4f}, {score}{ratio}"
-            )
+            figures = f"loss {metric.loss:.4f}, {spell_scores(SCORES, found.scores)}{ratio}"
+            logger.info(f"Step {metric.step} of {self._plan.total}: {figures}")
+        return is_best
 
     def _until_urgent(self, batches: Iterable[Any]) -> Iterator[Any]:
         """If any worker breaks off, all raise, before they would add up their scores."""
@@ -195,7 +213,7 @@ class Trainer:
             # Copies, since safetensors refuses tied weights.
             weights = {
                 name: tensor.to("cpu", copy=True).contiguous()
-                for name, tensor in self.model.state_dict().items()
+                for name, tensor in self._task.exported_state(self.model).items()
             }
             about = self._task.model_metadata() | {"step": str(metric.step)}
             if metric.score is not None:
@@ -204,7 +222,7 @@ class Trainer:
 
     def _batches(self, after_step: int, count: int) -> Iterator[Any]:
         orders = self._sampler.steps(self._plan.sampler_steps(after_step), count)
-        return load_batches(self._task.training_batch, orders, self._loaders)
+        return load_batches(self._task.training_batch, orders, *self._loaders)
 
     def _require_same_data(self) -> None:
         classes = [f"the class {name}" for name in self._task.data.classes]
@@ -219,6 +237,8 @@ class Trainer:
             f"Workers: {channel.world_size}; replicas: {self.parallel.exchange.stats().replicas}. "
             f"Data: {self._task.describe_data()}."
         )
+        for finding in spell_findings(self._report):
+            logger.warning(finding)
         if self._notice:
             logger.warning(f"Note: {self._notice}.")
         if self._resumed:

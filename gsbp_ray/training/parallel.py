@@ -1,6 +1,7 @@
 """Joins a worker's model and optimizer to the others', as the job's method asks."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,12 @@ from gsbp_ray.compression.ddp_hook import DDP_SYNCS_BUFFERS, HookHandle, registe
 from gsbp_ray.compression.methods.gsbp import Gsbp
 from gsbp_ray.compression.optimizer import CompressedOptimizer
 from gsbp_ray.spec.decisions import Decision
-from gsbp_ray.spec.fields import names_own_code
-from gsbp_ray.spec.job import JobSpec, OptimizerSpec
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import facts_of
+from gsbp_ray.spec.workload import is_own_model
+from gsbp_ray.training.optimizers import make_optimizer
 from gsbp_ray.training.sampling import SamplingWatch
+from gsbp_ray.training.weight_average import WeightAverage
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,25 @@ class Parallel:
     module: nn.Module  # what a training step calls
     optimizer: torch.optim.Optimizer
     exchange: CompressedOptimizer | HookHandle
+    # Each parameter group's rate over the spec's, which a user's own factory may have varied.
+    rate_shares: list[float]
+    average: WeightAverage | None
+
+    def set_rate(self, rate: float) -> None:
+        for group, share in zip(self.optimizer.param_groups, self.rate_shares, strict=True):
+            group["lr"] = share * rate
+
+    def update_average(self, step: int) -> None:
+        if self.average:
+            with self.exchange._synchronizer.shared_weights():
+                self.average.update(step)
+
+    @contextmanager
+    def result_weights(self) -> Iterator[None]:
+        """Inside, the model is the one to score and to export. All workers enter."""
+        averaged = self.average.in_the_model() if self.average else nullcontext()
+        with self.exchange.global_weights(), averaged:
+            yield
 
     def accumulating(self) -> AbstractContextManager[None]:
         """Around a forward and a backward pass that are not the step's last."""
@@ -36,13 +58,15 @@ class Parallel:
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         if isinstance(self.exchange, HookHandle):
             state["hook"] = self.exchange.state_dict()
-        return state
+        return state | ({"average": self.average.tensors} if self.average else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         if isinstance(self.exchange, HookHandle):
             self.exchange.load_state_dict(state["hook"])
+        if self.average:
+            self.average.load(state["average"])
 
     def continue_run(self, mean: dict[str, Any], steps: int) -> None:
         """Begin a new exchange from the mean state of another set of workers."""
@@ -51,6 +75,8 @@ class Parallel:
             self.optimizer._continue_run(mean["optimizer"], steps)
         else:
             self.optimizer.load_state_dict(mean["optimizer"])
+        if self.average:
+            self.average.load(mean["average"])
 
     def decisions(self) -> list[Decision]:
         return self.exchange.decisions() if isinstance(self.exchange, CompressedOptimizer) else []
@@ -62,14 +88,6 @@ class Parallel:
         return SamplingWatch(synchronizer.method.exchange, synchronizer.parameters.names)
 
 
-def make_optimizer(spec: OptimizerSpec, model: nn.Module) -> torch.optim.Optimizer:
-    shared: dict[str, Any] = {"lr": spec.lr, "weight_decay": spec.weight_decay, "fused": True}
-    if spec.name == "adamw":
-        return torch.optim.AdamW(model.parameters(), betas=(spec.momentum, 0.999), **shared)
-    nesterov = spec.nesterov and spec.momentum > 0
-    return torch.optim.SGD(model.parameters(), momentum=spec.momentum, nesterov=nesterov, **shared)
-
-
 def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parallel:
     optimizer, compression = make_optimizer(spec.optimizer, model), spec.compression
     settings: dict[str, Any] = {
@@ -79,20 +97,31 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
         "seed": spec.training.seed,
         "workers_per_replica": compression.workers_per_replica,
     }
+    shares = [group["lr"] / spec.optimizer.lr for group in optimizer.param_groups]
+
+    def average() -> WeightAverage | None:
+        """Once the workers have the same weights."""
+        return WeightAverage(model, decay) if (decay := spec.training.ema_decay) else None
+
     facts = facts_of(compression.method)
     if facts.takes_delay:
         settings |= compression.model_dump(include={"delay", "decisions"})
     if not facts.overlaps_backward:
         options: dict[str, Any] = compression.options
         compressed = CompressedOptimizer(optimizer, model, **settings, **options)
-        return Parallel(model, model, compressed, compressed)
+        return Parallel(model, model, compressed, compressed, shares, average())
     # As with the other methods, buffers are shared only for evaluation.
     local_buffers: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
     ddp = DistributedDataParallel(
         model,
         process_group=transport.process_group,
         gradient_as_bucket_view=True,
-        find_unused_parameters=names_own_code(spec.model.name),
+        find_unused_parameters=is_own_model(spec.model.name) or _has_experts(model),
         **local_buffers,
     )
-    return Parallel(model, ddp, optimizer, register_ddp_hook(ddp, **settings))
+    return Parallel(model, ddp, optimizer, register_ddp_hook(ddp, **settings), shares, average())
+
+
+def _has_experts(model: nn.Module) -> bool:
+    """Those that no token was routed to get no gradient."""
+    return any("expert" in name for name, _ in model.named_modules())

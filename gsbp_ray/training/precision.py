@@ -17,7 +17,13 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
         if precision == "bf16" and not native:
             raise SetupError("training.precision: this GPU has no bf16; use fp32 or auto")
         return native
-    native = any(torch.cpu.get_capabilities().get(feature) for feature in _CPU_FEATURES)
+    native = _cpu_has_bf16()
     if precision == "bf16" and not native:
         logger.warning("This CPU emulates bf16, which is several times slower than fp32.")
     return native or precision == "bf16"
+
+
+def _cpu_has_bf16() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
+        return torch.cpu._is_avx512_bf16_supported()
+    return any(torch.cpu.get_capabilities().get(feature) for feature in _CPU_FEATURES)

@@ -15,8 +15,7 @@ def take_step(
 ) -> torch.Tensor:
     """`parts` are batches with their weights. Returns this worker's weighted loss."""
     optimizer, losses = parallel.optimizer, []
-    for group in optimizer.param_groups:
-        group["lr"] = rate
+    parallel.set_rate(rate)
     optimizer.zero_grad()
     for number, (batch, weight) in enumerate(parts, start=1):
         with parallel.accumulating() if number < len(parts) else nullcontext():

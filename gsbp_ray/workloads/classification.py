@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,47 +19,56 @@ from gsbp_ray.workloads import image_views
 from gsbp_ray.workloads.data.decoded import decode_once
 from gsbp_ray.workloads.data.samples import Samples
 from gsbp_ray.workloads.factories import call_factory
+from gsbp_ray.workloads.image_task import ImageTask
 from gsbp_ray.workloads.image_views import CentreView
-from gsbp_ray.workloads.models.architecture import size_range
-from gsbp_ray.workloads.task import Score, Task, evaluating
+from gsbp_ray.workloads.models.preprocessing import preprocessing_of
+from gsbp_ray.workloads.task import Evaluation, evaluating
 
 AUXILIARY_WEIGHT = 0.3
 # At their own 8 x 8, most weights of a CNN get no gradient, which would flatter any compressor.
 DIGITS_SIZE = 16
-# Random resized crops enlarge objects, so validation images are cropped to this share too.
-CENTRE_SHARE = 0.875
+TOP = 5
 
 Batch = tuple[Tensor, Tensor]
 Reader = Callable[[Tensor], Batch]
 
 
-class Classification(Task):
+class Classification(ImageTask):
     def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
         super().__init__(spec, device, roots)
         self._augmentations = spec.data.augmentations
-        self._criterion: Any = cross_entropy
-        if spec.training.loss:
-            self._criterion = call_factory("training.loss", spec.training.loss)
-            if isinstance(self._criterion, nn.Module):
-                self._criterion.to(device)
+        self._expected = expected = preprocessing_of(spec.model, roots)
+        self._normalize = image_views.Normalize(expected.mean, expected.std, device)
+        alphas = {v2.MixUp: spec.training.mixup, v2.CutMix: spec.training.cutmix}
+        classes = len(self.data.classes)
+        self._mixers = [kind(alpha=a, num_classes=classes) for kind, a in alphas.items() if a]
 
-        train, validation, first = self.data.train, self.data.validation, self.data.train[0][0]
         self._view: CentreView | None = None
-        if isinstance(first, Image.Image):
+        if isinstance(first := self.data.train[0][0], Image.Image):
             self.image_size = size = self._choose_size(first)
-            crops = "resized_crop" in self._augmentations
-            self._view = view = CentreView(round(size / CENTRE_SHARE) if crops else size, size)
-            self._read_validation = _kept(validation, view)
-            self._read_train = (
-                _streamed(train, v2.RandomResizedCrop(size)) if crops else _kept(train, view)
-            )
-        elif self._augmentations or spec.data.image_size:
+            crops = "resized_crop" in self._augmentations or expected.always_crops
+            resize = int(size / expected.centre_share + 0.5 * (not expected.always_crops))
+            self._view = CentreView(resize if crops else size, size, expected.interpolation)
+        elif self._augmentations or spec.data.image_size or self._mixers:
             raise SetupError(
-                f"{spec.data.name} gives tensors, which are used as they are: "
-                "leave out data.augment and data.image_size, or give PIL images"
+                f"{spec.data.name} gives tensors, which are used as they are: leave out "
+                "data.augment, data.image_size, mixup and cutmix, or give PIL images"
             )
+
+    def prepare(self) -> None:
+        training, train, view = self.spec.training, self.data.train, self._view
+        self._criterion: Any = partial(cross_entropy, label_smoothing=training.label_smoothing)
+        if training.loss:
+            self._criterion = call_factory("training.loss", training.loss)
+            if isinstance(self._criterion, nn.Module):
+                self._criterion.to(self.device)
+        validation = self.data.validation
+        self._read_validation = _kept(validation, view) if view else _as_given(validation)
+        if view and "resized_crop" in self._augmentations:
+            mode = v2.InterpolationMode(view.interpolation)
+            self._read_train = _streamed(train, v2.RandomResizedCrop(view.size, interpolation=mode))
         else:
-            self._read_train, self._read_validation = _as_given(train), _as_given(validation)
+            self._read_train = _kept(train, view) if view else _as_given(train)
 
     def build_model(self) -> nn.Module:
         model, batch = super().build_model(), self.validation_batch(torch.arange(1))
@@ -79,6 +89,8 @@ class Classification(Task):
         inputs, labels = self._read_train(positions)
         if self._augmentations:
             inputs = image_views.augment(inputs, self._augmentations)
+        if self._mixers:
+            return image_views.mix(inputs, labels, v2.RandomChoice(self._mixers))
         return inputs, labels
 
     def validation_batch(self, positions: Tensor) -> Batch:
@@ -96,15 +108,22 @@ class Classification(Task):
                 loss = loss + AUXILIARY_WEIGHT * self._criterion(logits, labels)
         return loss
 
-    def score(self, model: nn.Module, batches: Iterable[Batch], channel: Channel) -> Score:
-        totals = torch.zeros(3, dtype=torch.float64, device=channel.device)
+    def score(self, model: nn.Module, batches: Iterable[Batch], channel: Channel) -> Evaluation:
+        totals = torch.zeros(4, dtype=torch.float64, device=channel.device)
+        top = min(TOP, len(self.data.classes))
         for batch in batches:
-            logits, labels = self.outputs(model, batch).float(), batch[1].to(self.device)
+            logits = self.outputs(model, batch).float()
+            labels = batch[1].to(self.device, non_blocking=True)
             totals[0] += len(labels)
             totals[1] += (logits.argmax(1) == labels).sum()
-            totals[2] += cross_entropy(logits, labels, reduction="sum")
-        samples, correct, loss = channel.all_reduce(totals).tolist()
-        return Score(round(samples), accuracy=correct / samples, loss=loss / samples)
+            totals[2] += (logits.topk(top).indices == labels[:, None]).sum()
+            totals[3] += cross_entropy(logits, labels, reduction="sum")
+        samples, *sums = channel.all_reduce(totals).tolist()
+        names = "accuracy", "top5", "eval_loss"
+        scores = {name: total / samples for name, total in zip(names, sums, strict=True)}
+        if top == len(self.data.classes):
+            del scores["top5"]  # it could only be 100%
+        return Evaluation(round(samples), scores)
 
     def model_metadata(self) -> dict[str, str]:
         if self._view is None:
@@ -112,33 +131,36 @@ class Classification(Task):
         return super().model_metadata() | {
             "resize": str(self._view.resize),
             "image_size": str(self._view.size),
-            "mean": json.dumps(image_views.MEAN),
-            "std": json.dumps(image_views.STD),
+            "interpolation": self._view.interpolation,
+            "mean": json.dumps(self._expected.mean),
+            "std": json.dumps(self._expected.std),
         }
 
     def _inputs(self, batch: Batch) -> Tensor:
         inputs = batch[0].to(self.device, non_blocking=True)
         if self._view is None:
             return inputs
-        inputs = image_views.normalize(inputs)
+        inputs = self._normalize(inputs)
         return inputs if self.takes_channels_last() else inputs.contiguous()
 
     def _choose_size(self, first: Image.Image) -> int:
         model, data = self.spec.model, self.spec.data
-        smallest, designed_for = size_range(model.name)
+        smallest, designed_for = self._expected.smallest, self._expected.size
         if data.image_size and data.image_size < smallest:
             raise SetupError(
                 f"data.image_size: {model.name} needs images of at least {smallest} pixels, "
                 f"not {data.image_size}"
             )
-        if model.weights and not model.weights_file:
+        if self._expected.prefers_size:
             return data.image_size or designed_for
         own = DIGITS_SIZE if data.name == "digits" else min(first.size)
         return data.image_size or max(min(own, designed_for), smallest)
 
 
 def _kept(samples: Samples, view: CentreView) -> Reader:
-    decoded = decode_once(samples, view, view.size, f"{view.resize}-{view.size}")
+    decoded = decode_once(
+        samples, view, view.size, f"{view.resize}-{view.size}-{view.interpolation}"
+    )
     if decoded is None:
         return _streamed(samples, view)
 

@@ -14,7 +14,9 @@ from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.workloads.coco_score import coco_score
 from gsbp_ray.workloads.data.boxes import Boxes
-from gsbp_ray.workloads.task import Score, Task
+from gsbp_ray.workloads.image_task import ImageTask
+from gsbp_ray.workloads.models.box_precision import keep_boxes_in_fp32
+from gsbp_ray.workloads.task import Evaluation
 
 Batch = list[tuple[Tensor, Any]]
 _AUGMENTATIONS = {
@@ -24,8 +26,10 @@ _AUGMENTATIONS = {
 }
 
 
-class Detection(Task):
+class Detection(ImageTask):
     """The detector resizes and normalises for itself."""
+
+    background_outputs, has_fixed_shapes = 1, False
 
     def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
         super().__init__(spec, device, roots)
@@ -34,6 +38,12 @@ class Detection(Task):
         self._transforms = [transform for name in chosen for transform in _AUGMENTATIONS[name]]
         if spec.model.name.startswith("ssdlite") and spec.training.batch_size == 1:
             raise SetupError("training.batch_size: SSDlite's last batch norm needs two images")
+        if (labels := self.data.train.labels()) and not len(labels.classes):
+            raise SetupError("data: the training images hold no box with any area")
+
+    def build_model(self) -> nn.Module:
+        keep_boxes_in_fp32(model := super().build_model())
+        return model
 
     def training_batch(self, positions: Tensor) -> Batch:
         return [self._augmented(*self.data.train[position]) for position in positions.tolist()]
@@ -46,10 +56,13 @@ class Detection(Task):
         return model(self._images(batch))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        targets = [{k: v.to(self.device) for k, v in target.items()} for _, target in batch]
+        targets = [
+            {k: v.to(self.device, non_blocking=True) for k, v in target.items()}
+            for _, target in batch
+        ]
         return torch.stack(list(model(self._images(batch), targets).values())).sum()
 
-    def score(self, model: nn.Module, batches: Iterable[Batch], channel: Channel) -> Score:
+    def score(self, model: nn.Module, batches: Iterable[Batch], channel: Channel) -> Evaluation:
         samples, truths, answers = 0, [], []
         for batch in batches:
             samples += len(batch)
@@ -60,7 +73,7 @@ class Detection(Task):
         everything = _gather(truths, channel), _gather(answers, channel)
         scores = coco_score(*everything) if channel.rank == 0 else (0, 0)
         shared = channel.broadcast(torch.tensor(scores, dtype=torch.float64, device=channel.device))
-        return Score(samples, map=float(shared[0]), ap50=float(shared[1]))
+        return Evaluation(samples, {"map": float(shared[0]), "ap50": float(shared[1])})
 
     def _images(self, batch: Batch) -> list[Tensor]:
         images = (image.to(self.device, non_blocking=True) for image, _ in batch)

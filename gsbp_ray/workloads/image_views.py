@@ -19,11 +19,15 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 class CentreView:
     resize: int  # the shorter side, before the crop
     size: int
+    interpolation: str = "bilinear"
 
     def __call__(self, image: Image.Image) -> Image.Image:
         if image.size == (self.size, self.size) == (self.resize, self.resize):
             return image
-        return v2.functional.center_crop(v2.functional.resize(image, [self.resize]), [self.size])
+        mode = v2.InterpolationMode(self.interpolation)
+        return v2.functional.center_crop(
+            v2.functional.resize(image, [self.resize], mode), [self.size]
+        )
 
 
 def stack(images: Sequence[Image.Image]) -> Tensor:
@@ -31,10 +35,15 @@ def stack(images: Sequence[Image.Image]) -> Tensor:
     return torch.from_numpy(np.stack([np.asarray(image) for image in images]))
 
 
-def normalize(pixels: Tensor) -> Tensor:
+class Normalize:
     """From `stack`'s form to a model's input, laid out channels last."""
-    mean, std = (255 * torch.tensor(values, device=pixels.device) for values in (MEAN, STD))
-    return ((pixels - mean) / std).permute(0, 3, 1, 2)
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], device: torch.device) -> None:
+        # Once: a copy to a GPU from unpinned memory makes the host wait.
+        self._mean, self._std = (255 * torch.tensor(v, device=device) for v in (mean, std))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return ((pixels - self._mean) / self._std).permute(0, 3, 1, 2)
 
 
 def augment(pixels: Tensor, names: Sequence[Augmentation]) -> Tensor:
@@ -52,4 +61,12 @@ def augment(pixels: Tensor, names: Sequence[Augmentation]) -> Tensor:
         images = torch.stack(list(map(v2.ColorJitter(0.4, 0.4, 0.4), images)))
     if "trivial_augment" in names:
         images = torch.stack(list(map(v2.TrivialAugmentWide(), images)))
+    if "rand_augment" in names:
+        images = torch.stack(list(map(v2.RandAugment(), images)))
     return images.permute(0, 2, 3, 1).contiguous()
+
+
+def mix(pixels: Tensor, labels: Tensor, mixer: v2.Transform) -> tuple[Tensor, Tensor]:
+    """MixUp or CutMix. The pixels stay uint8, a quarter of the bytes to copy to a GPU."""
+    images, shares = mixer(pixels.permute(0, 3, 1, 2).float(), labels)
+    return images.round().to(torch.uint8).permute(0, 2, 3, 1).contiguous(), shares

@@ -1,11 +1,9 @@
 """What the training loop needs of a kind of job."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,57 +11,35 @@ from torch import Tensor, nn
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.workloads.data.splits import open_data
-from gsbp_ray.workloads.models.preparation import prepare_model
+from gsbp_ray.workloads.data.splits import DataSet
 
 MODEL_FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Score:
+class Evaluation(NamedTuple):
     samples: int
-    accuracy: float | None = None
-    loss: float | None = None
-    map: float | None = None
-    ap50: float | None = None
-
-    def __str__(self) -> str:
-        if self.accuracy is None:
-            return f"mAP {self.map:.3f}, AP50 {self.ap50:.3f}"
-        return f"accuracy {self.accuracy:.2%}"
+    scores: dict[str, float]  # of those that the task's row in `spec/tasks.py` declares
 
 
 class Task(ABC):
-    """A batch is whatever the task likes, on the CPU. Loader processes may make it."""
+    """Making one finds the data. A batch is whatever it likes, on the CPU, from any process."""
 
-    image_size: int | None = None
+    data: DataSet
+    tokens_per_sample: int | None = None
+    # Whether all batches have one shape, so that it pays to search for the fastest kernels.
+    has_fixed_shapes = True
 
     def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
-        assert spec.task is not None
         self.spec, self.device, self._roots = spec, device, roots
-        self.data = open_data(spec.data, spec.task, roots)
 
-    def build_model(self) -> nn.Module:
-        classes = self.data.classes
-        outputs = len(classes) + (self.spec.task == "detection")  # and the background
-        model, self._architecture = prepare_model(
-            self.spec.model, classes, outputs, self.image_size, self._roots
-        )
-        for parameter in model.parameters():
-            if parameter.dim() == 4 and self.takes_channels_last():
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
-        return model.to(self.device)
+    def prepare(self) -> None:  # noqa: B027
+        """The slow work that batches need, and that a look at the data can do without."""
 
-    def describe_data(self) -> str:
-        data, size = self.data, f", at {self.image_size} pixels" if self.image_size else ""
-        return (
-            f"{len(data.train):,} training and {len(data.validation):,} validation samples "
-            f"of {len(data.classes)} classes{size}"
-        )
+    @abstractmethod
+    def build_model(self) -> nn.Module: ...
 
-    def takes_channels_last(self) -> bool:
-        """It is faster, but a user's own model may call `view` on its features."""
-        return ("model", "name") not in self.spec.own_code()
+    @abstractmethod
+    def describe_data(self) -> str: ...
 
     @abstractmethod
     def training_batch(self, positions: Tensor) -> Any:
@@ -79,20 +55,20 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Any) -> Tensor: ...
 
     @abstractmethod
-    def score(self, model: nn.Module, batches: Iterable[Any], channel: Channel) -> Score:
+    def score(self, model: nn.Module, batches: Iterable[Any], channel: Channel) -> Evaluation:
         """Of all workers' batches together. All workers call it, and get the same."""
+
+    def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
+        return model.state_dict()
 
     def model_metadata(self) -> dict[str, str]:
         """What it takes to use the exported weights."""
-        return {
-            "format": "pt",
-            "gsbp_format": str(MODEL_FORMAT),
-            "task": str(self.spec.task),
-            "model": self._architecture.name,
-            "options": json.dumps(self._architecture.options),
-            "small_stem": json.dumps(self._architecture.small_stem),
-            "classes": json.dumps(self.data.classes),
-        }
+        about = {"format": "pt", "gsbp_format": str(MODEL_FORMAT), "task": str(self.spec.task)}
+        return about | {"model": self.spec.model.name}
+
+    def model_files(self) -> dict[str, bytes]:
+        """What is exported beside the weights."""
+        return {}
 
 
 @contextmanager

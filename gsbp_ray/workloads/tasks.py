@@ -1,11 +1,23 @@
+import pkgutil
+
 import torch
 
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.workloads.classification import Classification
-from gsbp_ray.workloads.detection import Detection
+from gsbp_ray.spec.tasks import TASKS
 from gsbp_ray.workloads.task import Task
+
+# Imported at once, so that a process that workers are forked from has them.
+_CLASSES = {name: pkgutil.resolve_name(task.implementation) for name, task in TASKS.items()}
+
+
+def find_task(spec: JobSpec, device: torch.device, roots: DataRoots = None) -> Task:
+    """It knows its data, but makes no batches yet."""
+    assert spec.task
+    return _CLASSES[spec.task](spec, device, roots)
 
 
 def open_task(spec: JobSpec, device: torch.device, roots: DataRoots = None) -> Task:
-    return (Detection if spec.task == "detection" else Classification)(spec, device, roots)
+    task = find_task(spec, device, roots)
+    task.prepare()
+    return task

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from gsbp_ray.spec.job import OptimizerSpec
+from gsbp_ray.spec.recipe import OptimizerSpec
 
 AVERAGING = {"multi_avg_fn": get_ema_multi_avg_fn(0.9), "use_buffers": True}
 

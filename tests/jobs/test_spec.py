@@ -4,8 +4,9 @@ import pytest
 import torchvision
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.job import JobSpec, OptimizerSpec
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
+from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.spec.torchvision_models import CLASSIFIERS, DETECTORS
 from harness.service import REPOSITORY
 
@@ -77,6 +78,14 @@ def test_a_heading_without_lines_means_the_defaults(tmp_path):
         ("cluster: {cpus_per_worker: 1.5}", "cluster.cpus_per_worker: Ray takes fractions"),
         ("cluster: {network_interface: $HOME}", "cluster.network_interface"),
         ("data: {name: voc, path: here}", "the data voc is for detection"),
+        ("{model: {name: resnet18}, data: {name: text, path: t}}", "the data text is for language"),
+        ("model: {name: 'timm:local-dir:/etc'}", "expected a model's name after timm:"),
+        ("model: {name: 'timm:vit', options: {checkpoint_path: /a}}", "and not checkpoint_path"),
+        ("model: {lora_rank: 4}", "model.lora_rank: it is only for hf: models"),
+        ("data: {sequence_length: 64}", "data.sequence_length: it is only for text"),
+        ("{data: {name: text, path: t}, training: {mixup: 1}}", "mixup is for classification"),
+        ("{data: {name: text, path: t}, optimizer: 3}", "optimizer: expected a mapping"),
+        ("optimizer: {name: adam}", "unknown optimizer 'adam'"),
         ("name: a\nname: b", "'name' is given twice"),
         ("name: [a", "not valid YAML: .* line 1"),
         ("name: &a x\nmodel: {name: *a}", "aliases"),

@@ -84,7 +84,7 @@ def compare(scores, step_ms, mbit=None):
 
     entries, target = tabulate(request, jobs, evaluations, mbit)
     head = ComparisonHead(id="", name="", created_at=now(), state="ended", runs=0, runs_ended=0)
-    return entries, target, verdict(head, entries, "accuracy", mbit)
+    return entries, target, verdict(head, entries, request.spec.task_facts, mbit)
 
 
 def test_differences_are_paired_by_seed():

@@ -60,7 +60,7 @@ def test_annotations_from_any_editor(tmp_path, clean, encoding):
         assert read(data) == clean
 
 
-def test_odd_voc_boxes_are_kept_clipped_or_dropped_and_counted(tmp_path, caplog):
+def test_odd_voc_boxes_are_kept_clipped_or_dropped_and_counted(tmp_path):
     data = write_voc(tmp_path)
     objects = [
         ("red", (1.5, 2.25, 30.5, 40)),
@@ -73,7 +73,11 @@ def test_odd_voc_boxes_are_kept_clipped_or_dropped_and_counted(tmp_path, caplog)
     (tmp_path / "Annotations/1.xml").write_text(voc_xml([]))
     kept = [[1.5, 2.25, 30.5, 40, 2, 0], [1, 1, 9, 9, 2, 1], [0, 10, 80, 20, 1, 0]]
     assert read(data)[1][:2] == [kept, []]
-    assert "2 dropped for having no area, 1 clipped" in caplog.text
+    findings = open_data(DataSpec(**data), "detection").findings
+    assert [(entry.count, entry.reason) for entry in findings.left_out()] == [
+        (2, "the box has no area inside its image")
+    ]
+    assert findings.warnings == ["1 training boxes were clipped to their image."]
 
 
 def test_crowds_are_marked_and_images_may_be_empty(tmp_path):
@@ -113,7 +117,9 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 def test_one_layout_taken_for_the_other(tmp_path):
     with pytest.raises(SetupError, match=r"instances_train\.json; found Annotations, ImageSets"):
         read(write_voc(tmp_path / "voc") | {"name": "coco"})
-    with pytest.raises(SetupError, match=r"Annotations/\*\.xml .*; found annotations, train2017"):
+    with pytest.raises(
+        SetupError, match=r"train2017 to hold Annotations/\*\.xml .*; found 0.png, 1.png"
+    ):
         read(write_coco(tmp_path / "coco") | {"name": "voc"})
 
 

@@ -118,7 +118,7 @@ def test_wrong_folders_say_what_was_expected_and_found(tmp_path):
     assert len(open_folder(tmp_path, train_split="learn").data.train) == 6
 
 
-def test_an_unreadable_image_is_named_and_fails_or_is_skipped(tmp_path, caplog):
+def test_an_unreadable_image_is_named_and_fails_or_is_skipped(tmp_path):
     write_classes(tmp_path / "clean", 10)
     shutil.copytree(tmp_path / "clean", tmp_path / "dirty")
     (tmp_path / "dirty/red/page.png").write_text("<html>")
@@ -129,8 +129,8 @@ def test_an_unreadable_image_is_named_and_fails_or_is_skipped(tmp_path, caplog):
         open_folder(tmp_path / "dirty")
     skipping = open_folder(tmp_path / "dirty", unreadable="skip")
     assert all(map(torch.equal, training(skipping), training(open_folder(tmp_path / "clean"))))
-    assert "red/short.png" in caplog.text
-    assert "skipped: 2 of 32" in caplog.text
+    [skipped] = skipping.data.findings.left_out()
+    assert (skipped.count, "red/short.png" in skipped.examples[1]) == (2, True)
 
 
 def test_paths_and_links_stay_under_the_data_roots(tmp_path):

@@ -18,9 +18,7 @@ from gsbp_api.comparisons.schemas import (
 )
 from gsbp_api.schemas import Job
 from gsbp_ray.spec.records import Metric, Summary
-
-# A score this far below dense's still counts as no loss.
-TOLERANCE = 0.005
+from gsbp_ray.spec.scores import ScoreKind
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ def tabulate(
 ) -> tuple[list[Entry], float | None]:
     """The entries, dense first, and the target score."""
     entries, target, dense = [], request.target, dict[int, _Outcome]()
+    facts = request.spec.task_facts
+    kind = facts.scores[0]
     done = (job for job in jobs if job.state == "succeeded")
     baseline = next((j.summary for j in done if j.spec.compression.method == BASELINE), None)
     for variant in request.variants():
@@ -66,11 +66,12 @@ def tabulate(
             continue
         if entry.method == BASELINE:
             dense = outcomes
-            target = target or max(min(o.score for o in dense.values()) - TOLERANCE, 0)
+            worst = min((o.score for o in dense.values()), key=kind.gain)
+            target = target or max(worst - kind.gain(facts.tolerance), 0)
         elif pairs := [(outcomes[seed], dense[seed]) for seed in outcomes if seed in dense]:
             entry.difference = estimate([ours.score - theirs.score for ours, theirs in pairs])
             entry.speedup = sum(t.step_ms for _, t in pairs) / sum(o.step_ms for o, _ in pairs)
-        _fill_in(entry, list(outcomes.values()), target)
+        _fill_in(entry, list(outcomes.values()), target, kind)
     return entries, target
 
 
@@ -81,7 +82,9 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(mean=fmean(values), margin=margin)
 
 
-def _fill_in(entry: Entry, outcomes: Sequence[_Outcome], target: float | None) -> None:
+def _fill_in(
+    entry: Entry, outcomes: Sequence[_Outcome], target: float | None, kind: ScoreKind
+) -> None:
     entry.score = estimate([outcome.score for outcome in outcomes])
     entry.step_ms = fmean(outcome.step_ms for outcome in outcomes)
     entry.bytes_sent = fmean(outcome.summary.bytes_sent or 0 for outcome in outcomes)
@@ -89,7 +92,10 @@ def _fill_in(entry: Entry, outcomes: Sequence[_Outcome], target: float | None) -
         dense_bytes = fmean(outcome.summary.dense_bytes or 0 for outcome in outcomes)
         entry.compression_ratio = dense_bytes / entry.bytes_sent
     if target is not None:
-        times = [[s for score, s in outcome.curve if score >= target] for outcome in outcomes]
+        times = [
+            [s for score, s in outcome.curve if kind.gain(score - target) >= 0]
+            for outcome in outcomes
+        ]
         entry.time_to_target_s = fmean(reached[0] for reached in times) if all(times) else None
 
 

@@ -46,12 +46,14 @@ class ComparisonRequest(Section):
     methods: list[Method] | None = Field(None, min_length=1, max_length=MAX_RUNS)
     ratios: list[Ratio] | None = Field(None, min_length=1, max_length=MAX_RUNS)
     seeds: list[Seed] | None = Field(None, min_length=1, max_length=MAX_RUNS)
-    target: Number | None = Field(None, gt=0, le=1)
+    target: Number | None = Field(None, gt=0, le=1000)
 
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
         if len(self.variants()) == 1:
             raise ValueError(f"name a method to compare with {BASELINE}")
+        if (kind := self.spec.task_facts.scores[0]).is_share and (self.target or 0) > 1:
+            raise ValueError(f"a target of {kind.title} is from 0 to 1")
         if self.spec.cluster.workers == 1:
             raise ValueError("one worker exchanges nothing: set cluster.workers to 2 or more")
         if (runs := len(self.variants()) * len(self._seeds())) > MAX_RUNS:
@@ -118,7 +120,7 @@ class ComparisonHead(BaseModel):
 
 class Comparison(ComparisonHead):
     request: ComparisonRequest
-    score_name: Literal["accuracy", "mAP"]
+    score_name: str  # accuracy, mAP or eval_loss
     target: float | None
     # If not null, all times and the verdict are projected for this link, and not measured.
     projected_for_mbit: float | None

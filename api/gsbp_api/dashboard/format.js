@@ -1,3 +1,5 @@
+import TASKS from "./tasks.js";
+
 const orDash = (spell) => (value) => (value == null ? "–" : spell(value));
 const digits = (value, count) => value.toLocaleString("en", { maximumSignificantDigits: count });
 
@@ -20,6 +22,15 @@ export const duration = orDash((seconds) => {
   return seconds < 7200 ? `${digits(seconds / 60, 3)} min` : `${digits(seconds / 3600, 3)} h`;
 });
 
-export const scoreOf = (record) => record.accuracy ?? record.map;
-export const scoreName = (spec) => (spec.task === "detection" ? "mAP" : "Accuracy");
+// A task's first score is its main one.
+export const scoreKinds = (spec) => TASKS[spec.task];
+export const mainKind = (spec) => scoreKinds(spec)[0];
+export const scoreSpelling = (kind) => (kind.is_share ? percent : orDash((value) => digits(value, 4)));
+export const score = (kind, record) => scoreSpelling(kind)(record.scores[kind.name]);
+// A difference or a margin, in the kind's unit.
+export function amount(kind, value, signDisplay = "auto") {
+  const places = kind.is_share ? 1 : 3;
+  const options = { signDisplay, minimumFractionDigits: places, maximumFractionDigits: places };
+  return ((kind.is_share ? 100 : 1) * value).toLocaleString("en", options);
+}
 export const sentence = (text) => text.replace(/\.?$/, ".");

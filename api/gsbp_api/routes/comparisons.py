@@ -1,7 +1,7 @@
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
 
@@ -68,7 +68,8 @@ def get_comparison(
     entries, target = tabulate(
         request, jobs, lambda job: _evaluations(storage, job.id, job.finished_at), bandwidth_mbit
     )
-    name: Literal["accuracy", "mAP"] = "mAP" if request.spec.task == "detection" else "accuracy"
+    task = request.spec.task_facts
+    name = {"map": "mAP"}.get(task.scores[0].name, task.scores[0].name)  # as it was released
     return Comparison(
         **dict(head),
         request=request,
@@ -76,7 +77,7 @@ def get_comparison(
         target=target,
         projected_for_mbit=bandwidth_mbit,
         entries=entries,
-        verdict=verdict(head, entries, name, bandwidth_mbit),
+        verdict=verdict(head, entries, task, bandwidth_mbit),
     )
 
 

@@ -1,5 +1,7 @@
 """The dashboard's page, and what only it needs. These routes are not part of the API."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,9 @@ from gsbp_api.access import COOKIE
 from gsbp_api.dependencies import TheService
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import METHODS
+from gsbp_ray.spec.recipe import DEFAULT_RATES
+from gsbp_ray.spec.task_defaults import BY_TASK
+from gsbp_ray.spec.tasks import TASKS
 from gsbp_ray.spec.workload import MODEL_NAMES, SOURCE_NAMES
 
 FILES = Path(__file__).parents[1] / "dashboard"
@@ -26,6 +31,16 @@ def get_page(request: Request, service: TheService) -> Response:
     return FileResponse(FILES / "index.html", status, headers)
 
 
+@router.get("/static/tasks.js")
+def get_tasks() -> Response:
+    """Each task's scores, as a module, so that no page needs a list of its own."""
+    scores = {
+        name: [asdict(kind) | {"heading": kind.heading} for kind in task.scores]
+        for name, task in TASKS.items()
+    }
+    return Response(f"export default {json.dumps(scores)};", media_type="text/javascript")
+
+
 @router.post("/dashboard/session", status_code=204)
 def sign_in(request: Request, response: Response, service: TheService) -> None:
     """Trades the bearer token for a cookie, which links and downloads can carry."""
@@ -39,10 +54,13 @@ def sign_in(request: Request, response: Response, service: TheService) -> None:
 def get_choices(service: TheService) -> dict[str, Any]:
     defaults = JobSpec().model_dump()
     defaults["optimizer"]["lr"] = defaults["task"] = None  # these follow from other fields
+    for section, name in BY_TASK:
+        defaults[section][name] = None
     return {
         "defaults": defaults,
         "needs_token": service.access.token is not None,
         "models": MODEL_NAMES,
         "sources": SOURCE_NAMES,
+        "optimizers": list(DEFAULT_RATES),
         "methods": list(METHODS),
     }

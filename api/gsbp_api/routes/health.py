@@ -18,7 +18,7 @@ router = APIRouter(tags=["service"])
 _JOB_GAUGES = {
     "step": ("Steps done", lambda job: job.progress.step),
     "loss": ("The latest training loss", lambda job: job.summary.loss),
-    "score": ("The latest accuracy or mAP", lambda job: job.summary.score),
+    "score": ("The latest accuracy, mAP or validation loss", lambda job: job.summary.score),
     "compression_ratio": ("Dense bytes over sent bytes", lambda job: job.summary.compression_ratio),
     "sent_bytes": ("Sent by each worker so far", lambda job: job.summary.bytes_sent),
     "step_seconds": (

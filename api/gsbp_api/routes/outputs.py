@@ -11,12 +11,16 @@ from gsbp_api.dependencies import TheFolder, TheJob
 from gsbp_api.schemas import DecisionList, LayerList, MetricSeries
 from gsbp_ray.runs.folder import WhichModel
 from gsbp_ray.runs.metric_log import OVERVIEW_POINTS
+from gsbp_ray.runs.model_archive import as_zip
 from gsbp_ray.runs.thinning import FEWEST_POINTS, thin
+from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.records import Metric
+from gsbp_ray.spec.tasks import SCORES
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])
 
-_COLUMNS = [name for name in Metric.model_fields if name not in ("worker_ms", "sampling")]
+_COLUMNS = [name for name in Metric.model_fields if name not in ("scores", "worker_ms", "sampling")]
+_MORE_SCORES = [name for name in SCORES if name not in _COLUMNS]
 
 
 @router.get("/metrics", response_model=MetricSeries, responses={200: {"content": {"text/csv": {}}}})
@@ -47,6 +51,14 @@ def get_decisions(folder: TheFolder) -> DecisionList:
     return DecisionList(items=folder.read_decisions())
 
 
+@router.get("/data")
+def get_data(job: TheJob, folder: TheFolder) -> DataReport:
+    """What the job reads, and what it leaves out and why, as `gsbp inspect` says it."""
+    if report := folder.read_data_report():
+        return report
+    raise HTTPException(404, f"the job has made no report on its data; it is {job.state}")
+
+
 @router.get("/logs", response_class=PlainTextResponse)
 def get_logs(
     folder: TheFolder,
@@ -67,13 +79,23 @@ def get_logs(
 @router.get(
     "/model",
     response_class=StreamingResponse,
-    responses={200: {"content": {"application/octet-stream": {}}}},
+    responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}},
 )
-def get_model(job: TheJob, folder: TheFolder, which: WhichModel = "last") -> StreamingResponse:
-    """The global weights as safetensors, with class names and preprocessing as metadata."""
+def get_model(
+    job: TheJob,
+    folder: TheFolder,
+    which: WhichModel = "last",
+    format: Literal["safetensors", "zip"] = "safetensors",
+) -> StreamingResponse:
+    """The global weights as safetensors, with class names and preprocessing as metadata.
+
+    The zip also has a language model's configuration and tokenizer, for `from_pretrained`.
+    """
     if not folder.has_model(which):
         raise HTTPException(404, f"the job has exported no {which} model; it is {job.state}")
-    headers = _saved_as(f"{job.id}-{which}.safetensors")
+    headers = _saved_as(f"{job.id}-{which}.{format}")
+    if format == "zip":
+        return StreamingResponse(as_zip(folder, which), 200, headers, "application/zip")
     return StreamingResponse(folder.read_model(which), 200, headers, "application/octet-stream")
 
 
@@ -94,8 +116,11 @@ def _as_json(metrics: Iterable[Metric]) -> Iterator[str]:
 
 
 def _as_csv(metrics: Iterable[Metric]) -> Iterator[str]:
-    yield ",".join(_COLUMNS) + "\r\n"
+    yield ",".join(_COLUMNS + _MORE_SCORES) + "\r\n"
     for batch in _in_batches(metrics):
         text = io.StringIO()
-        csv.writer(text).writerows([getattr(m, name) for name in _COLUMNS] for m in batch)
+        csv.writer(text).writerows(
+            [*(getattr(m, name) for name in _COLUMNS), *map(m.scores.get, _MORE_SCORES)]
+            for m in batch
+        )
         yield text.getvalue()

@@ -2,41 +2,141 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from functools import cache
+from importlib.util import find_spec
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from gsbp_ray.errors import SetupError
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
-# Pillow would also take PostScript, and run an interpreter on it.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+HEIF_EXTENSIONS = ".heic", ".heif"
+_READS_HEIF = find_spec("pillow_heif") is not None
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".pjpeg", ".mpo", ".png", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".tif", ".tiff", ".webp", ".avif"),
+    *HEIF_EXTENSIONS * _READS_HEIF,
+)
+# Behind what is transparent. On black or on white, a drawing in that colour would vanish.
+BACKGROUND = 128, 128, 128, 255
+# What white is in 8, 12, 14 and 16 bits. Files do not say which their camera had.
+_WHITE_LEVELS = 255, 4095, 16_383, 65_535
+# In a decoded image's `info`: the white level that its values were scaled by.
+GUESSED_WHITE = "guessed white level"
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B"}
+
+File = str | IO[bytes]
 
 
 class UnreadableImageError(SetupError):
     pass
 
 
+def with_advice(error: BaseException) -> str:
+    """For the user of a job, who can choose."""
+    advice = "; `data.unreadable: skip` leaves out all such files, and counts them"
+    return f"{error}{advice * isinstance(error, UnreadableImageError)}"
+
+
+@cache
+def _formats() -> list[str]:
+    if _READS_HEIF:
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    # Pillow would also take PostScript, and run an interpreter on it.
+    safe = "JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "HEIF"
+    return [name for name in safe if name in Image.OPEN]
+
+
 @contextmanager
-def opened(file: str | IO[bytes], name: str | None = None) -> Iterator[Image.Image]:
+def opened(file: File, name: str | None = None) -> Iterator[Image.Image]:
     try:
-        with Image.open(file, formats=_FORMATS) as image:
+        with Image.open(file, formats=_formats()) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except UnreadableImageError:
+        raise
+    except (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UnreadableImageError(f"cannot read the image {name or file}: {cause}") from error
 
 
-def open_upright_rgb(file: str | IO[bytes], name: str | None = None) -> Image.Image:
+def open_upright_rgb(
+    file: File, name: str | None = None, white_level: float | None = None
+) -> Image.Image:
+    return upright(open_stored_rgb(file, name, white_level))
+
+
+def open_stored_rgb(
+    file: File, name: str | None = None, white_level: float | None = None
+) -> Image.Image:
+    """The pixels as they lie in the file, with the EXIF tag that `upright` goes by."""
     with opened(file, name) as image:
-        return as_rgb(ImageOps.exif_transpose(image))
+        if image.mode in ("RGB", "RGBA") and any(_is_deep(tile.args) for tile in _tiles(image)):
+            rgb = as_rgb(_scaled(_deep_colours(file, image), white_level, image))
+        else:
+            rgb = as_rgb(image, white_level)
+        rgb.getexif()[ExifTags.Base.Orientation] = orientation_of(image)
+        return rgb
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit values at 255.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif "transparency" in image.info:
-        image = image.convert("RGBA")  # or Pillow warns about each such palette
-    return image.convert("RGB")
+def upright(image: Image.Image) -> Image.Image:
+    return image if orientation_of(image) == 1 else ImageOps.exif_transpose(image)
+
+
+def orientation_of(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(tag) if tag in range(1, 9) else 1
+
+
+def as_rgb(image: Image.Image, white_level: float | None = None) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip the values at 255
+        image = _scaled(np.asarray(image), white_level)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    background = Image.new("RGBA", image.size, BACKGROUND)
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
+
+
+def _scaled(
+    values: np.ndarray, white_level: float | None, alpha_from: Image.Image | None = None
+) -> Image.Image:
+    is_float = values.dtype.kind == "f"
+    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    peak, levels = float(values.max()), (1,) * is_float + _WHITE_LEVELS
+    white = white_level or next((level for level in levels if peak <= level), peak)
+    # Whole numbers keep their highest bits.
+    pixels = values * (255 / white) + 0.5 if is_float else values * (256 / (white + 1))
+    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+    if alpha_from and alpha_from.mode == "RGBA":
+        image.putalpha(alpha_from.getchannel("A"))
+    image.info[GUESSED_WHITE] = None if white_level else white
+    return image
+
+
+def _tiles(image: Any) -> list[Any]:
+    return image.tile if image.format in ("PNG", "TIFF") else []
+
+
+def _raw_mode(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _is_deep(arguments: Any) -> bool:
+    return _raw_mode(arguments)[:-1] in ("RGB;16", "RGBA;16")
+
+
+def _deep_colours(file: File, image: Image.Image) -> np.ndarray:
+    """Pillow keeps only the high byte of a 16-bit colour. In the other byte order, the low one."""
+
+    def swapped(arguments: Any) -> Any:
+        mode = _raw_mode(arguments)[:-1] + _OTHER_BYTE[_raw_mode(arguments)[-1]]
+        return mode if isinstance(arguments, str) else (mode, *arguments[1:])
+
+    high = np.asarray(image).astype(np.uint16)
+    again: Any
+    with opened(file) as again:
+        again.tile = [tile._replace(args=swapped(tile.args)) for tile in again.tile]
+        return (high << 8 | np.asarray(again))[..., :3]

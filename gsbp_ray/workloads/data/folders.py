@@ -1,21 +1,20 @@
 """Looks through a user's folders as they really are."""
 
 import os
-import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec import data_roots
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.workload import DataSpec
 
-TRAINING_NAMES = ("train", "training")
-VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_LITTER = "__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"
 
-Split = TypeVar("Split")
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
 
 
 def one_spelling(name: str) -> str:
@@ -35,7 +34,7 @@ def visible(folder: Path, roots: DataRoots) -> list[tuple[str, os.DirEntry[str]]
     """Sorted by name, and without what tools leave behind."""
     named = []
     for entry in os.scandir(folder):
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "__pycache__"):
+        if is_litter(entry.name):
             continue
         if entry.is_symlink() and not data_roots.is_allowed(Path(entry.path), roots):
             raise data_roots.refusal(f"the target of the link {entry.path}", roots)
@@ -56,38 +55,20 @@ def files_under(folder: Path, extensions: tuple[str, ...], roots: DataRoots) -> 
             yield entry.path
 
 
-def wrong_layout(folder: Path, expected: str) -> SetupError:
+def wrong_layout(folder: Path, expected: str, more: str = "") -> SetupError:
     names = sorted(os.listdir(folder))
     found = ", ".join(names[:8]) + ", ..." * (len(names) > 8) or "nothing"
-    return SetupError(f"data.path: expected {folder} to hold {expected}; found {found}")
+    more = more and f". {more[:500]}"
+    return SetupError(f"data.path: expected {folder} to hold {expected}; found {found}{more}")
 
 
-def split_in(relative_path: str, spec: DataSpec) -> str | None:
-    """The split that a path such as annotations/instances_val2017.json names, innermost first."""
-    chosen = [name.lower() for name in (spec.train_split, spec.validation_split) if name]
-    for part in reversed(Path(relative_path.lower()).parts):
-        for name in (*chosen, *TRAINING_NAMES, *VALIDATION_NAMES):
-            if re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", part):
-                return name
-    return None
+def refuse_splits_of_a_file(spec: DataSpec) -> None:
+    if name := spec.train_split or spec.validation_split:
+        raise SetupError(f"data.path: {spec.path} is all one split, so none is named {name}")
 
 
-def choose_splits(found: Mapping[str, Split], spec: DataSpec) -> tuple[Split, Split | None]:
-    """The training and the validation split, of those found by their lower-case names."""
-
-    def choose(field: str, usual: tuple[str, ...], required: bool) -> Split | None:
-        asked = getattr(spec, field)
-        names = [asked.lower()] if asked else usual
-        split = next((found[name] for name in names if name in found), None)
-        if split is None and (asked or required):
-            raise SetupError(
-                f"data.{field}: expected a split named {names[0]} in {spec.path}; "
-                f"found {', '.join(sorted(found)) or 'none'}"
-            )
-        return split
-
-    train = choose("train_split", TRAINING_NAMES, required=True)
-    assert train is not None
-    if spec.validation_fraction:
-        return train, None
-    return train, choose("validation_split", VALIDATION_NAMES, required=False)
+def read_text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SetupError(f"data.path: {path} is not UTF-8 text: {error}") from error

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 UNUSED_LIMIT_S = 7 * 86_400
 
 
@@ -32,7 +32,7 @@ def made_once(name: str, fill: Callable[[Path], None]) -> Path:
     folder = cache_folder() / f"prepared-{CACHE_FORMAT}" / name
     with alone(name):
         if not folder.exists():
-            _remove_unused(folder.parent)
+            _remove_unused()
             draft = folder.with_name(f"{name}.draft")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
@@ -45,9 +45,9 @@ def made_once(name: str, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _remove_unused(parent: Path) -> None:
+def _remove_unused() -> None:
     """A run that still reads an entry has it mapped, and keeps it."""
-    for entry in parent.glob("*"):
+    for entry in cache_folder().glob("prepared-*/*"):
         with suppress(FileNotFoundError):
             if time.time() - entry.stat().st_mtime > UNUSED_LIMIT_S:
                 shutil.rmtree(entry)

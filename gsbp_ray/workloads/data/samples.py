@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +16,24 @@ from gsbp_ray.workloads.data.decoding import open_upright_rgb
 Sample = tuple[Any, Any]
 
 
+class Labels(NamedTuple):
+    """One entry for each labelled image, or for each box."""
+
+    samples: np.ndarray
+    classes: np.ndarray  # from 0
+
+    @classmethod
+    def one_each(cls, classes: np.ndarray) -> "Labels":
+        return cls(np.arange(len(classes)), classes)
+
+
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Sample: ...
+
+    def labels(self) -> Labels | None:
+        """None where they are not known without reading every sample."""
 
     def fingerprint(self) -> str | None:
         """Changes when the samples do. None where they must not be kept, as with random ones."""
@@ -41,6 +55,14 @@ class Subset:
 
     def __getitem__(self, index: int) -> Sample:
         return self._whole[int(self._indices[index])]
+
+    def labels(self) -> Labels | None:
+        if not (whole := self._whole.labels()):
+            return None
+        places = np.full(len(self._whole), -1)
+        places[self._indices] = np.arange(len(self))
+        kept = places[whole.samples] >= 0
+        return Labels(places[whole.samples][kept], whole.classes[kept])
 
     def fingerprint(self) -> str | None:
         whole = self._whole.fingerprint()
@@ -64,17 +86,21 @@ class Paths:
 
 
 class LabelledFiles:
-    def __init__(self, paths: Iterable[str], labels: Sequence[int]) -> None:
-        self._paths, self._labels = Paths(paths), np.array(labels, np.int64)
+    def __init__(self, paths: Iterable[str], labels: Sequence[int], white: float | None) -> None:
+        self._paths, self._labels, self._white = Paths(paths), np.array(labels, np.int64), white
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __getitem__(self, index: int) -> Sample:
-        return open_upright_rgb(self._paths[index]), int(self._labels[index])
+        return open_upright_rgb(self._paths[index], None, self._white), int(self._labels[index])
+
+    def labels(self) -> Labels:
+        return Labels.one_each(self._labels)
 
     def fingerprint(self) -> str:
-        return digest_of([self._paths.fingerprint().encode(), self._labels.tobytes()])
+        version = f"{self._paths.fingerprint()} {self._white}"
+        return digest_of([version.encode(), self._labels.tobytes()])
 
 
 class LabelledArrays:
@@ -88,6 +114,9 @@ class LabelledArrays:
 
     def __getitem__(self, index: int) -> Sample:
         return Image.fromarray(self._pixels[index]).convert("RGB"), int(self._labels[index])
+
+    def labels(self) -> Labels:
+        return Labels.one_each(self._labels.astype(np.int64))
 
     def fingerprint(self) -> str:
         return digest_of([self._pixels.tobytes(), self._labels.tobytes()])

@@ -5,21 +5,25 @@ import logging
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import safetensors
 import torch
 from torch import Tensor, nn
 from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate
-from gsbp_ray.spec.torchvision_models import DETECTORS
+from gsbp_ray.spec.torchvision_models import CLASSIFIERS, DETECTORS
 from gsbp_ray.spec.workload import ModelSpec
 from gsbp_ray.workloads.data.node_cache import alone
 
 logger = logging.getLogger(__name__)
 
 _BACKBONE = "backbone.body."
+_USUAL_EPS = 1e-5
 _AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
 
 
@@ -35,16 +39,44 @@ class Weights:
         return json.loads(self.metadata["classes"]) if "gsbp_format" in self.metadata else None
 
 
+def published_weights(spec: ModelSpec) -> Any:
+    """torchvision's entry for the spec's weights: by its name, or by that of its file."""
+    if not spec.weights or spec.name not in CLASSIFIERS + DETECTORS:
+        return None
+    known = models.get_model_weights(spec.name).__members__
+    if spec.weights_file:
+        name = Path(spec.weights_file).name
+        return next((w for w in known.values() if w.url.endswith(f"/{name}")), None)
+    if spec.weights not in known and not _is_for_a_backbone(spec.name, spec.weights):
+        raise SetupError(
+            f"model.weights: {spec.name} has {', '.join(known)}, and no {spec.weights}"
+        )
+    return known.get(spec.weights)
+
+
 def read_weights(spec: ModelSpec, roots: DataRoots) -> Weights | None:
+    published = published_weights(spec)
     if spec.weights is None:
         return None
     if spec.weights_file is None:
         return _from_torchvision(spec.name, spec.weights)
     weights = read_file(locate("model.weights", spec.weights_file, roots))
+    if published:  # its builder knows more about the file than the file does
+        with patch.object(published, "get_state_dict", lambda **_: weights.tensors):
+            return Weights(weights.origin, _from_torchvision(spec.name, published.name).tensors)
     if spec.name in DETECTORS and "conv1.weight" in weights.tensors:  # a ResNet classifier
         tensors = {_BACKBONE + name: tensor for name, tensor in weights.tensors.items()}
         return Weights(weights.origin, tensors, backbone_only=True)
     return weights
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Empty where there is none to read; `read_file` says what is wrong with a file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
 
 
 def read_file(path: Path) -> Weights:
@@ -99,20 +131,30 @@ def load_into(model: nn.Module, weights: Weights, head: set[str], classes: list[
     logger.info(f"Starting from {len(loaded)} tensors of {weights.origin}, with {kept}.")
 
 
+def _is_for_a_backbone(model_name: str, name: str) -> bool:
+    return model_name in DETECTORS and name.startswith("IMAGENET")
+
+
 def _from_torchvision(model_name: str, name: str) -> Weights:
-    for_backbone = model_name in DETECTORS and name.startswith("IMAGENET")
-    known = list(models.get_model_weights(model_name).__members__)
-    if not for_backbone and name not in known:
-        raise SetupError(f"model.weights: {model_name} has {', '.join(known)}, and no {name}")
+    for_backbone = _is_for_a_backbone(model_name, name)
     try:
         with alone("download-weights"):
             keyword = "weights_backbone" if for_backbone else "weights"
             model = models.get_model(model_name, **{keyword: name}, progress=False)
     except KeyError as error:
         raise SetupError(f"model.weights: the backbone of {model_name} has no {name}") from error
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:200]
+        raise SetupError(
+            f"model.weights: the file is not {name} of {model_name}: {cause}"
+        ) from error
     except OSError as error:
         raise SetupError(
             f"model.weights: cannot download {name} of {model_name} ({error}); "
             "put the file on every node, and give its path"
         ) from error
+    for norm in model.modules():
+        # Some weights were trained with another eps. This scale gives the same with the usual one.
+        if isinstance(norm, FrozenBatchNorm2d) and norm.eps != _USUAL_EPS:
+            norm.weight *= ((norm.running_var + _USUAL_EPS) / (norm.running_var + norm.eps)).sqrt()
     return Weights(f"torchvision's {name}", model.state_dict(), backbone_only=for_backbone)

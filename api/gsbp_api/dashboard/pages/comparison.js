@@ -42,7 +42,7 @@ export function comparisonPage(page) {
     );
     patch(results, resultTable(comparison), footnote(comparison));
     if (!charts) {
-      charts = curves(page, format.scoreName(asked.spec));
+      charts = curves(page, format.mainKind(asked.spec));
       root.append(whatIf(page, refresh), results, charts.element);
     }
     const firstSeeds = entries.filter((entry) => entry.job_ids.length);
@@ -71,27 +71,24 @@ function whatIf({ query, remember }, refresh) {
 
 function resultTable({ entries, target, projected_for_mbit, request: asked }) {
   const projected = projected_for_mbit ? ", projected" : "";
-  const margin = (estimate) => (estimate.margin == null ? "" : ` ± ${(100 * estimate.margin).toFixed(1)}`);
-  const signed = (value) =>
-    (100 * value).toLocaleString("en", {
-      signDisplay: "exceptZero",
-      minimumFractionDigits: 1,
-      maximumFractionDigits: 1,
-    });
+  const kind = format.mainKind(asked.spec);
+  const spell = format.scoreSpelling(kind);
+  const margin = (estimate) => (estimate.margin == null ? "" : ` ± ${format.amount(kind, estimate.margin)}`);
+  const signed = (value) => format.amount(kind, value, "exceptZero");
   const figures = [
-    format.scoreName(asked.spec),
-    "Against dense, points",
+    kind.heading,
+    `Against dense, ${kind.unit}`,
     "Ratio",
     "Sent by each worker",
     `Step${projected}`,
     `Speed against dense${projected}`,
-    `Time to ${target == null ? "target" : format.percent(target)}${projected}`,
+    `Time to ${target == null ? "target" : spell(target)}${projected}`,
   ];
   const row = (entry) => ({
     key: entry.label,
     cells: [
       entry.label,
-      entry.score ? format.percent(entry.score.mean) + margin(entry.score) : "–",
+      entry.score ? spell(entry.score.mean) + margin(entry.score) : "–",
       entry.difference ? signed(entry.difference.mean) + margin(entry.difference) : "–",
       format.ratio(entry.compression_ratio),
       format.bytes(entry.bytes_sent),

@@ -2,6 +2,7 @@ import { answerTo, isActive, jobPath, metricsOf, request } from "../api.js";
 import { card, choice, h, loading, note, patch } from "../dom.js";
 import * as format from "../format.js";
 import { AXES, AXIS_TITLES, chosenAxis } from "../parts/chart.js";
+import { dataReport } from "../parts/data_report.js";
 import { decisionCharts } from "../parts/decisions.js";
 import { jobCharts } from "../parts/job_charts.js";
 import { action, badge, describe, jobActions, progressBar } from "../parts/job_parts.js";
@@ -16,6 +17,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   const [log, specText] = [h("pre", { id: "log", tabindex: 0 }), h("pre", { tabindex: 0 })];
   const [plots, sampling] = [h("div", { class: "stack" }), samplingCharts(signal)];
   const settings = decisionCharts(signal);
+  const data = dataReport(path);
   let charts, shown;
   let logged = { text: "", position: 0, at: 0 };
   let [metrics, layers, decisions] = [[], [], []];
@@ -36,7 +38,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     });
     const whole = h("a", { href: `${path}/logs`, target: "_blank" }, "all of it");
     plots.append(chooser, charts.element, settings.element, sampling.element);
-    root.append(plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
+    root.append(data.element, plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
     root.append(h("details", { class: "card" }, h("summary", {}, "The whole spec"), specText));
   }
 
@@ -82,6 +84,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
     if (!hasChanged) return;
 
+    await data.load(job);
     metrics = await metricsOf(id);
     if (!layers.length && metrics.some((metric) => metric.sampling))
       layers = (await request(`${path}/layers`)).items;
@@ -145,8 +148,8 @@ function tiles(job) {
       progress.total_steps && [progressBar(job), left],
     ),
     tile(
-      format.scoreName(job.spec),
-      format.percent(format.scoreOf(summary)),
+      format.mainKind(job.spec).heading,
+      format.score(format.mainKind(job.spec), summary),
       summary.loss != null && `training loss ${format.number(summary.loss)}`,
     ),
     tile("Compression ratio", format.ratio(summary.compression_ratio), job.spec.compression.method),
@@ -156,18 +159,21 @@ function tiles(job) {
       summary.dense_bytes != null && `dense: ${format.bytes(summary.dense_bytes)}`,
     ),
     tile("Step time", format.milliseconds(summary.step_ms), waiting),
+    summary.tokens_per_s != null &&
+      tile("Tokens a second", format.count(Math.round(summary.tokens_per_s)), "by all workers"),
   );
 }
 
 function links(job) {
   const link = (title, href, more) => h("a", { class: "button", href, ...more }, title);
-  const [path, scored] = [jobPath(job.id), format.scoreOf(job.summary) != null];
+  const [path, scored] = [jobPath(job.id), Object.keys(job.summary.scores).length > 0];
+  const model = `${path}/model?format=${job.spec.task === "language" ? "zip" : "safetensors"}`;
   const ray = document.querySelector("#cluster").dataset.rayAddress;
   return h(
     "div",
     { class: "row" },
-    scored && ["succeeded", "stopped"].includes(job.state) && link("Download the model", `${path}/model`),
-    scored && link("Download the best model", `${path}/model?which=best`),
+    scored && ["succeeded", "stopped"].includes(job.state) && link("Download the model", model),
+    scored && link("Download the best model", `${model}&which=best`),
     job.progress.step > 0 && link("Download metrics as CSV", `${path}/metrics?format=csv`),
     job.comparison_id && link("Its comparison", `#/comparisons/${job.comparison_id}`),
     ray && link("Ray's dashboard", `${ray}/#/jobs`, { target: "_blank", rel: "noreferrer" }),

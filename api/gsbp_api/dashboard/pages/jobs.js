@@ -44,6 +44,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
       event.target.checked ? ticked.add(job.id) : ticked.delete(job.id);
       showTicks();
     };
+    const kind = format.mainKind(job.spec);
     const why = job.state !== "stopped" && job.reason;
     const cells = [
       h("input", {
@@ -56,7 +57,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
       badge(job),
       progressBar(job),
       format.duration(job.state === "running" ? Math.round(job.progress.eta_s) || null : null),
-      format.percent(format.scoreOf(job.summary)),
+      [format.score(kind, job.summary), h("p", { class: "hint" }, kind.title)],
       format.ratio(job.summary.compression_ratio),
       format.moment(job.created_at),
       h("div", { class: "row" }, jobActions(job, messages, refresh)),
@@ -96,7 +97,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
       "State",
       ["Progress", "wide"],
       ["Time left", "figure wide"],
-      ["Accuracy or mAP", "figure"],
+      ["Score", "figure"],
       ["Ratio", "figure"],
       ["Submitted", "tight wide"],
       [unseen("Actions"), "wide"],

@@ -24,12 +24,13 @@ export function overlayPage(page) {
         rows(jobs),
       ),
     );
-    if (!charts) page.root.append((charts = curves(page, format.scoreName(jobs[0].spec))).element);
+    if (!charts) page.root.append((charts = curves(page, format.mainKind(jobs[0].spec))).element);
     await charts.draw(jobs.map((job) => ({ label: label(job), id: job.id, isActive: isActive(job) })));
   });
 }
 
 function rows(jobs) {
+  const kind = format.mainKind(jobs[0].spec);
   const specs = jobs.map((job) => flatten(job.spec));
   const spelled = (path) =>
     specs.map(({ [path]: value }) => (typeof value === "string" ? value : JSON.stringify(value)));
@@ -38,7 +39,7 @@ function rows(jobs) {
   );
   return [
     ["State", ...jobs.map((job) => badge(job))],
-    [format.scoreName(jobs[0].spec), ...jobs.map((job) => format.percent(format.scoreOf(job.summary)))],
+    [kind.heading, ...jobs.map((job) => format.score(kind, job.summary))],
     ["Compression ratio", ...jobs.map((job) => format.ratio(job.summary.compression_ratio))],
     ["Step time", ...jobs.map((job) => format.milliseconds(job.summary.step_ms))],
     ...differing.map((path) => [h("code", {}, path), ...spelled(path)]),

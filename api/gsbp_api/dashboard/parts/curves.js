@@ -8,8 +8,9 @@ import { AXES, AXIS_TITLES, chosenAxis, lineChart } from "./chart.js";
 const BYTES = { ...AXES.bytes, logarithmic: true };
 
 // `draw` takes runs as {label, id, isActive}.
-export function curves({ signal, query, remember }, score) {
-  const options = { title: score, spell: format.percent, waiting: "The first evaluation is still to come." };
+export function curves({ signal, query, remember }, kind) {
+  const [score, readScore] = [kind.heading, (metric) => metric.scores[kind.name]];
+  const options = { title: score, spell: format.scoreSpelling(kind), waiting: "The first evaluation is still to come." };
   const [scores, byBytes] = [lineChart(signal, options), lineChart(signal, options)];
   const losses = lineChart(signal, { title: "Training loss" });
   const steps = lineChart(signal, { title: "Step time", spell: format.milliseconds, fromZero: true });
@@ -19,8 +20,8 @@ export function curves({ signal, query, remember }, score) {
   function redraw() {
     const axis = chosenAxis(query) === "bytes" ? BYTES : AXES[chosenAxis(query)];
     const reading = (read) => lines.map((line) => ({ ...line, read }));
-    scores.draw(axis, reading(format.scoreOf));
-    byBytes.draw(BYTES, reading(format.scoreOf));
+    scores.draw(axis, reading(readScore));
+    byBytes.draw(BYTES, reading(readScore));
     losses.draw(
       axis,
       reading((metric) => metric.loss),

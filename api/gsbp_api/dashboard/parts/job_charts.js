@@ -5,15 +5,20 @@ import { isElastic } from "./job_parts.js";
 
 // A worker this much slower than the median is marked.
 const STRAGGLER = 1.25;
-const STEP_PARTS = { compute_ms: "Compute", wait_ms: "Network wait", codec_ms: "Codec", data_ms: "Loading" };
+const STEP_PARTS = { compute_ms: "Compute", wait_ms: "Network wait", codec_ms: "Codec", data_ms: "Data wait" };
 
 export function jobCharts(signal, spec) {
-  const score = format.scoreName(spec);
+  const [kinds, isLoss] = [format.scoreKinds(spec), (kind) => kind.name === "eval_loss"];
+  const scores = kinds.filter((kind) => !isLoss(kind));
   const charts = [
-    [{ title: "Loss" }, { loss: "Training", ...(spec.task !== "detection" && { eval_loss: "Validation" }) }],
+    [{ title: "Loss" }, { loss: "Training", ...(kinds.some(isLoss) && { eval_loss: "Validation" }) }],
     [
-      { title: score, spell: format.percent, waiting: "The first evaluation is still to come." },
-      spec.task === "detection" ? { map: "mAP", ap50: "AP50" } : { accuracy: "Validation" },
+      {
+        title: scores[0].heading,
+        spell: format.scoreSpelling(scores[0]),
+        waiting: "The first evaluation is still to come.",
+      },
+      Object.fromEntries(scores.map((kind) => [kind.name, kind.heading])),
     ],
     [
       { title: "Where a step's time goes", spell: format.milliseconds, fromZero: true },
@@ -47,9 +52,11 @@ export function jobCharts(signal, spec) {
 
   function draw(axis, metrics) {
     for (const chart of charts) {
+      const line = ([field, label]) => ({ label, metrics, read: (m) => m.scores[field] ?? m[field] });
+      const lines = Object.entries(chart.fields).map(line);
       chart.draw(
         axis,
-        Object.entries(chart.fields).map(([field, label]) => ({ label, metrics, read: (m) => m[field] })),
+        lines.filter(({ read }) => metrics.some((metric) => read(metric) != null)),
       );
     }
     const varies = new Set(metrics.map((metric) => metric.workers).filter(Boolean)).size > 1;

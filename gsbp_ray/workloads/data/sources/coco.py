@@ -2,84 +2,105 @@
 
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.workload import DataSpec
-from gsbp_ray.workloads.data import folders
-from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles, Box, size_of
+from gsbp_ray.workloads.data import folders, split_names
+from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles
+from gsbp_ray.workloads.data.class_names import class_names
 from gsbp_ray.workloads.data.decoding import EXTENSIONS
+from gsbp_ray.workloads.data.findings import Findings
+from gsbp_ray.workloads.data.image_index import ImageIndex
 from gsbp_ray.workloads.data.samples import Source
+from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
 
 # COCO ships these beside the instances, under the same split names.
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
+_MALFORMED = KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError
 
 
-def open_coco(spec: DataSpec, roots: DataRoots) -> Source:
+@dataclass(frozen=True)
+class _Image:
+    name: str
+    size: tuple[int, int]
+    objects: list[tuple[float, float, float, float, str, bool]]  # corners, category, and a crowd
+
+
+@dataclass(frozen=True)
+class _Document:
+    path: str
+    categories: list[str]
+    images: list[_Image]
+
+
+def open_coco(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     folder = folders.data_folder(spec, roots)
-    images: dict[str, list[str]] = defaultdict(list)
-    splits: dict[str, list[str]] = defaultdict(list)
+    findings.cover(folder, "no annotation file that is used lists this image")
+    images, files = [], []
     for path in folders.files_under(folder, (".json", *EXTENSIONS), roots):
-        name = folders.one_spelling(os.path.basename(path))
-        if not name.lower().endswith(".json"):
-            images[name].append(path)
-        elif not name.startswith(_OTHER_TASKS):
-            splits[folders.split_in(os.path.relpath(path, folder), spec) or ""].append(path)
-    if not splits or not images:
+        if not path.lower().endswith(".json"):
+            images.append(path)
+        elif os.path.basename(path).startswith(_OTHER_TASKS):
+            findings.leave_out(path, "it is for another of COCO's tasks")
+        else:
+            files.append(path)
+    if not files or not images:
         raise folders.wrong_layout(folder, "images, and annotations such as instances_train.json")
-    chosen = folders.choose_splits({"train": splits[""]} if set(splits) == {""} else splits, spec)
-    for files in chosen:
-        if files and len(files) > 1:
-            raise SetupError(
-                f"data.path: expected one annotation file for a split; found {', '.join(files)}. "
-                "Name a part of the right one's name in data.train_split or data.validation_split."
-            )
+    chosen = split_names.choose_files(files, folder, spec, findings)
+    documents = [_read(_only(split)) for split in chosen if split]
+    if not documents[0].categories:
+        raise SetupError(f"data.path: expected categories in {documents[0].path}; found none")
 
     # By name, since splits that were exported apart may number their categories differently.
-    labels: dict[str, int] = {}
+    names = class_names((name for d in documents for name in d.categories), spec, findings)
+    ordered = dict.fromkeys(names[name] for d in documents for name in d.categories)
+    labels = {name: label for label, name in enumerate(ordered, start=1)}
+    listed = [(d.path, [image.name for image in d.images]) for d in documents]
+    paths = ImageIndex(images, folder, spec).find_all(listed)
+    warn_of_overlap(paths[0], paths[1] if paths[1:] else [], findings)
 
-    def read(path: str, role: str) -> AnnotatedFiles:
-        split = folders.split_in(os.path.relpath(path, folder), spec)
-        with _document(path) as document:
-            boxes = _boxes_by_image(document, labels)
-            annotated = []
-            for image in document["images"]:
-                file = _find_image(image["file_name"], images, folder, split, spec)
-                width, height = (round(float(image.get(key) or 0)) for key in ("width", "height"))
-                own = boxes.pop(str(image["id"]), [])
-                annotated.append(Annotated(file, size_of(file, (width, height)), own))
-            if boxes:
-                raise ValueError(f"annotations refer to the unlisted image {next(iter(boxes))!r}")
-            return AnnotatedFiles(annotated, role)
+    def annotated(path: str, image: _Image) -> Annotated:
+        boxes = [(*o[:4], labels[names[o[4]]], o[5]) for o in image.objects]
+        return Annotated(path, image.size, boxes)
 
-    train = read(chosen[0][0], "training")
-    if not labels:
-        raise SetupError(f"data.path: expected categories in {chosen[0][0]}; found none")
-    return Source(train, read(chosen[1][0], "validation") if chosen[1] else None, list(labels))
+    train, *validation = (
+        AnnotatedFiles(list(map(annotated, found, document.images)), role, spec, findings)
+        for found, document, role in zip(paths, documents, ("training", "validation"), strict=False)
+    )
+    return Source(train, next(iter(validation), None), list(labels))
 
 
-@contextmanager
-def _document(path: str) -> Iterator[Any]:
+def _only(files: list[str]) -> str:
+    if len(files) > 1:
+        raise SetupError(
+            f"data.path: expected one annotation file for a split; found {', '.join(files)}. "
+            "Name a part of the right one's name in data.train_split or data.validation_split."
+        )
+    return files[0]
+
+
+def _read(path: str) -> _Document:
+    """Ids may be numbers or text, even in one file."""
     try:
         # Outlines are most of a large file, and no detector needs them.
-        yield json.loads(Path(path).read_bytes(), object_hook=_without_outlines)
-    except SetupError:
-        raise
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+        document = json.loads(Path(path).read_bytes(), object_hook=_without_outlines)
+        categories, images = _categories(document["categories"]), _images(document["images"])
+        for annotation in document["annotations"]:
+            if (category := categories.get(str(annotation["category_id"]))) is None:
+                raise ValueError(f"the category {annotation['category_id']!r} is not listed")
+            if (image := images.get(image_id := str(annotation["image_id"]))) is None:
+                raise ValueError(f"annotations refer to the unlisted image {image_id!r}")
+            x, y, width, height = map(float, annotation["bbox"])
+            crowd = bool(int(annotation.get("iscrowd") or 0))
+            image.objects.append((x, y, x + width, y + height, category, crowd))
+    except _MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise SetupError(f"data.path: {path} is not a COCO annotation file: {cause}") from error
+    return _Document(path, list(categories.values()), list(images.values()))
 
 
 def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
@@ -87,36 +108,23 @@ def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _boxes_by_image(document: Any, labels: dict[str, int]) -> dict[str, list[Box]]:
-    """Adds new category names to `labels`. Ids may be numbers or text, even in one file."""
-    label_of = {}
-    for category in sorted(document["categories"], key=lambda c: str(c["id"]).zfill(20)):
-        name = folders.one_spelling(str(category["name"])).strip()
-        if category["name"] is None or not name:
-            raise ValueError(f"the category {category['id']!r} has no name")
-        label_of[str(category["id"])] = labels.setdefault(name, len(labels) + 1)
-    boxes = defaultdict(list)
-    for annotation in document["annotations"]:
-        if (label := label_of.get(str(annotation["category_id"]))) is None:
-            raise ValueError(f"the category {annotation['category_id']!r} is not listed")
-        x, y, width, height = map(float, annotation["bbox"])
-        crowd = bool(int(annotation.get("iscrowd") or 0))
-        boxes[str(annotation["image_id"])].append((x, y, x + width, y + height, label, crowd))
-    return boxes
+def _categories(entries: Any) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for entry in sorted(entries, key=lambda category: str(category["id"]).zfill(20)):
+        if entry["name"] is None or not (name := str(entry["name"]).strip()):
+            raise ValueError(f"the category {entry['id']!r} has no name")
+        if (earlier := names.setdefault(str(entry["id"]), name)) != name:
+            raise ValueError(f"two categories have the id {entry['id']}: {earlier} and {name}")
+    return names
 
 
-def _find_image(
-    file_name: str, images: dict[str, list[str]], folder: Path, split: str | None, spec: DataSpec
-) -> str:
-    """Only among the files that were found, so that a name cannot lead out of the folder."""
-    relative = folders.one_spelling(file_name).replace("\\", "/").removeprefix("./")
-    name = relative.rpartition("/")[2]
-    found = images.get(name, [])
-    if len(found) > 1:
-        found = [p for p in found if folders.one_spelling(p).endswith(f"/{relative}")] or found
-    if len(found) > 1:
-        own = [p for p in found if folders.split_in(os.path.relpath(p, folder), spec) == split]
-        found = own or found
-    if len(found) > 1:
-        raise SetupError(f"data.path: the image {file_name} could be any of {', '.join(found)}")
-    return found[0] if found else f"{folder}/(missing) {name}"
+def _images(entries: Any) -> dict[str, _Image]:
+    images: dict[str, _Image] = {}
+    for entry in entries:
+        width, height = (round(float(entry.get(key) or 0)) for key in ("width", "height"))
+        image = _Image(entry["file_name"].strip(), (width, height), [])
+        if (earlier := images.setdefault(str(entry["id"]), image)) != image:
+            raise ValueError(
+                f"two images have the id {entry['id']}: {earlier.name} and {image.name}"
+            )
+    return images

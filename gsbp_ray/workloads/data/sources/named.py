@@ -12,6 +12,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, require_allowed
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders
+from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import alone, cache_folder
 from gsbp_ray.workloads.data.samples import LabelledArrays, Source
 
@@ -27,7 +28,7 @@ _IDX_FILES = [
 ]
 
 
-def open_digits(spec: DataSpec, roots: DataRoots) -> Source:
+def open_digits(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     """The 1,797 handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI)."""
     # Its file, since importing scikit-learn takes nearly as long as importing torch.
     file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
@@ -36,7 +37,7 @@ def open_digits(spec: DataSpec, roots: DataRoots) -> Source:
     return Source(LabelledArrays(pixels, rows[:, -1]), None, list("0123456789"))
 
 
-def open_named(spec: DataSpec, roots: DataRoots) -> Source:
+def open_named(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     if spec.path is None:
         return _download(spec.name)
     kind, inner = _SETS[spec.name]

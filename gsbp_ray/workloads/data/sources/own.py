@@ -7,11 +7,12 @@ from PIL import Image
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate
-from gsbp_ray.spec.workload import DataSpec, TaskName
+from gsbp_ray.spec.tasks import TaskName
+from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data.boxes import Boxes
 from gsbp_ray.workloads.data.decoding import as_rgb
 from gsbp_ray.workloads.data.samples import Sample, Source
-from gsbp_ray.workloads.factories import call_factory
+from gsbp_ray.workloads.factories import call_factory, find_factory, with_truths
 
 
 class OwnSamples:
@@ -31,15 +32,19 @@ class OwnSamples:
         ignored = torch.as_tensor(target.get("iscrowd", torch.zeros_like(labels))).bool()
         return inputs, Boxes(corners, labels, ignored)
 
+    def labels(self) -> None:
+        return None
+
     def fingerprint(self) -> None:
         return None
 
 
 def open_own(spec: DataSpec, task: TaskName, roots: DataRoots) -> Source:
     path = {"path": str(locate("data.path", spec.path, roots))} if spec.path else {}
+    options = with_truths(find_factory("data.name", spec.name), spec.options)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a random split must be the same on all workers
-        made = call_factory("data.name", spec.name, **(spec.options | path))
+        made = call_factory("data.name", spec.name, **(options | path))
     datasets = list(made) if isinstance(made, tuple) else [made]
     indexable = all(hasattr(d, "__len__") and hasattr(d, "__getitem__") for d in datasets)
     if len(datasets) not in (1, 2) or not indexable:

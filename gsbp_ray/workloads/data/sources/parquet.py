@@ -3,7 +3,6 @@
 import io
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +15,12 @@ import pyarrow.parquet as pq
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate
 from gsbp_ray.spec.workload import DataSpec
-from gsbp_ray.workloads.data import folders
+from gsbp_ray.workloads.data import folders, split_names
+from gsbp_ray.workloads.data.class_names import class_names
 from gsbp_ray.workloads.data.decoding import open_upright_rgb
+from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import made_once
-from gsbp_ray.workloads.data.samples import Paths, Sample, Source, digest_of
+from gsbp_ray.workloads.data.samples import Labels, Paths, Sample, Source, digest_of
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
@@ -27,7 +28,8 @@ LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 class Rows:
     """A row group is read whole, so shuffled reads need the images copied out of it first."""
 
-    def __init__(self, files: list[str], labels: list[list[int]]) -> None:
+    def __init__(self, files: list[str], labels: list[list[int]], white: float | None) -> None:
+        self._white = white
         self._files, self._labels = files, np.concatenate(labels).astype(np.int64)
         self._first_rows = np.cumsum([0, *map(len, labels)])
         self._version = Paths(files).fingerprint()
@@ -43,10 +45,13 @@ class Rows:
         file = int(np.searchsorted(self._first_rows, index, "right")) - 1
         name = f"in row {index - self._first_rows[file]} of {self._files[file]}"
         content = os.pread(self._images.fileno(), end - start, start)
-        return open_upright_rgb(io.BytesIO(content), name), int(self._labels[index])
+        return open_upright_rgb(io.BytesIO(content), name, self._white), int(self._labels[index])
+
+    def labels(self) -> Labels:
+        return Labels.one_each(self._labels)
 
     def fingerprint(self) -> str:
-        return digest_of([self._version.encode(), self._labels.tobytes()])
+        return digest_of([f"{self._version} {self._white}".encode(), self._labels.tobytes()])
 
     def _unpack(self, folder: Path) -> None:
         offsets = [0]
@@ -60,9 +65,12 @@ class Rows:
         np.save(folder / "offsets.npy", offsets)
 
 
-def open_parquet(spec: DataSpec, roots: DataRoots) -> Source:
-    train_files, validation_files = _find_files(spec, roots)
+def open_parquet(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
+    train_files, validation_files = _find_files(spec, roots, findings)
     labels = {path: _labels(path) for path in (*train_files, *(validation_files or ()))}
+    texts = (value for values in labels.values() for value in values if isinstance(value, str))
+    names = class_names(texts, spec, findings)
+    labels = {path: [names.get(value, value) for value in own] for path, own in labels.items()}
     values: Any = sorted({value for path in train_files for value in labels[path]})
     if declared := _declared_classes(train_files[0]):
         values = range(len(declared))
@@ -77,23 +85,25 @@ def open_parquet(spec: DataSpec, roots: DataRoots) -> Source:
                     f"data.path: {path} has the label {min(unknown)!r}, which is not a class of "
                     "the training split. If it is unlabelled, set data.validation_fraction."
                 )
-        return Rows(files, [[numbers[value] for value in labels[path]] for path in files])
+        return Rows(
+            files, [[numbers[value] for value in labels[path]] for path in files], spec.white_level
+        )
 
     validation = rows(validation_files) if validation_files else None
     return Source(rows(train_files), validation, declared or list(map(str, values)))
 
 
-def _find_files(spec: DataSpec, roots: DataRoots) -> tuple[list[str], list[str] | None]:
+def _find_files(
+    spec: DataSpec, roots: DataRoots, findings: Findings
+) -> tuple[list[str], list[str] | None]:
     assert spec.path is not None
     place = locate("data.path", spec.path, roots)
     if place.is_file():
         return [str(place)], None
-    splits = defaultdict(list)
-    for path in folders.files_under(place, (".parquet",), roots):
-        splits[folders.split_in(os.path.relpath(path, place), spec) or ""].append(path)
-    if not splits:
+    findings.cover(place, "it is an image outside the Parquet files")
+    if not (paths := list(folders.files_under(place, (".parquet",), roots))):
         raise folders.wrong_layout(place, ".parquet files, such as train-00000-of-00001.parquet")
-    return folders.choose_splits({"train": splits[""]} if set(splits) == {""} else splits, spec)
+    return split_names.choose_files(paths, place, spec, findings)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Pascal VOC: an XML file for each image, with splits as lists in ImageSets/Main or as folders."""
 
-from collections.abc import Iterator
+import os
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,10 +9,13 @@ from xml.etree import ElementTree
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.workload import DataSpec
-from gsbp_ray.workloads.data import folders
-from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles, size_of
+from gsbp_ray.workloads.data import folders, split_names
+from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles
+from gsbp_ray.workloads.data.class_names import class_names
 from gsbp_ray.workloads.data.decoding import EXTENSIONS
+from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Source
+from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -23,66 +27,117 @@ class _Annotation:
     objects: list[tuple[str, tuple[float, ...], bool]]  # the class, the corners, and `difficult`
 
 
-def open_voc(spec: DataSpec, roots: DataRoots) -> Source:
+class _Files:
+    """Of one kind, by their paths without the suffix: from their usual folder, and by stem."""
+
+    def __init__(
+        self, folder: Path, usual: str, suffixes: tuple[str, ...], roots: DataRoots
+    ) -> None:
+        # Not the whole folder if it can be helped: VOC's segmentation masks have the images' names.
+        top = folders.subfolders(folder, roots).get(usual, folder)
+        self.keys = {
+            path: folders.one_spelling(os.path.splitext(os.path.relpath(path, top))[0])
+            for path in folders.files_under(top, suffixes, roots)
+        }
+        self._by_key, self._by_stem = defaultdict(list), defaultdict(list)
+        for path, key in self.keys.items():
+            self._by_key[key].append(path)
+            self._by_stem[os.path.basename(key)].append(path)
+
+    def find(self, key: str) -> str | None:
+        found = self._by_key.get(key) or self._by_stem.get(os.path.basename(key), [])
+        if len(found) > 1:  # as with cats/images/1.jpg and cats/labels/1.xml
+            shared = {path: len(os.path.commonpath([key, self.keys[path]])) for path in found}
+            found = [path for path in found if shared[path] == max(shared.values())]
+        if len(found) > 1:
+            raise SetupError(f"data.path: {key} could be any of {', '.join(found[:5])}")
+        return next(iter(found), None)
+
+
+def open_voc(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     folder = folders.data_folder(spec, roots)
+    findings.cover(folder, "the image has no XML file")
+    train, validation = _read_splits(folder, spec, roots, findings)
+    warn_of_overlap([a.image for a in train], [a.image for a in validation or ()], findings)
+    spellings = (name for a in (*train, *(validation or ())) for name, _, _ in a.objects)
+    names = class_names(spellings, spec, findings)
+    if not (classes := sorted(set(names.values()))):
+        raise SetupError(f"data.path: expected annotated objects in {folder}; found none")
+    labels = {name: label for label, name in enumerate(classes, start=1)}
+
+    def annotated(a: _Annotation) -> Annotated:
+        boxes = [(*corners, labels[names[name]], hard) for name, corners, hard in a.objects]
+        return Annotated(a.image, a.size, boxes)  # type: ignore[arg-type]  # four corners
+
+    def samples(annotations: list[_Annotation], role: str) -> AnnotatedFiles:
+        return AnnotatedFiles(list(map(annotated, annotations)), role, spec, findings)
+
+    training = samples(train, "training")
+    return Source(
+        training, None if validation is None else samples(validation, "validation"), classes
+    )
+
+
+def _read_splits(
+    folder: Path, spec: DataSpec, roots: DataRoots, findings: Findings
+) -> tuple[list[_Annotation], list[_Annotation] | None]:
     inside = {name.lower(): path for name, path in folders.subfolders(folder, roots).items()}
     if "imagesets" in inside:
+        findings.leave_out(inside["imagesets"], "it lists no split that is used")
         lists = folders.files_under(inside["imagesets"], (".txt",), roots)
         found = {path.stem.lower(): path for path in map(Path, lists) if path.parent.name == "Main"}
         if "train" not in found and "trainval" in found:
             found = {"train": found["trainval"]} | {k: v for k, v in found.items() if k != "val"}
-        lists_chosen = folders.choose_splits(found, spec)
-        train, validation = (_read_all(folder, roots, p) if p else None for p in lists_chosen)
-    elif spec.train_split or not inside.keys().isdisjoint(folders.TRAINING_NAMES):
-        chosen = folders.choose_splits(inside, spec)
-        train, validation = (_read_all(split, roots) if split else None for split in chosen)
-    else:
-        train, validation = _read_all(folder, roots), None
-    assert train is not None
-
-    classes = sorted({name for a in (*train, *(validation or ())) for name, _, _ in a.objects})
-    if not classes:
-        raise SetupError(f"data.path: expected annotated objects in {folder}; found none")
-    labels = {name: label for label, name in enumerate(classes, start=1)}
-
-    def annotated(annotations: list[_Annotation]) -> Iterator[Annotated]:
-        for a in annotations:
-            boxes = [(*corners, labels[name], hard) for name, corners, hard in a.objects]
-            yield Annotated(a.image, a.size, boxes)  # type: ignore[arg-type]  # four corners
-
-    held_out = None if validation is None else AnnotatedFiles(annotated(validation), "validation")
-    return Source(AnnotatedFiles(annotated(train), "training"), held_out, classes)
+        train, held = split_names.choose_splits(found, spec)
+        validation = _read_all(folder, roots, findings, held) if held else None
+        return _read_all(folder, roots, findings, train), validation
+    if spec.train_split or split_names.training_names(inside):
+        train, held = split_names.choose_splits(inside, spec)
+        for path in {*inside.values()} - {train, held}:
+            findings.leave_out(path, split_names.unused_split(path.name))
+        validation = _read_all(held, roots, findings) if held else None
+        return _read_all(train, roots, findings), validation
+    return _read_all(folder, roots, findings), None
 
 
-def _read_all(folder: Path, roots: DataRoots, listing: Path | None = None) -> list[_Annotation]:
+def _read_all(
+    folder: Path, roots: DataRoots, findings: Findings, listing: Path | None = None
+) -> list[_Annotation]:
     """Files are paired by name: the <filename> inside is often from before a renaming."""
-    images = _by_stem(folder, "JPEGImages", EXTENSIONS, roots)
-    annotations = _by_stem(folder, "Annotations", (".xml",), roots)
-    if not images or not annotations:
+    images = _Files(folder, "JPEGImages", EXTENSIONS, roots)
+    annotations = _Files(folder, "Annotations", (".xml",), roots)
+    if not images.keys or not annotations.keys:
         raise folders.wrong_layout(folder, "Annotations/*.xml and JPEGImages/*.jpg")
-    stems = list(annotations) if listing is None else _listed(listing)
-    for stem in stems:
-        if stem not in annotations:
-            raise SetupError(f"data.path: {listing} lists {stem!r}, but there is no {stem}.xml")
-    return [_read(annotations[s], images.get(s, f"{folder}/JPEGImages/{s}.jpg")) for s in stems]
+    paths = _listed(listing, annotations) if listing else list(annotations.keys)
+    findings.use([*paths, *filter(None, [listing])])
+    if listing:
+        stems = {os.path.basename(key) for key in annotations.keys.values()}
+        for path, key in (annotations.keys | images.keys).items():
+            if os.path.basename(key) in stems:
+                findings.leave_out(path, "no split that is used lists it")
+    keys = {path: annotations.keys[path] for path in paths}
+    pairs = {path: images.find(key) for path, key in keys.items()}
+    # An XML file whose own image is gone must not take that of its namesake in another folder.
+    owners = {
+        image: path for path, image in pairs.items() if images.keys.get(image or "") == keys[path]
+    }
+    found = []
+    for path in paths:
+        if (image := pairs[path]) is None or owners.setdefault(image, path) != path:
+            image = f"{folder}/(missing) {keys[path]}.jpg"
+        found.append(_read(path, image))
+    return found
 
 
-def _by_stem(
-    folder: Path, usual: str, extensions: tuple[str, ...], roots: DataRoots
-) -> dict[str, str]:
-    # Not the whole folder if it can be helped: VOC's segmentation masks have the images' names.
-    paths = folders.files_under(
-        folders.subfolders(folder, roots).get(usual, folder), extensions, roots
-    )
-    return {folders.one_spelling(Path(path).stem): path for path in paths}
-
-
-def _listed(listing: Path) -> list[str]:
-    try:
-        lines = listing.read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise SetupError(f"data.path: {listing} is not UTF-8 text: {error}") from error
-    return [folders.one_spelling(line.strip()) for line in lines if line.strip()]
+def _listed(listing: Path, annotations: _Files) -> list[str]:
+    paths = []
+    for line in filter(None, map(str.strip, folders.read_text(listing).splitlines())):
+        if not (
+            path := annotations.find(folders.one_spelling(line).replace("\\", "/").lstrip("/"))
+        ):
+            raise SetupError(f"data.path: {listing} lists {line!r}, but there is no {line}.xml")
+        paths.append(path)
+    return paths
 
 
 def _read(path: str, image: str) -> _Annotation:
@@ -98,7 +153,7 @@ def _read(path: str, image: str) -> _Annotation:
         width, height = (round(float(text(root, f"size/{n}", "0"))) for n in ("width", "height"))
         objects = [
             (
-                folders.one_spelling(text(thing, "name")),
+                text(thing, "name"),
                 tuple(float(text(thing, f"bndbox/{corner}")) for corner in _CORNERS),
                 text(thing, "difficult", "0").lower() in ("1", "true"),
             )
@@ -106,4 +161,4 @@ def _read(path: str, image: str) -> _Annotation:
         ]
     except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
         raise SetupError(f"data.path: {path} is not a VOC annotation: {error}") from error
-    return _Annotation(image, size_of(image, (width, height)), objects)
+    return _Annotation(image, (width, height), objects)

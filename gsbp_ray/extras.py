@@ -1,0 +1,17 @@
+"""Imports a package that only some jobs need."""
+
+import socket
+from importlib import import_module
+from typing import Any
+
+from gsbp_ray.errors import SetupError
+
+
+def optional_module(name: str, extra: str, field: str) -> Any:
+    """`field` is the part of the spec that has asked for it."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"{field}: {socket.gethostname()} has no {error.name}; install gsbp-ray[{extra}]"
+        ) from error

@@ -1,0 +1,29 @@
+"""What a job reads of its data, and what it leaves out. `gsbp inspect` prints it."""
+
+from pydantic import BaseModel
+
+
+class SplitReport(BaseModel):
+    samples: int
+    # The images of each class, or for detection its objects. Null where that is not known.
+    per_class: dict[str, int] | None = None
+    tokens: int | None = None
+    # So many of its images were decoded as a trial.
+    decoded: int | None = None
+
+
+class LeftOut(BaseModel):
+    reason: str
+    count: int
+    examples: list[str]
+
+
+class DataReport(BaseModel):
+    format: int = 1
+    task: str
+    description: str
+    classes: list[str]
+    train: SplitReport
+    validation: SplitReport
+    left_out: list[LeftOut]
+    warnings: list[str]

@@ -1,0 +1,36 @@
+"""The figures that an evaluation gives, each with its direction."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ScoreKind:
+    name: str
+    title: str  # as it stands in the middle of a sentence
+    higher_is_better: bool
+    is_share: bool = False  # from 0 to 1, and shown in percent
+    unit: str = ""  # of a difference
+
+    def gain(self, change: float) -> float:
+        """Positive where the change is for the better."""
+        return change if self.higher_is_better else -change
+
+    def spell(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_share else f"{value:,.3f}"
+
+    def spell_amount(self, value: float, sign: str = "") -> str:
+        """A difference or a margin, in `unit`."""
+        return f"{100 * value:{sign}.1f}" if self.is_share else f"{value:{sign}.3f}"
+
+    @property
+    def heading(self) -> str:
+        return self.title.capitalize() if self.title.islower() else self.title
+
+
+def share(name: str, title: str) -> ScoreKind:
+    return ScoreKind(name, title, higher_is_better=True, is_share=True, unit="points")
+
+
+def spell_scores(kinds: Mapping[str, ScoreKind], scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{kinds[name].title} {kinds[name].spell(v)}" for name, v in scores.items())

@@ -1,0 +1,81 @@
+"""Looks at a job's data as the job would, and says what it finds."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from gsbp_ray.spec.data_report import DataReport, SplitReport
+from gsbp_ray.spec.data_roots import DataRoots
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.training.batches import Sampler
+from gsbp_ray.workloads.data.decoding import GUESSED_WHITE
+from gsbp_ray.workloads.data.findings import printable
+from gsbp_ray.workloads.data.samples import Samples
+from gsbp_ray.workloads.task import Task
+from gsbp_ray.workloads.tasks import find_task
+
+# For each split. What has not been decoded by then is first decoded in training.
+TRIAL_S = 2.0
+_NAMES_SHOWN = 10
+
+
+def check_data(spec: JobSpec, roots: DataRoots) -> DataReport:
+    return inspect(find_task(spec, torch.device("cpu"), roots))
+
+
+def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
+    """Raises `SetupError` where the job would. It decodes images for `trial_s` in each split."""
+    spec, data = task.spec, task.data
+    guesses: set[float] = set()
+    train, validation = (
+        _describe(task, samples, trial_s, guesses) for samples in (data.train, data.validation)
+    )
+    Sampler.of(spec, len(data.train), rank=0, present=spec.cluster.workers)
+    warnings = list(data.findings.warnings)
+    for role, split in {"training": train, "validation": validation}.items():
+        if absent := [name for name, count in (split.per_class or {}).items() if not count]:
+            listing = ", ".join(absent[:_NAMES_SHOWN]) + ", ..." * (len(absent) > _NAMES_SHOWN)
+            warnings.append(
+                f"The {role} set has nothing of {len(absent)} of the classes: {listing}."
+            )
+    if guesses - {65_535}:
+        levels = ", ".join(f"{level:g}" for level in sorted(guesses)[:_NAMES_SHOWN])
+        warnings.append(
+            f"Images of more than 8 bits were each scaled by their own range, with white at "
+            f"{levels}. Set data.white_level to scale all alike."
+        )
+    return DataReport(
+        task=str(spec.task),
+        description=task.describe_data(),
+        classes=list(map(printable, data.classes)),
+        train=train,
+        validation=validation,
+        left_out=data.findings.left_out(),
+        warnings=list(map(printable, warnings)),
+    )
+
+
+def spell_findings(report: DataReport) -> Iterator[str]:
+    for entry in report.left_out:
+        more = ", ..." * (entry.count > len(entry.examples))
+        yield f"Left out, as {entry.reason}: {entry.count:,} ({', '.join(entry.examples)}{more})"
+    yield from report.warnings
+
+
+def _describe(task: Task, samples: Samples, trial_s: float, guesses: set[float]) -> SplitReport:
+    report, classes = SplitReport(samples=len(samples)), task.data.classes
+    if task.tokens_per_sample:
+        report.tokens = len(samples) * task.tokens_per_sample
+    if not (labels := samples.labels()):
+        return report
+    counts = np.bincount(labels.classes, minlength=len(classes)).tolist()
+    report.per_class = dict(zip(map(printable, classes), counts, strict=False))
+    report.decoded, deadline = 0, time.monotonic() + trial_s
+    for index in np.random.default_rng(0).permutation(len(samples)).tolist():
+        if time.monotonic() >= deadline:
+            break
+        guesses.update(filter(None, [samples[index][0].info.get(GUESSED_WHITE)]))
+        report.decoded += 1
+    return report

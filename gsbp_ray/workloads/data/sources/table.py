@@ -1,0 +1,70 @@
+"""Images with a CSV or TSV table of their classes: one for all, or one for each split."""
+
+from collections import defaultdict
+
+from gsbp_ray.errors import SetupError
+from gsbp_ray.spec.data_roots import DataRoots, locate, require_allowed
+from gsbp_ray.spec.workload import DataSpec
+from gsbp_ray.workloads.data import folders, split_names
+from gsbp_ray.workloads.data.decoding import EXTENSIONS
+from gsbp_ray.workloads.data.findings import Findings
+from gsbp_ray.workloads.data.image_index import ImageIndex
+from gsbp_ray.workloads.data.label_table import Row, read_label_table
+from gsbp_ray.workloads.data.samples import Source
+from gsbp_ray.workloads.data.sources.labelled import labelled_source
+
+
+def open_table(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
+    assert spec.path is not None
+    place = locate("data.path", spec.path, roots)
+    folder = require_allowed(place.parent, roots) if place.is_file() else place
+    findings.cover(folder, "no row that is used gives this image a class")
+    index = ImageIndex(folders.files_under(folder, EXTENSIONS, roots), folder, spec)
+    tables = (
+        [str(place)] if place.is_file() else [*folders.files_under(folder, (".csv", ".tsv"), roots)]
+    )
+    if not tables:
+        raise folders.wrong_layout(folder, "images, and a .csv file with their classes")
+    if len(tables) > 1:
+        chosen = split_names.choose_files(tables, folder, spec, findings)
+        tables = [_only(files) for files in chosen if files]
+    findings.use(tables)
+    splits = [(table, read_label_table(table, index.has, spec, findings)) for table in tables]
+    if len(splits) == 1:
+        splits = [(tables[0], rows) for rows in _by_column(splits[0][1], spec, findings)]
+
+    paths = index.find_all([(table, [name for name, _, _ in rows]) for table, rows in splits])
+    train, *validation = (
+        [(path, row[1]) for path, row in zip(found, rows, strict=True)]
+        for found, (_, rows) in zip(paths, splits, strict=True)
+    )
+    return labelled_source(train, next(iter(validation), None), spec, findings, _numbers_first)
+
+
+def _only(tables: list[str]) -> str:
+    if len(tables) > 1:
+        raise SetupError(
+            f"data.path: expected one table for a split; found {', '.join(tables)}. "
+            "Give the right one's path."
+        )
+    return tables[0]
+
+
+def _by_column(rows: list[Row], spec: DataSpec, findings: Findings) -> list[list[Row]]:
+    splits = defaultdict(list)
+    for row in rows:
+        splits[row[2]].append(row)
+    if splits.keys() <= {""}:
+        folders.refuse_splits_of_a_file(spec)
+        return [rows]
+    chosen = [split for split in split_names.choose_splits(splits, spec) if split]
+    for name, split in splits.items():
+        if not any(split is other for other in chosen):
+            reason = split_names.unused_split(f"the split {name!r}").replace("it is", "the row is")
+            findings.leave_out_parts(reason, (row[0] for row in split), len(split))
+    return chosen
+
+
+def _numbers_first(name: str) -> tuple[bool, int, str]:
+    """So that the class 10 is the model's output 10."""
+    return not name.isdecimal(), int(name[:100]) if name.isdecimal() else 0, name

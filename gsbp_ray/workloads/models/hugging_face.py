@@ -1,0 +1,180 @@
+"""`hf:NAME`: a causal language model of `transformers`, with its tokenizer and perhaps LoRA."""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gsbp_ray.errors import SetupError
+from gsbp_ray.spec.data_roots import DataRoots, locate, require_allowed
+from gsbp_ray.spec.workload import ModelSpec
+from gsbp_ray.workloads.data import folders
+from gsbp_ray.workloads.data.samples import digest_of
+from gsbp_ray.workloads.factories import TRUTHS
+from gsbp_ray.workloads.models.hub import fetching, hub_library
+
+_EXTRA = "transformers"
+_ADAPTER = "default"
+
+
+class HubTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self.inner, self.size = tokenizer, len(tokenizer)
+        first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self.start: list[int] = [first] * (tokenizer("a")["input_ids"][:1] == [first])
+        self.end: list[int] = [last] * (last is not None)
+
+    def encode(self, texts: list[str]) -> Sequence[Any]:
+        plain = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.inner(texts, **plain)["input_ids"]
+
+    def fingerprint(self) -> str:
+        return digest_of(content for _, content in sorted(_saved(self.inner).items()))
+
+
+class HuggingFaceFamily:
+    def __init__(self, spec: ModelSpec, roots: DataRoots) -> None:
+        self._spec, self._place = spec, _find(spec, roots)
+        self._library = library = hub_library("transformers", _EXTRA)
+        self._trust = {"trust_remote_code": spec.trust_remote_code}
+        with self._fetching():
+            described = library.PretrainedConfig.get_config_dict(self._place)[0]
+            is_known = described.get("model_type") in library.CONFIG_MAPPING
+            if "auto_map" in described and not is_known and not spec.trust_remote_code:
+                raise SetupError(
+                    f"model.name: {spec.name} brings code of its own, which runs only with "
+                    "model.trust_remote_code"
+                )
+            self._config = library.AutoConfig.from_pretrained(self._place, **self._trust)
+            tokenizer = library.AutoTokenizer.from_pretrained(self._place, **self._trust)
+        self.tokenizer = HubTokenizer(tokenizer)
+        self._configure()
+        text = self._config.get_text_config()
+        self.longest: int | None = getattr(text, "max_position_embeddings", None)
+        self.usual_length = min(self.longest or 512, 512)
+        if not any(self.tokenizer.encode(["a"])):
+            raise SetupError(f"model.name: {spec.name} has no tokenizer's files")
+        if self.tokenizer.size > text.vocab_size:
+            raise SetupError(
+                f"model.name: the tokenizer of {spec.name} has {self.tokenizer.size:,} tokens, "
+                f"and its model {text.vocab_size:,}"
+            )
+
+    def build(self, length: int) -> nn.Module:
+        auto = self._library.AutoModelForCausalLM
+        # fp32, since small updates vanish in bf16 weights. `training.precision` autocasts.
+        settings = {"dtype": torch.float32, **self._trust}
+        with self._fetching():
+            if self._spec.starts_from_hub:
+                model = auto.from_pretrained(self._place, config=self._config, **settings)
+            else:
+                model = auto.from_config(self._config, **settings)
+        self._config = model.config
+        self._config.architectures = [type(model).__name__]
+        self._require_causal(model)
+        return self._with_lora(model) if self._spec.lora_rank else model
+
+    def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        return model(input_ids=tokens, use_cache=False).logits
+
+    def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
+        """With LoRA merged in, and a tied tensor once, as `save_pretrained` would have it."""
+        state, seen = {}, set()
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if ".lora_" in name or id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            owner, is_adapted, last = name.rpartition(".base_layer.")
+            if is_adapted and last == "weight":
+                layer: Any = model.get_submodule(owner)
+                tensor = tensor + layer.get_delta_weight(_ADAPTER)
+            state[name.replace(".base_layer.", ".")] = tensor.detach()
+        return state
+
+    def files(self, length: int) -> dict[str, bytes]:
+        return _saved(self._config) | _saved(self.tokenizer.inner)
+
+    def _fetching(self) -> AbstractContextManager[None]:
+        is_folder = os.path.isabs(self._place)
+        advice = "put its folder on every node, and name that, as in hf:/models/gpt2"
+        return fetching(
+            self._spec.name, "is it what save_pretrained wrote?" if is_folder else advice
+        )
+
+    def _configure(self) -> None:
+        """Options only change what the configuration has: the loader's own could name code."""
+        config, name = self._config, self._spec.name
+        if getattr(config, "quantization_config", None):
+            raise SetupError(f"model.name: {name} is quantized; take the model that it came from")
+        # A configuration could otherwise name a kernel on the hub, which is remote code too.
+        config._attn_implementation = config._experts_implementation = None
+        known = {k: v for k, v in config.to_dict().items() if not k.startswith("_")}
+        for key, value in self._spec.options.items():
+            key = config.attribute_map.get(key, key)
+            if key not in known or key.endswith("implementation"):
+                raise SetupError(f"model.options: the configuration of {name} has no {key}")
+            if not isinstance(known[key], str):
+                value = TRUTHS.get(str(value).lower(), value)
+            try:
+                setattr(config, key, value)
+            except Exception as error:  # the library's own kind
+                raise SetupError(f"model.options: {' '.join(str(error).split())}") from error
+
+    def _require_causal(self, model: nn.Module) -> None:
+        """An encoder such as BERT loads too, and would see the tokens that it is to predict."""
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            first, second = self.logits(model.eval(), torch.tensor([[1, 2], [1, 3]]))[:, 0]
+        if torch.dist(first, second) > 1e-4 * first.norm():
+            raise SetupError(f"model.name: {self._spec.name} looks ahead, so it is not causal")
+
+    def _with_lora(self, model: nn.Module) -> nn.Module:
+        spec, peft = self._spec, hub_library("peft", "lora", "model.lora_rank")
+        assert spec.lora_rank
+        config = peft.LoraConfig(
+            r=spec.lora_rank,
+            lora_alpha=spec.lora_alpha or 2 * spec.lora_rank,
+            target_modules=spec.lora_targets or "all-linear",
+            fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),
+        )
+        names = model.named_parameters(remove_duplicate=False)
+        owners = [(parameter, f".{name.rpartition('.')[0]}") for name, parameter in names]
+        for target in spec.lora_targets or ():
+            if not (found := [p for p, owner in owners if owner.endswith(f".{target}")]):
+                raise SetupError(f"model.lora_targets: {spec.name} has no layer {target}")
+            if any(sum(p is other for other, _ in owners) > 1 for p in found):
+                raise SetupError(f"model.lora_targets: {target} is tied, so LoRA cannot be merged")
+        try:
+            return peft.inject_adapter_in_model(config, model, _ADAPTER)
+        except ValueError as error:
+            raise SetupError(f"model.lora_targets: {str(error)[:300]}") from error
+
+
+def _find(spec: ModelSpec, roots: DataRoots) -> str:
+    """A name on the hub, or an absolute folder that keeps to the data roots."""
+    name = spec.hub_name
+    # The library would take a name for a folder wherever there is one.
+    if not spec.folder and not any(Path(base, name).exists() for base in (".", *(roots or ()))):
+        return name
+    folder = locate("model.name", name, roots)
+    if not (folder / "config.json").is_file() or (folder / "adapter_config.json").exists():
+        raise SetupError(f"model.name: expected {folder} to hold a whole model, with a config.json")
+    for path in folders.files_under(folder, (".index.json",), roots):  # which checks links too
+        try:
+            shards = set(json.loads(folders.read_text(path))["weight_map"].values())
+        except (ValueError, KeyError, AttributeError, TypeError) as error:
+            raise SetupError(f"model.name: {path} is not an index of weights") from error
+        for shard in shards:
+            require_allowed(folder / str(shard), roots)
+    return str(folder)
+
+
+def _saved(part: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        part.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
