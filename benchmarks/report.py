@@ -33,6 +33,7 @@ TABLES = {
     "replicas": (speed_tables.replicas, "replicas"),
     "time_to_accuracy": (speed_tables.time_to_accuracy, "time_to_accuracy"),
     "projection": (speed_tables.projection, "projection"),
+    "projection_latency": (speed_tables.projection_with_latency, "projection_latency"),
     "accuracy": (accuracy_tables.accuracy, "accuracy"),
     "restraint": (accuracy_tables.accuracy, "restraint"),
     "rivals": (accuracy_tables.rivals, "rivals"),

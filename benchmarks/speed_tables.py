@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.machine import Results, Rows
 from benchmarks.time_to_accuracy import METHODS, arrival
-from gsbp_api.comparisons.projection import project_step_ms
+from gsbp_api.comparisons.projection import Link, project_step_ms
 from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.spec.records import Summary
 
@@ -107,7 +107,7 @@ def projection(results: Results) -> Rows:
             continue
         bases = (results[f"{model}/{m}/unshaped"] for m in (method, "dense"))
         projected = median(
-            project_step_ms(method, Summary(**own), Summary(**dense), own["steps"], int(link))
+            project_step_ms(method, Summary(**own), Summary(**dense), own["steps"], Link(int(link)))
             for own, dense in zip(*bases, strict=True)
         )
         real = median(run["step_ms"] for run in runs)
@@ -117,6 +117,20 @@ def projection(results: Results) -> Rows:
             f"{real:,.1f}",
             f"{projected / real - 1:+.0%}",
         ]
+
+
+def projection_with_latency(results: Results) -> Rows:
+    yield ["Method", "Mbit/s", "Round trip, ms", "Projected, ms", "Real, ms", "Error"]
+    for name, run in results.items():
+        label, mbit, latency_ms = name.split("/")
+        if float(mbit):
+            method, _, delay = label.partition(", delay ")
+            bases = (Summary(**results[f"{base}/0/0"]) for base in (label, "dense"))
+            link = Link(float(mbit), float(latency_ms))
+            projected = project_step_ms(method, *bases, run["steps"], link, int(delay or 0))
+            real = Summary(**run).pace.step_ms
+            error = f"{projected / real - 1:+.0%}"
+            yield [label, mbit, latency_ms, f"{projected:,.1f}", f"{real:,.1f}", error]
 
 
 def plot_speed(results: Results) -> Figure:

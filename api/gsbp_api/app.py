@@ -12,6 +12,7 @@ from fastapi.staticfiles import StaticFiles
 from sqlalchemy.exc import OperationalError
 
 from gsbp_api.access import Guard
+from gsbp_api.comparisons.schemas import MoreSeeds
 from gsbp_api.database import cause_of
 from gsbp_api.dependencies import Service
 from gsbp_api.job_store import ConflictError, QueueFullError
@@ -35,7 +36,8 @@ def create_app(service: Service) -> FastAPI:
     for routes in (jobs, outputs, events, comparisons, health, dashboard):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=dashboard.FILES))
-    app.openapi()["components"]["schemas"]["Resumption"] = Resumption.model_json_schema()
+    for body in (Resumption, MoreSeeds):
+        app.openapi()["components"]["schemas"][body.__name__] = body.model_json_schema()
 
     _answer(app, ConflictError, 409, str)
     _answer(app, QueueFullError, 429, str)

@@ -208,6 +208,7 @@ class Client:
         ratios: Sequence[float | str] | None = None,
         seeds: Sequence[int] | None = None,
         target: float | None = None,
+        also: Sequence[Mapping[str, Any]] = (),
     ) -> Comparison:
         """Queue one job for each method, ratio and seed, and a dense one for each seed.
 
@@ -217,23 +218,50 @@ class Client:
             ratios: Numbers or "auto"; by default, the spec's.
             seeds: By default, the spec's and the next two.
             target: The score to time, from 0 to 1 or a loss; by default, just short of dense's.
+            also: Further entries, each a `method` with its `ratio`, `delay` and `options`.
         """
-        lists = {"methods": methods, "ratios": ratios, "seeds": seeds}
+        lists = {"methods": methods, "ratios": ratios, "seeds": seeds, "also": also}
         body = {name: list(values) for name, values in lists.items() if values}
         document = body | {"spec": _document(spec), "target": target}
         return Comparison.model_validate(self._create("/v1/comparisons", document, None))
 
-    def comparison(self, comparison_id: str, bandwidth_mbit: float | None = None) -> Comparison:
+    def comparison(
+        self,
+        comparison_id: str,
+        bandwidth_mbit: float | None = None,
+        added_latency_ms: float | None = None,
+    ) -> Comparison:
         """A comparison's result so far.
 
         Args:
             comparison_id: The comparison's id.
             bandwidth_mbit: Project the times and the verdict for a link of this rate.
+            added_latency_ms: Project them for a round trip that is so much longer.
         """
-        query = {} if bandwidth_mbit is None else {"bandwidth_mbit": bandwidth_mbit}
+        link = {"bandwidth_mbit": bandwidth_mbit, "added_latency_ms": added_latency_ms}
+        query = {name: value for name, value in link.items() if value is not None}
         return Comparison.model_validate(
             self._json("GET", _comparison(comparison_id), params=query)
         )
+
+    def comparison_report(self, comparison_id: str) -> str:
+        """The comparison `comparison_id` as one HTML page, which needs nothing else."""
+        with self._request("GET", f"{_comparison(comparison_id)}/report") as response:
+            return response.read().decode()
+
+    def resume_comparison(self, comparison_id: str) -> Comparison:
+        """Run whatever is stopped, failed or deleted of the comparison `comparison_id`."""
+        return Comparison.model_validate(self._json("POST", f"{_comparison(comparison_id)}/resume"))
+
+    def add_seeds(self, comparison_id: str, count: int = 2) -> Comparison:
+        """Run every entry of the comparison `comparison_id` on `count` further seeds."""
+        path = f"{_comparison(comparison_id)}/seeds"
+        return Comparison.model_validate(self._json("POST", path, json={"count": count}))
+
+    def delete_comparison(self, comparison_id: str, with_jobs: bool = False) -> None:
+        """Remove the ended comparison `comparison_id`. Its jobs stay, unless `with_jobs`."""
+        with self._request("DELETE", _comparison(comparison_id), params={"with_jobs": with_jobs}):
+            pass
 
     def stop_comparison(self, comparison_id: str, force: bool = False) -> Comparison:
         """Stop all jobs of the comparison `comparison_id`; with `force`, without checkpoints."""

@@ -1,5 +1,6 @@
 """The job index. The runs' folders hold the truth; this makes them quick to list."""
 
+import unicodedata
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
@@ -82,6 +83,8 @@ class JobRow(Base):
     cause: Mapped[Cause | None] = mapped_column(CauseText)
     # Kept here as well as in the run's folder, so that a job can be stopped while that fails.
     stop: Mapped[Cause | None] = mapped_column(CauseText)
+    # Its name as `searchable` has it. Databases differ on the case of letters such as É.
+    searchable: Mapped[str | None] = mapped_column(sa.Text)
 
     @property
     def stopping(self) -> bool:
@@ -101,6 +104,11 @@ class ComparisonRow(Base):
     request: Mapped[dict[str, Any]] = mapped_column(sa.JSON)
     created_at: Mapped[datetime] = mapped_column(UtcDateTime)
     idempotency_key: Mapped[str | None] = mapped_column(sa.String(200), unique=True)
+    added_seeds: Mapped[list[int] | None] = mapped_column(sa.JSON)
+
+
+def searchable(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\0", " ").split())
 
 
 class Database(NamedTuple):

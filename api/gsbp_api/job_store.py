@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Engine, delete, func, select, update
 from sqlalchemy.orm import Session, sessionmaker
 
-from gsbp_api.database import JobRow
+from gsbp_api.database import JobRow, searchable
 from gsbp_api.paging import read_page
 from gsbp_api.schemas import ACTIVE_STATES, Job, JobPage
 from gsbp_ray.runs.folder import RunFolder
@@ -20,6 +20,9 @@ from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Result, Run, now
 
 MAX_QUEUE_LENGTH = 1000
+
+
+_SHORTEST_PART_OF_AN_ID = 6  # as its random end is. A shorter one would match by chance
 
 
 class ConflictError(Exception):
@@ -96,8 +99,11 @@ class JobStore:
     ) -> JobPage:
         """Newest first."""
         where: list[ColumnElement[bool]] = [JobRow.state.in_(states)] if states else []
-        if name:
-            where.append(JobRow.name.icontains(name, autoescape=True))
+        if text := searchable(name or ""):
+            matches = JobRow.searchable.contains(text, autoescape=True)
+            if len(text) >= _SHORTEST_PART_OF_AN_ID:
+                matches |= JobRow.id.contains(text, autoescape=True)
+            where.append(matches)
         with self.sessions() as session:
             rows, following = read_page(session, JobRow, limit, cursor, *where)
         return JobPage(items=[Job.model_validate(row) for row in rows], next=following)
@@ -196,6 +202,7 @@ def _new_row(run_id: str, run: Run, **values: Any) -> JobRow:
     return JobRow(
         id=run_id,
         name=run.spec.name,
+        searchable=searchable(run.spec.name),
         spec=run.spec.model_dump(mode="json"),
         progress={},
         summary={},

@@ -34,11 +34,12 @@ class Remote:
         else:
             console.print(job_table(jobs) if jobs else "No jobs.")
 
-    def show(self, some_id: str, wait: bool, bandwidth_mbit: float | None) -> int:
+    def show(self, some_id: str, wait: bool, mbit: float | None, latency_ms: float | None) -> int:
         if not self._is_a_job(some_id):
-            return self._show_comparison(self._client.comparison(some_id, bandwidth_mbit), wait)
-        if bandwidth_mbit:
-            raise SetupError("--bandwidth-mbit projects a comparison, and this is a job")
+            return self._show_comparison(self._client.comparison(some_id, mbit, latency_ms), wait)
+        if mbit or latency_ms:
+            flag = "--bandwidth-mbit" if mbit else "--added-latency-ms"
+            raise SetupError(f"{flag} projects a comparison, and this is a job")
         job = self._client.job(some_id)
         if wait:
             return self._finish(job, "succeeded")
@@ -65,6 +66,10 @@ class Remote:
         return 0
 
     def resume(self, job_id: str, workers: int | None, wait: bool) -> int:
+        if not self._is_a_job(job_id):
+            if workers:
+                raise SetupError("--workers is for a job, since a comparison's runs must be alike")
+            return self._show_comparison(self._client.resume_comparison(job_id), wait)
         job = self._client.resume(job_id, workers)
         if wait:
             return self._finish(job, "succeeded")
@@ -87,7 +92,31 @@ class Remote:
         self._say(comparison, comparison.id)
         return 0
 
-    def export(self, job_id: str, output: Path | None, best: bool) -> None:
+    def add_seeds(self, comparison_id: str, count: int, wait: bool) -> int:
+        return self._show_comparison(self._client.add_seeds(comparison_id, count), wait)
+
+    def delete(self, some_id: str, with_jobs: bool, force: bool) -> None:
+        if self._is_a_job(some_id):
+            comparison_id = self._client.job(some_id).comparison_id
+            if comparison_id and not force:
+                raise SetupError(
+                    f"the comparison {comparison_id} would have no verdict without this run; "
+                    "pass --force to delete it all the same"
+                )
+            self._client.delete(some_id)
+        else:
+            self._client.delete_comparison(some_id, with_jobs)
+        print(json.dumps({"deleted": some_id}) if self._as_json else f"{some_id} is deleted.")
+
+    def export(self, some_id: str, output: Path | None, best: bool) -> None:
+        if self._is_a_job(some_id):
+            path = self._export_model(some_id, output, best)
+        else:
+            path = output or Path(f"{some_id}.html")
+            path.write_text(self._client.comparison_report(some_id), "utf-8")
+        print(json.dumps({"path": str(path)}) if self._as_json else path)
+
+    def _export_model(self, job_id: str, output: Path | None, best: bool) -> Path:
         job = self._client.job(job_id)
         is_file = job.spec.task != "language" or (output and output.suffix == ".safetensors")
         path = output or Path(job.id + ".safetensors" * bool(is_file))
@@ -96,7 +125,7 @@ class Remote:
         if is_file and path.is_dir():
             raise SetupError(f"{path} is a folder, and this model is one file")
         (self._client.export if is_file else self._client.export_folder)(job_id, path, best)
-        print(json.dumps({"path": str(path)}) if self._as_json else path)
+        return path
 
     def _is_a_job(self, some_id: str) -> bool:
         """False for a comparison's id."""
@@ -130,11 +159,11 @@ class Remote:
             ids = [job_id for entry in comparison.entries for job_id in entry.job_ids]
             jobs = map(self._client.job, ids)
             follow(self._client, sorted(jobs, key=lambda job: job.created_at))
-            comparison = self._client.comparison(comparison.id, comparison.projected_for_mbit)
+            link = comparison.projected_for_mbit, comparison.projected_for_latency_ms
+            comparison = self._client.comparison(comparison.id, *link)
         if not self._as_json:
             console.print(comparison_table(comparison))
-        problems = [f"{e.label} failed: {e.problem}" for e in comparison.entries if e.problem]
-        self._say(comparison, "\n".join([*problems, comparison.verdict]))
+        self._say(comparison, comparison.verdict)
         return int(wait and sum(entry.succeeded for entry in comparison.entries) < comparison.runs)
 
 

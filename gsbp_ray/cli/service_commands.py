@@ -55,12 +55,15 @@ def show(
     bandwidth_mbit: Annotated[
         float | None, typer.Option(help="Project a comparison's times for this link.")
     ] = None,
+    added_latency_ms: Annotated[
+        float | None, typer.Option(help="Project them for a round trip that is so much longer.")
+    ] = None,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a job or a comparison."""
     with _service(url, as_json) as service:
-        raise typer.Exit(service.show(some_id, wait, bandwidth_mbit))
+        raise typer.Exit(service.show(some_id, wait, bandwidth_mbit, added_latency_ms))
 
 
 @app.command()
@@ -96,7 +99,7 @@ def resume(
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a stopped or failed job from its last checkpoint."""
+    """Continue a job from its last checkpoint, or run what a comparison lacks."""
     with _service(url, as_json) as service:
         raise typer.Exit(service.resume(job_id, workers, wait))
 
@@ -136,6 +139,34 @@ def export(
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Download a job's model."""
+    """Download a job's model, or a comparison as one HTML page."""
     with _service(url, as_json) as service:
         service.export(job_id, output, best)
+
+
+@app.command("add-seeds")
+def add_seeds(
+    comparison_id: Annotated[str, typer.Argument(metavar="ID", help="A comparison's id.")],
+    count: Annotated[int, typer.Option(min=1)] = 2,
+    wait: Wait = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a comparison on further seeds."""
+    with _service(url, as_json) as service:
+        raise typer.Exit(service.add_seeds(comparison_id, count, wait))
+
+
+@app.command()
+def delete(
+    some_id: Annotated[str, typer.Argument(metavar="ID", help="A job's or a comparison's id.")],
+    with_jobs: Annotated[
+        bool, typer.Option("--with-jobs", help="Delete a comparison's jobs too.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Even a run of a comparison.")] = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a job with its models and checkpoints, or a comparison. It must have ended."""
+    with _service(url, as_json) as service:
+        service.delete(some_id, with_jobs, force)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from rich.table import Column, Table
 from rich.text import Text
 
-from gsbp_api.comparisons.schemas import Comparison, Estimate
+from gsbp_api.comparisons.schemas import Comparison
+from gsbp_api.comparisons.table import table_rows
 from gsbp_api.schemas import Job
 from gsbp_ray.spec.records import Summary
-from gsbp_ray.spec.scores import ScoreKind
 from gsbp_ray.spec.tasks import SCORES
 
 Spelling = Callable[[float], str]
@@ -63,29 +63,12 @@ def job_table(jobs: Sequence[Job]) -> Table:
 
 
 def comparison_table(comparison: Comparison) -> Table:
-    kind = comparison.request.spec.task_facts.scores[0]
-    target = f"To {kind.spell(comparison.target)}" if comparison.target else "To target"
-    names = kind.heading + ", %" * kind.is_share, "Against dense", "Ratio", "Sent", "Step", target
-    table = Table("Method", *(Column(name, justify="right") for name in names), box=None)
-    for entry in comparison.entries:
-        table.add_row(
-            Text(entry.label),
-            _estimate(entry.score, kind, ""),
-            _estimate(entry.difference, kind, "+"),
-            _cell(entry.compression_ratio, _times),
-            _cell(entry.bytes_sent, _megabytes),
-            _cell(entry.step_ms, _milliseconds),
-            _cell(entry.time_to_target_s, "{:,.1f} s".format),
-        )
+    (first, *headings), *rows = table_rows(comparison)
+    table = Table(first, *(Column(name, justify="right") for name in headings), box=None)
+    for row in rows:
+        table.add_row(*map(Text, row))
     return table
 
 
 def _cell(value: float | None, spell: Spelling) -> str:
     return "-" if value is None else spell(value)
-
-
-def _estimate(estimate: Estimate | None, kind: ScoreKind, sign: str) -> str:
-    if estimate is None:
-        return "-"
-    margin = "" if estimate.margin is None else f" ± {kind.spell_amount(estimate.margin)}"
-    return f"{kind.spell_amount(estimate.mean, sign)}{margin}"

@@ -12,7 +12,16 @@ from gsbp_ray.runs.outage import Outage, StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.decisions import Decision, spell_setting
-from gsbp_ray.spec.records import DecisionRecord, Layer, Manifest, Metric, Progress, Status, Summary
+from gsbp_ray.spec.records import (
+    DecisionRecord,
+    Layer,
+    Manifest,
+    Metric,
+    Pace,
+    Progress,
+    Status,
+    Summary,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +108,12 @@ class Recorder:
             if new.step > before.progress.step:
                 setting = spell_setting(new.ratio, new.delay)
                 logger.info(f"From step {new.step} on: {setting}. {new.reason}")
-        changes = {"progress": self._progress(metric), "summary": _summary(before, metric)}
+        summary = _summary(before, metric)
+        if metric.step > before.progress.step > self._started_from[0]:
+            summary.steady = _with_record(
+                summary.steady, metric, metric.step - before.progress.step
+            )
+        changes = {"progress": self._progress(metric), "summary": summary}
         with self._adding:
             self._unwritten.append(metric)
             self._decisions, self.status = in_force, before.model_copy(update=changes)
@@ -170,6 +184,8 @@ def _summary(before: Status, metric: Metric) -> Summary:
     return Summary(
         scores=metric.scores or before.summary.scores,
         loss=metric.loss,
+        replicas=metric.replicas,
+        steady=before.summary.steady,
         compression_ratio=metric.compression_ratio,
         bytes_sent=metric.bytes_sent,
         dense_bytes=metric.dense_bytes,
@@ -178,4 +194,14 @@ def _summary(before: Status, metric: Metric) -> Summary:
         wait_ms=running_mean(before.summary.wait_ms, metric.wait_ms),
         tokens_per_s=metric.tokens_per_s and metric.tokens_per_s * metric.step_ms / step_ms,
         busy_ms=running_mean(before.summary.busy_ms, max(metric.worker_ms, default=0)),
+    )
+
+
+def _with_record(pace: Pace | None, metric: Metric, steps: int) -> Pace:
+    pace = pace or Pace(steps=0, step_ms=0, busy_ms=0)
+    share, busy_ms = steps / (pace.steps + steps), max(metric.worker_ms, default=0)
+    return Pace(
+        steps=pace.steps + steps,
+        step_ms=pace.step_ms + share * (metric.step_ms - pace.step_ms),
+        busy_ms=pace.busy_ms + share * (busy_ms - pace.busy_ms),
     )

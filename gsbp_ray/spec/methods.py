@@ -91,21 +91,32 @@ class MethodFacts:
     takes_ratio: bool = True
     overlaps_backward: bool = False  # it runs in DDP, bucket by bucket
     takes_delay: bool = False  # and ratio="auto"
+    # What a step waits for, one after the other. An all-reduce passes round the ring twice, and
+    # an all-gather once; a method on gradients also all-reduces its ranks' status.
+    ring_passes: int = 4
+    all_to_alls: int = 0
 
 
 METHODS = {
-    "gsbp": MethodFacts("gsbp:Gsbp", GsbpOptions, "gsbp_hook:GsbpOnGradients", takes_delay=True),
+    "gsbp": MethodFacts(
+        "gsbp:Gsbp",
+        GsbpOptions,
+        "gsbp_hook:GsbpOnGradients",
+        takes_delay=True,
+        ring_passes=1,
+        all_to_alls=1,
+    ),
     "gsbp-plain": MethodFacts("gsbp_plain:GsbpPlain", GsbpPlainOptions),
-    "dense": MethodFacts("cast:Dense", takes_ratio=False, overlaps_backward=True),
-    "fp16": MethodFacts("cast:Fp16", takes_ratio=False, overlaps_backward=True),
-    "bf16": MethodFacts("cast:Bf16", takes_ratio=False, overlaps_backward=True),
-    "topk": MethodFacts("topk:TopK"),
-    "dgc": MethodFacts("dgc:Dgc", DgcOptions),
+    "dense": MethodFacts("cast:Dense", takes_ratio=False, overlaps_backward=True, ring_passes=2),
+    "fp16": MethodFacts("cast:Fp16", takes_ratio=False, overlaps_backward=True, ring_passes=2),
+    "bf16": MethodFacts("cast:Bf16", takes_ratio=False, overlaps_backward=True, ring_passes=2),
+    "topk": MethodFacts("topk:TopK", ring_passes=3),
+    "dgc": MethodFacts("dgc:Dgc", DgcOptions, ring_passes=3),
     "randomk": MethodFacts("randomk:RandomK"),
-    "qsgd": MethodFacts("qsgd:Qsgd"),
-    "signsgd": MethodFacts("signsgd:SignSgd", takes_ratio=False),
-    "powersgd": MethodFacts("powersgd:PowerSgd", PrecisionOptions),
-    "local-sgd": MethodFacts("local_sgd:LocalSgd", PrecisionOptions),
+    "qsgd": MethodFacts("qsgd:Qsgd", ring_passes=3),
+    "signsgd": MethodFacts("signsgd:SignSgd", takes_ratio=False, ring_passes=3, all_to_alls=1),
+    "powersgd": MethodFacts("powersgd:PowerSgd", PrecisionOptions, ring_passes=6),
+    "local-sgd": MethodFacts("local_sgd:LocalSgd", PrecisionOptions, ring_passes=0),
 }
 
 

@@ -120,6 +120,7 @@ class Metric(Scored):
     delay: int | None = None
     reason: str | None = None
     workers: int | None = None
+    replicas: int | None = None
     # Only for a language model: by all workers together.
     tokens_per_s: float | None = None
 
@@ -133,6 +134,14 @@ class Progress(BaseModel):
     step: int = 0
     total_steps: int | None = None
     eta_s: float | None = None
+
+
+class Pace(BaseModel):
+    """Means over so many steps."""
+
+    steps: int
+    step_ms: float
+    busy_ms: float
 
 
 class Summary(Scored):
@@ -150,6 +159,14 @@ class Summary(Scored):
     data_ms: float | None = None
     wait_ms: float | None = None
     tokens_per_s: float | None = None
+    replicas: int | None = None
+    # Without each attempt's first record, in which kernels compile and caches fill.
+    steady: Pace | None = None
+
+    @property
+    def pace(self) -> Pace:
+        """Of the whole run, where that was too short to have a steady one."""
+        return self.steady or Pace(steps=0, step_ms=self.step_ms or 0, busy_ms=self.busy_ms or 0)
 
 
 class Status(BaseModel):

@@ -86,6 +86,7 @@ class Meter:
             residual_norm=residual_norm,
             worker_ms=[round(step - wait, 2) for _, _, step, _, _, wait in rows.tolist()],
             workers=len(rows),
+            replicas=stats.replicas,
             sampling=self._sampling.read(steps) if self._sampling else None,
             **totals,
             **known,

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from gsbp_ray.spec.job import JobSpec
 from harness.service import serve, wait_until
 from tests.support.browser import browsing, press
+from tests.support.language import text_data
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.full
@@ -63,9 +64,9 @@ def test_a_job_from_the_form_to_a_comparison(service):
         page.get_by_label("Ratios").fill("100")
         page.get_by_label("Seeds").fill("4")
         press(page, "Start the comparison")
-        expect(page.locator(".verdict")).to_contain_text(re.compile("does not pay|Too close"))
+        expect(page.locator(".verdict")).to_contain_text(re.compile(r"[Rr]un (dense|gsbp)"))
         page.get_by_label("What if the link").select_option("10")
-        expect(page.locator(".verdict")).to_contain_text(re.compile("^Too close.* for 10 Mbit/s"))
+        expect(page.locator(".verdict")).to_contain_text("projected for 10 Mbit/s")
         page.reload()
         expect(page.get_by_role("columnheader", name="Step, projected")).to_be_visible()
 
@@ -79,6 +80,43 @@ def test_a_job_from_the_form_to_a_comparison(service):
         expect(page.locator("canvas")).to_have_count(4)
         assert page.locator("main img").count() == 0
         assert errors == []
+
+
+def test_a_comparison_of_language_models_is_stopped_resumed_and_acted_on(service, tmp_path):
+    data = text_data(tmp_path)
+    (tmp_path / "picture.png").touch()
+    spec = {
+        "model": {"name": "gpt-mini", "options": {"layers": 1, "width": 64}},
+        "data": data | {"path": str(tmp_path)},
+        "training": {"max_steps": 300, "batch_size": 8, "eval_every_steps": 100},
+    }
+    made = service.client.post("/v1/comparisons", json={"spec": spec, "seeds": [1, 2]}).json()
+    path, [halfway, _] = f"/v1/comparisons/{made['id']}", made["entries"][1]["job_ids"]
+    with browsing(str(service.client.base_url), f"/#/comparisons/{made['id']}") as (page, errors):
+        service.wait_for_steps(halfway)
+        service.client.post(f"{path}/stop").raise_for_status()
+        expect(page.locator("h1 .state")).to_have_text("stopped")
+        expect(page.locator(".verdict")).to_contain_text("No verdict: the comparison was stopped")
+        press(page, "Resume")
+        expect(page.get_by_text("4 of 4 runs finished")).to_be_visible()
+        expect(page.get_by_role("columnheader", name="Against dense, nats")).to_be_visible()
+        result = service.client.get(path).json()
+        assert (result["score_name"], result["seeds"]) == ("eval_loss", [1, 2])
+        assert result["entries"][0]["score"]["mean"] < result["target"] < 1
+        summary = service.job(result["entries"][0]["job_ids"][0])["summary"]
+        assert summary["steady"]["steps"] == 290
+
+        page.get_by_role("button", name="Start a job with").click()
+        expect(page.locator("#data")).to_contain_text("1 left out, as it is an image: picture.png")
+        expect(page.locator("h1 .state")).to_have_text("succeeded")
+        expect(page.get_by_text("Tokens a second")).to_be_visible()
+        job = service.job(page.url.rpartition("/")[2])
+        assert job["spec"] == result["recommendation"]["spec"]
+        assert errors == []
+    assert service.run("export", job["id"], "-o", tmp_path / "model").returncode == 0
+    for path in (tmp_path / "model").iterdir():
+        assert path.read_bytes() == (service.home / "runs" / job["id"] / path.name).read_bytes()
+    assert len(list((tmp_path / "model").iterdir())) == 4
 
 
 def test_the_form_has_every_field_and_shows_errors_beside_them(service):
@@ -95,7 +133,9 @@ def test_the_form_has_every_field_and_shows_errors_beside_them(service):
         )
         press(page, "Start the job")
         expect(page.get_by_label("Epochs")).to_be_focused()
-        expect(page.get_by_label("Epochs")).to_have_accessible_description(re.compile("integer"))
+        expect(page.get_by_label("Epochs")).to_have_accessible_description(
+            re.compile("Enter a whole number")
+        )
         page.set_viewport_size({"width": 360, "height": 640})
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
@@ -120,3 +160,6 @@ def test_it_asks_for_the_token_and_reconnects_after_a_restart(tmp_path):
             second.submit({"name": "after the restart"})
             expect(page.get_by_role("link", name="after the restart")).to_be_visible()
             expect(page.get_by_text("The service does not answer")).to_be_hidden()
+            press(page, "Sign out")
+            expect(page.get_by_label("token")).to_be_visible()
+            assert page.context.cookies() == []

@@ -1,6 +1,7 @@
 """The released service's database, run folders and exported models open whole."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -13,12 +14,28 @@ from harness.service import gsbp, wait_until
 from tests.released.answers import answer, differences
 
 pytestmark = pytest.mark.usefixtures("first_answers")
+# The release's intervals ignored the size of the evaluation set, and its verdicts quoted them.
+CORRECTED = re.compile(r"\./v1/comparisons/[^.]*\.(verdict|entries\[\d\]\.\w+\.margin) was ")
 
 
 def test_the_service_answers_as_the_released_one_did(jobs, first_answers):
     states = {job["state"] for job in first_answers["/v1/jobs"]["items"]}
     assert states == {"queued", "starting", "running", "succeeded", "failed", "stopped"}
-    assert list(differences(jobs["answers"], first_answers)) == []
+    found = differences(jobs["answers"], first_answers)
+    assert [text for text in found if not CORRECTED.match(text)] == []
+
+
+def test_an_old_comparison_keeps_its_verdict_with_wider_intervals(jobs, first_answers):
+    for path, then in jobs["answers"].items():
+        if "verdict" in then:
+            now = first_answers[path]
+            assert now["verdict"].partition(" times")[0] == then["verdict"].partition(" times")[0]
+            for old, new in zip(then["entries"], now["entries"], strict=True):
+                assert new["score"]["margin"] > old["score"]["margin"]
+
+
+def test_an_old_job_is_found_by_its_name(service):
+    assert len(service.named("COMPARED: ")) == 4
 
 
 def test_only_new_keys_pass_for_the_same_answer():

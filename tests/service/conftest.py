@@ -19,6 +19,7 @@ def service(request, tmp_path_factory, no_ray):
     """A real service whose Ray is out of reach, so that jobs stay in the queue."""
     home = tmp_path_factory.mktemp("home")
     flags = [*no_ray, "--data-root", home / "data", "--allow-module", "ours"]
+    flags += ["--allow-remote-code", "trusted/model"]
     with ExitStack() as stack:
         if request.param == "pg":
             flags += ["--database", stack.enter_context(postgres())[0]]

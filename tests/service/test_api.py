@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gsbp_api import job_store
 from gsbp_api.comparisons import store as comparisons
-from gsbp_api.comparisons.schemas import ComparisonRequest
+from gsbp_api.comparisons.request import ComparisonRequest
 from gsbp_api.database import Base, open_database
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
@@ -249,6 +249,26 @@ def test_a_full_queue_refuses_a_whole_comparison(tmp_path, monkeypatch):
         with pytest.raises(job_store.QueueFullError):
             comparisons.accept(store, ComparisonRequest(), None, None)
         assert (store.ids(), store.storage.run_ids()) == (set(), [])
+
+
+def test_a_search_forgives_case_spaces_and_accents_and_takes_an_id(service):
+    job_id = service.submit({"name": "Étude  in Straße"})
+    for text in ("étude in ", "\tE\u0301TUDE IN STRASSE\n", job_id, f" {job_id[-6:]}"):
+        assert [job["id"] for job in service.named(text)] == [job_id]
+    assert service.named("étude\0x") == []
+
+
+def test_remote_code_and_model_folders_are_for_the_operator_to_allow(service):
+    def refusal(**model):
+        spec = {"model": model, "data": {"name": "text", "path": "a.txt"}}
+        return service.client.post("/v1/jobs", json=spec).json().get("detail")
+
+    assert refusal(name="hf:some/model") is None
+    assert refusal(name="hf:trusted/model", trust_remote_code=True) is None
+    assert "--allow-remote-code some/model" in str(
+        refusal(name="hf:some/model", trust_remote_code=True)
+    )
+    assert "outside the data roots" in str(refusal(name="hf:/models/gpt2"))
 
 
 def test_prometheus_counts_the_jobs(service):

@@ -25,6 +25,14 @@ def test_a_jobs_life_from_the_terminal(service, tmp_path):
     assert "gsbp at 50x" in shown
     assert "0 of 6 runs" in shown
     assert "No verdict" in service.run("stop", comparison_id).stdout
+    assert "0 of 6 runs have ended" in service.run("resume", comparison_id).stdout
+    more = json.loads(service.run("add-seeds", comparison_id, "--count", 1, "--json").stdout)
+    assert more["runs"] == 8
+    service.run("export", comparison_id, "-o", tmp_path / "report.html")
+    assert "gsbp at 50x" in (tmp_path / "report.html").read_text()
+    service.client.post(f"/v1/comparisons/{comparison_id}/stop")
+    assert "no verdict" in service.run("delete", more["entries"][0]["job_ids"][0]).stderr
+    assert service.run("delete", comparison_id, "--with-jobs").returncode == 0
 
 
 def test_a_followed_log_is_fetched_once(service):

@@ -165,6 +165,14 @@ def test_a_wrong_path_fails_before_any_worker_starts(service):
     assert "worker group" not in service.logs(job["id"])
 
 
+def test_bad_data_fails_before_any_worker_starts(service, tmp_path):
+    write_classes(tmp_path, 30)
+    (tmp_path / "red/3.png").write_text("<html>")
+    job = service.wait(service.submit({"data": {"name": "image_folder", "path": str(tmp_path)}}))
+    assert "red/3.png: it is not an image; `data.unreadable: skip`" in job["reason"]
+    assert "worker group" not in service.logs(job["id"])
+
+
 def test_a_job_that_can_never_fit_fails_with_what_it_asked_and_what_there_is(service):
     job = service.wait(service.submit({"cluster": {"workers": 1000, "use_gpu": True}}))
     assert job["state"] == "failed"

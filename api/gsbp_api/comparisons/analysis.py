@@ -1,111 +1,172 @@
 """From a comparison's jobs to its table."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
+from typing import NamedTuple
 
-from scipy.special import stdtrit
-
-from gsbp_api.comparisons.projection import project_step_ms
-from gsbp_api.comparisons.schemas import (
-    BASELINE,
-    ComparisonRequest,
-    Entry,
-    Estimate,
-    label_of,
-    variant_of,
-)
+from gsbp_api.comparisons import intervals
+from gsbp_api.comparisons.projection import Link, project_step_ms
+from gsbp_api.comparisons.request import ComparisonRequest, Variant
+from gsbp_api.comparisons.schemas import Entry, PlannedRun
 from gsbp_api.schemas import Job
+from gsbp_ray.spec.decisions import AUTO
 from gsbp_ray.spec.records import Metric, Summary
-from gsbp_ray.spec.scores import ScoreKind
+from gsbp_ray.spec.tasks import TaskFacts
+
+# So many tolerances behind dense is much worse, even on one seed: 10 points of accuracy.
+MUCH_WORSE = 20
+
+
+class Table(NamedTuple):
+    entries: list[Entry]  # dense first
+    seeds: list[int]
+    target: float | None
 
 
 @dataclass(frozen=True)
 class _Outcome:
     summary: Summary
     score: float
+    last: Metric | None
     step_ms: float
     # Each evaluation's score, and the seconds that it took to get there.
     curve: list[tuple[float, float]]
+
+
+_BySeed = dict[int, _Outcome]
+
+
+def jobs_by_place(jobs: Sequence[Job]) -> dict[tuple[str, int], Job]:
+    """By their entry's label, and their seed."""
+    return {(Variant.of(job.spec.compression).label, job.spec.training.seed): job for job in jobs}
 
 
 def tabulate(
     request: ComparisonRequest,
     jobs: Sequence[Job],
     read_evaluations: Callable[[Job], Sequence[Metric]],
-    mbit: float | None,
-) -> tuple[list[Entry], float | None]:
-    """The entries, dense first, and the target score."""
-    entries, target, dense = [], request.target, dict[int, _Outcome]()
-    facts = request.spec.task_facts
-    kind = facts.scores[0]
-    done = (job for job in jobs if job.state == "succeeded")
-    baseline = next((j.summary for j in done if j.spec.compression.method == BASELINE), None)
-    for variant in request.variants():
-        own = [
-            job
-            for job in jobs
-            if variant_of(job.spec.compression.method, job.spec.compression.ratio) == variant
-        ]
-        outcomes = {
-            job.spec.training.seed: _outcome(job, read_evaluations(job), baseline, mbit)
-            for job in own
-            if job.state == "succeeded"
+    link: Link,
+) -> Table:
+    found, task, variants = jobs_by_place(jobs), request.spec.task_facts, request.variants()
+    done = {place: job for place, job in found.items() if job.state == "succeeded"}
+    baseline = next(
+        (j.summary for (label, _), j in done.items() if label == variants[0].label), None
+    )
+    entries, outcomes = [], []
+    for variant in variants:
+        places = {seed: (variant.label, seed) for seed in request.all_seeds()}
+        own = {
+            seed: _outcome(done[place], read_evaluations(done[place]), baseline, link)
+            for seed, place in places.items()
+            if place in done
         }
-        entry = Entry(
-            label=label_of(variant),
-            method=variant[0],
-            ratio=variant[1],
-            job_ids=[job.id for job in own],
-            succeeded=len(outcomes),
-            problem=next((job.reason for job in own if job.state == "failed"), None),
-        )
-        entries.append(entry)
-        if not outcomes:
-            continue
-        if entry.method == BASELINE:
-            dense = outcomes
-            worst = min((o.score for o in dense.values()), key=kind.gain)
-            target = target or max(worst - kind.gain(facts.tolerance), 0)
-        elif pairs := [(outcomes[seed], dense[seed]) for seed in outcomes if seed in dense]:
-            entry.difference = estimate([ours.score - theirs.score for ours, theirs in pairs])
-            entry.speedup = sum(t.step_ms for _, t in pairs) / sum(o.step_ms for o, _ in pairs)
-        _fill_in(entry, list(outcomes.values()), target, kind)
-    return entries, target
+        runs = [_run(seed, found.get(place), own.get(seed), link) for seed, place in places.items()]
+        entries.append(_entry(variant, runs))
+        outcomes.append(own)
+
+    dense, seeds, target = outcomes[0], _common_seeds(entries, outcomes), request.target
+    if seeds and not target:
+        worst = min((dense[seed].score for seed in seeds), key=task.scores[0].gain)
+        target = max(worst - task.scores[0].gain(task.tolerance), 0)
+    for entry, own in zip(entries, outcomes, strict=True):
+        if own is not dense:
+            paired = (seed for seed in own if seed in dense)
+            entry.much_worse_seeds = [s for s in paired if _is_much_worse(own[s], dense[s], task)]
+        if seeds and own.keys() >= set(seeds):
+            _fill_in(entry, [own[seed] for seed in seeds], target, task)
+            if own is not dense:
+                _set_against(entry, [(own[seed], dense[seed]) for seed in seeds], task)
+    return Table(entries, seeds, target)
 
 
-def estimate(values: Sequence[float]) -> Estimate:
-    """The mean, with Student's 95% interval."""
-    count = len(values)
-    margin = stdtrit(count - 1, 0.975) * stdev(values) / math.sqrt(count) if count > 1 else None
-    return Estimate(mean=fmean(values), margin=margin)
+def _common_seeds(entries: Sequence[Entry], outcomes: Sequence[_BySeed]) -> list[int]:
+    """All rows use the same, so that they agree. A method that fails takes none from the rest."""
+    dense, *others = outcomes
+    paired = [
+        (entry.problem is not None, seeds)
+        for entry, own in zip(entries[1:], others, strict=True)
+        if (seeds := own.keys() & dense.keys())
+    ]
+    usable = [seeds for has_failed, seeds in paired if not has_failed] or [s for _, s in paired]
+    common = set(dense).intersection(*usable) or max(usable, key=len, default=set())
+    return [seed for seed in dense if seed in common]
 
 
-def _fill_in(
-    entry: Entry, outcomes: Sequence[_Outcome], target: float | None, kind: ScoreKind
-) -> None:
-    entry.score = estimate([outcome.score for outcome in outcomes])
+def _run(seed: int, job: Job | None, outcome: _Outcome | None, link: Link) -> PlannedRun:
+    if job is None:
+        return PlannedRun(seed=seed, state="deleted")
+    run = PlannedRun(seed=seed, state=job.state, job_id=job.id, reason=job.reason)
+    if outcome:
+        run.score = outcome.score
+        run.added_ms = None if link.is_measured else outcome.step_ms - job.summary.pace.step_ms
+    return run
+
+
+def _entry(variant: Variant, runs: list[PlannedRun]) -> Entry:
+    return Entry(
+        label=variant.label,
+        **dict(variant) | {"ratio": variant.shown_ratio},
+        runs=runs,
+        job_ids=[run.job_id for run in runs if run.job_id],
+        succeeded=sum(run.state == "succeeded" for run in runs),
+        problem=next((run.reason or "no cause" for run in runs if run.state == "failed"), None),
+    )
+
+
+def _samples(outcome: _Outcome, task: TaskFacts) -> int | None:
+    """Of which its score is a share."""
+    return outcome.last.eval_samples if outcome.last and task.scores[0].is_share else None
+
+
+def _is_much_worse(ours: _Outcome, dense: _Outcome, task: TaskFacts) -> bool:
+    noise = sum(intervals.score_margin(o.score, _samples(o, task)) for o in (ours, dense))
+    return -task.scores[0].gain(ours.score - dense.score) >= max(MUCH_WORSE * task.tolerance, noise)
+
+
+def _fill_in(entry: Entry, outcomes: list[_Outcome], target: float | None, task: TaskFacts) -> None:
+    first, gain = outcomes[0], task.scores[0].gain
+    entry.score = intervals.estimate_score([o.score for o in outcomes], _samples(first, task))
     entry.step_ms = fmean(outcome.step_ms for outcome in outcomes)
     entry.bytes_sent = fmean(outcome.summary.bytes_sent or 0 for outcome in outcomes)
     if entry.bytes_sent:
         dense_bytes = fmean(outcome.summary.dense_bytes or 0 for outcome in outcomes)
         entry.compression_ratio = dense_bytes / entry.bytes_sent
+    if entry.ratio == AUTO and first.last:
+        entry.chosen_ratio, entry.chosen_delay = first.last.ratio, first.last.delay
     if target is not None:
-        times = [
-            [s for score, s in outcome.curve if kind.gain(score - target) >= 0]
-            for outcome in outcomes
-        ]
+        times = [[s for score, s in o.curve if gain(score - target) >= 0] for o in outcomes]
         entry.time_to_target_s = fmean(reached[0] for reached in times) if all(times) else None
 
 
+def _set_against(entry: Entry, pairs: list[tuple[_Outcome, _Outcome]], task: TaskFacts) -> None:
+    changes, samples = (
+        [ours.score - dense.score for ours, dense in pairs],
+        _samples(pairs[0][0], task),
+    )
+    entry.difference = intervals.estimate_difference(changes, samples)
+    limit = task.scores[0].gain(-task.tolerance)
+    entry.seeds_to_settle = intervals.seeds_to_settle(changes, samples, limit)
+    entry.speedup = sum(dense.step_ms for _, dense in pairs) / sum(o.step_ms for o, _ in pairs)
+    each = [dense.step_ms / ours.step_ms for ours, dense in pairs]
+    entry.speedup_interval = intervals.speedup_interval(entry.speedup, each)
+
+
 def _outcome(
-    job: Job, evaluations: Sequence[Metric], baseline: Summary | None, mbit: float | None
+    job: Job, evaluations: Sequence[Metric], baseline: Summary | None, link: Link
 ) -> _Outcome:
-    summary, method = job.summary, job.spec.compression.method
-    step_ms = measured_ms = summary.step_ms or 0
-    if mbit:
-        step_ms = project_step_ms(method, summary, baseline or summary, job.progress.step, mbit)
-    added_s = (step_ms - measured_ms) / 1000
-    curve = [(m.score or 0, max(m.elapsed_s + m.step * added_s, 0)) for m in evaluations]
-    return _Outcome(summary, summary.score or 0, step_ms, curve)
+    summary, steps, last = job.summary, job.progress.step, next(reversed(evaluations), None)
+    step_ms = steady_ms = summary.pace.step_ms
+    if not link.is_measured:
+        compression, delay = job.spec.compression, last.delay if last else None
+        if compression.ratio == AUTO and compression.delay is None:
+            delay = max(delay or 0, 1)  # which it takes wherever the link matters
+        replicas = summary.replicas or job.spec.cluster.workers
+        runs = summary, baseline or summary
+        step_ms = project_step_ms(compression.method, *runs, steps, link, delay or 0, replicas)
+    warm_up_s = max((summary.step_ms or 0) - steady_ms, 0) * steps / 1000
+    curve = [
+        (m.score or 0, max(m.elapsed_s - warm_up_s + m.step * (step_ms - steady_ms) / 1000, 0))
+        for m in evaluations
+    ]
+    return _Outcome(summary, summary.score or 0, last, step_ms, curve)

@@ -1,16 +1,25 @@
-"""Accepts and finds comparisons. Their runs are ordinary jobs."""
+"""Accepts, finds, extends and removes comparisons. Their runs are ordinary jobs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import delete, select, update
 
-from gsbp_api.comparisons.schemas import ComparisonHead, ComparisonPage, ComparisonRequest
+from gsbp_api.comparisons.analysis import jobs_by_place
+from gsbp_api.comparisons.request import ComparisonRequest
+from gsbp_api.comparisons.schemas import ComparisonHead, ComparisonPage
 from gsbp_api.database import ComparisonRow, JobRow
 from gsbp_api.job_store import ConflictError, JobStore
 from gsbp_api.paging import read_page
 from gsbp_api.schemas import ACTIVE_STATES, Job
 from gsbp_ray.runs.storage import RUN_ID, new_run_id
 from gsbp_ray.spec.records import Run, now
+
+
+class Stored(NamedTuple):
+    head: ComparisonHead
+    request: ComparisonRequest  # with the seeds that were added
+    jobs: list[Job]
 
 
 def accept(
@@ -36,13 +45,62 @@ def accept(
         return row.id
 
 
-def find(store: JobStore, comparison_id: str) -> tuple[ComparisonRow, list[Job]] | None:
+def find(store: JobStore, comparison_id: str) -> Stored | None:
     if not RUN_ID.fullmatch(comparison_id):
         return None
     with store.sessions() as session:
         row = session.scalar(select(ComparisonRow).where(ComparisonRow.id == comparison_id))
         own = select(JobRow).where(JobRow.comparison_id == comparison_id).order_by(JobRow.number)
-        return (row, [Job.model_validate(job) for job in session.scalars(own)]) if row else None
+        jobs = [Job.model_validate(job) for job in session.scalars(own)]
+    if row is None:
+        return None
+    request = _request_of(row)
+    return Stored(_head(row, request, [job.state for job in jobs]), request, jobs)
+
+
+def resume(store: JobStore, found: Stored, data_roots: list[str] | None) -> None:
+    """Queues what is stopped, failed or missing, in the first order. Hold the store's lock."""
+    request, jobs = found.request, jobs_by_place(found.jobs)
+    places = [(variant, seed) for seed in request.all_seeds() for variant in request.variants()]
+    if all((job := jobs.get((v.label, seed))) and job.state == "succeeded" for v, seed in places):
+        raise ConflictError("every run of this comparison has succeeded")
+    for variant, seed in places:
+        job = jobs.get((variant.label, seed))
+        if job and job.state in ("stopped", "failed"):
+            store.resume(job.id, job.spec, data_roots)
+        elif job is None:
+            with store.adding() as session:
+                run = Run(spec=request.spec_of(variant, seed), data_roots=data_roots)
+                store.enqueue(session, run, comparison_id=found.head.id)
+
+
+def next_seeds(request: ComparisonRequest, count: int) -> list[int]:
+    used = request.all_seeds()
+    following = ((max(used) + more) % 2**32 for more in range(1, count + len(used) + 1))
+    return [seed for seed in following if seed not in used][:count]
+
+
+def add_seeds(
+    store: JobStore, found: Stored, seeds: list[int], data_roots: list[str] | None
+) -> None:
+    """Queues all of their runs or none. Hold the store's lock."""
+    with store.adding() as session:
+        row = session.scalars(select(ComparisonRow).where(ComparisonRow.id == found.head.id)).one()
+        row.added_seeds = [*(row.added_seeds or []), *seeds]
+        for spec in found.request.model_copy(update={"seeds": seeds}).specs():
+            store.enqueue(session, Run(spec=spec, data_roots=data_roots), comparison_id=row.id)
+
+
+def remove(store: JobStore, found: Stored, with_jobs: bool) -> None:
+    """Jobs that are kept become ordinary ones. Hold the store's lock."""
+    if found.head.state == "running":
+        raise ConflictError("the comparison is running: stop it first")
+    for job in found.jobs if with_jobs else []:
+        store.delete(job.id)
+    with store.sessions.begin() as session:
+        own = JobRow.comparison_id == found.head.id
+        session.execute(update(JobRow).where(own).values(comparison_id=None))
+        session.execute(delete(ComparisonRow).where(ComparisonRow.id == found.head.id))
 
 
 def page(store: JobStore, limit: int, cursor: int | None) -> ComparisonPage:
@@ -53,16 +111,26 @@ def page(store: JobStore, limit: int, cursor: int | None) -> ComparisonPage:
         theirs = select(JobRow.comparison_id, JobRow.state).where(JobRow.comparison_id.in_(states))
         for comparison_id, state in session.execute(theirs):
             states[comparison_id].append(state)
-    return ComparisonPage(items=[head(row, states[row.id]) for row in rows], next=following)
+    items = [_head(row, _request_of(row), states[row.id]) for row in rows]
+    return ComparisonPage(items=items, next=following)
 
 
-def head(row: ComparisonRow, states: Sequence[str]) -> ComparisonHead:
-    ended = sum(state not in ACTIVE_STATES for state in states)
+def _request_of(row: ComparisonRow) -> ComparisonRequest:
+    request = ComparisonRequest.model_validate(row.request)
+    return request.with_seeds(row.added_seeds) if row.added_seeds else request
+
+
+def _head(row: ComparisonRow, request: ComparisonRequest, states: Sequence[str]) -> ComparisonHead:
+    planned = len(request.variants()) * len(request.all_seeds())
+    active = sum(state in ACTIVE_STATES for state in states)
     return ComparisonHead(
         id=row.id,
         name=row.name,
         created_at=row.created_at,
-        state="ended" if ended == len(states) else "running",
-        runs=len(states),
-        runs_ended=ended,
+        state="running" if active else "ended",
+        runs=planned,
+        runs_ended=planned - active,
+        runs_stopped=states.count("stopped"),
+        runs_failed=states.count("failed"),
+        runs_deleted=planned - len(states),
     )

@@ -1,7 +1,7 @@
 // Chooses the page from the address, and keeps the header true.
 import { poll, request } from "./api.js";
 import { empty, h, note, patch } from "./dom.js";
-import { sentence } from "./format.js";
+import { capitalized, sentence } from "./format.js";
 import { comparisonPage } from "./pages/comparison.js";
 import { comparisonsPage } from "./pages/comparisons.js";
 import { jobPage } from "./pages/job.js";
@@ -30,7 +30,7 @@ function show(page) {
   const { signal } = (leaving = new AbortController());
   const back = h("p", {}, h("a", { href: "#/jobs" }, "Back to the jobs"));
   const fail = (error) =>
-    root.replaceChildren(empty("This page cannot be shown", h("p", {}, sentence(error.message)), back));
+    root.replaceChildren(empty("This page cannot be shown", h("p", {}, capitalized(error.message)), back));
   main.replaceChildren(root);
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
@@ -72,15 +72,29 @@ async function showHealth() {
   patch(trouble, reason && note("warn", `The service is in trouble: ${sentence(reason)}`));
 }
 
+async function offerSignOut() {
+  const button = document.querySelector("#sign-out");
+  button.hidden = !(await request("dashboard/choices")).needs_token;
+  button.onclick = async () => {
+    await request("dashboard/session", { method: "DELETE" });
+    sessionStorage.clear();
+    location.reload();
+  };
+}
+
 addEventListener("hashchange", () => {
   show();
   main.focus({ preventScroll: true });
   scrollTo(0, 0);
 });
-addEventListener("signed-out", () => document.querySelector("#token") || show(signInPage));
+addEventListener("signed-out", () => {
+  document.querySelector("#sign-out").hidden = true;
+  if (!document.querySelector("#token")) show(signInPage);
+});
 addEventListener("service-away", ({ detail }) => {
-  patch(trouble, note("bad", detail ? sentence(detail) : "The service does not answer.", " Trying again…"));
+  patch(trouble, note("bad", capitalized(detail), " Trying again…"));
 });
 applyTheme();
 poll(new AbortController().signal, showHealth, reportError, 4000);
+offerSignOut().catch(() => {}); // the page itself says why
 show();

@@ -52,7 +52,10 @@ export function table(columns, rows) {
     h(
       "tr",
       { "data-key": key },
-      cells.map((cell, i) => h("td", { class: [columns[i]].flat()[1] }, cell)),
+      cells.map((cell, i) => {
+        const [title, kind] = [columns[i]].flat();
+        return h("td", { class: kind, "data-title": typeof title === "string" && title }, cell);
+      }),
     );
   const inner = h(
     "table",
@@ -75,6 +78,20 @@ export function card(title, hint, ...content) {
 
 export function note(kind, ...content) {
   return h("p", { class: `note ${kind}`, role: kind === "bad" && "alert" }, content);
+}
+
+// Shows what went wrong where it cannot be missed, however far the page is scrolled.
+export function alarm(parent, ...texts) {
+  patch(
+    parent,
+    texts.map((text) => note("bad", text)),
+  );
+  if (texts.length) bringIntoView(Object.assign(parent, { tabIndex: -1 }));
+}
+
+export function bringIntoView(element) {
+  element.focus({ preventScroll: true });
+  element.scrollIntoView({ block: "center" });
 }
 
 export function empty(title, ...content) {

@@ -34,3 +34,9 @@ export function amount(kind, value, signDisplay = "auto") {
   return ((kind.is_share ? 100 : 1) * value).toLocaleString("en", options);
 }
 export const sentence = (text) => text.replace(/\.?$/, ".");
+// Not a field's or a method's name, which keeps its spelling.
+export const capitalized = (text) =>
+  sentence(text).replace(
+    /^(the|there|this|these|a|an|it|one|only|no|every|something|expected|unknown|give|name|use|set|with) /,
+    (word) => word[0].toUpperCase() + word.slice(1),
+  );

@@ -50,14 +50,22 @@ def sign_in(request: Request, response: Response, service: TheService) -> None:
     )
 
 
+@router.delete("/dashboard/session", status_code=204)
+def sign_out(response: Response) -> None:
+    response.delete_cookie(COOKIE, httponly=True, samesite="strict")
+
+
 @router.get("/dashboard/choices")
 def get_choices(service: TheService) -> dict[str, Any]:
     defaults = JobSpec().model_dump()
     defaults["optimizer"]["lr"] = defaults["task"] = None  # these follow from other fields
+    for_images = {f"{section}.{name}": defaults[section][name] for section, name in BY_TASK}
     for section, name in BY_TASK:
         defaults[section][name] = None
     return {
         "defaults": defaults,
+        "for_images": for_images,
+        "rates": DEFAULT_RATES,
         "needs_token": service.access.token is not None,
         "models": MODEL_NAMES,
         "sources": SOURCE_NAMES,

@@ -3,7 +3,6 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from gsbp_api.dependencies import (
-    PRINTABLE,
     Cursor,
     IdempotencyKey,
     PageSize,
@@ -40,11 +39,11 @@ def submit_job(
 def list_jobs(
     service: TheService,
     state: Annotated[list[State] | None, Query()] = None,
-    name: Annotated[str | None, Query(max_length=200, pattern=PRINTABLE)] = None,
+    name: Annotated[str | None, Query(max_length=1000)] = None,
     limit: PageSize = 50,
     cursor: Cursor = None,
 ) -> JobPage:
-    """Newest first. `name` is a part of it. For the following page, pass `next` as `cursor`."""
+    """Newest first. `name` is a part of it, or of an id. For more, pass `next` as `cursor`."""
     return service.store.page(limit, int(cursor) if cursor else None, state or [], name)
 
 

@@ -1,116 +1,124 @@
-import { post, request } from "../api.js";
-import { h, loading, note, patch, table } from "../dom.js";
+import { isActive, post, request } from "../api.js";
+import { h, loading, note, patch } from "../dom.js";
 import * as format from "../format.js";
+import { footnote, resultTable } from "../parts/comparison_table.js";
 import { curves } from "../parts/curves.js";
-import { action, badge, jobLink } from "../parts/job_parts.js";
+import { action, comparisonBadge } from "../parts/job_parts.js";
 
 const LINKS_MBIT = [10, 25, 50, 100, 250, 500, 1000, 2500, 10000, 25000, 100000];
+const LATENCIES_MS = [1, 5, 10, 25, 50, 100, 200];
+const USUAL_MORE_SEEDS = 2;
 
 export function comparisonPage(page) {
   const { root, query } = page;
   const path = `v1/comparisons/${encodeURIComponent(page.id)}`;
-  const [top, results, messages] = [
-    h("div", { class: "stack" }, loading()),
-    h("div", { class: "stack" }),
-    h("div"),
-  ];
+  const [top, results] = [h("div", { class: "stack" }, loading()), h("div", { class: "stack" })];
+  const messages = h("div");
+  const button = (title, act, properties) =>
+    action(title, act, messages, () => refresh(), { "data-key": title, ...properties });
   let charts;
+
+  function link() {
+    const given = { bandwidth_mbit: query.get("mbit"), added_latency_ms: query.get("ms") };
+    return new URLSearchParams(Object.entries(given).filter(([, value]) => value));
+  }
+
+  async function remove({ name, entries }, withJobs) {
+    const jobs = entries.flatMap((entry) => entry.job_ids).length;
+    const fate = withJobs ? `Its ${jobs} jobs go too, with their models.` : "Its jobs stay.";
+    if (!confirm(`Delete the comparison ${name}? ${fate}`)) return;
+    await request(`${path}?with_jobs=${withJobs}`, { method: "DELETE" });
+    location.hash = "#/comparisons";
+  }
+
+  function actions(comparison) {
+    const { state, entries, runs_stopped, runs_failed, runs_deleted } = comparison;
+    const isStopping =
+      runs_stopped && !entries.some(({ runs }) => runs.some((run) => run.state === "queued"));
+    const report = h("a", { class: "button", href: `${path}/report?${link()}` }, "Export as HTML");
+    if (state === "running") {
+      return [
+        button("Stop all", () => post(`${path}/stop`)),
+        Boolean(isStopping) && button("Force stop", () => post(`${path}/stop?force=true`)),
+      ];
+    }
+    return [
+      runs_stopped + runs_failed + runs_deleted > 0 && button("Resume", () => post(`${path}/resume`)),
+      report,
+      button("Delete", () => remove(comparison, false)),
+      button("Delete with its jobs", () => remove(comparison, true)),
+    ];
+  }
+
+  function nextSteps({ label, spec, more_seeds }) {
+    const count = more_seeds ?? USUAL_MORE_SEEDS;
+    const start = async () => (location.hash = `#/jobs/${(await post("v1/jobs", spec)).id}`);
+    return h(
+      "div",
+      { class: "row wraps" },
+      button(`Start a job with ${label}`, start, { class: "primary" }),
+      button(`Add ${count} seed${count > 1 ? "s" : ""}`, () => post(`${path}/seeds`, { count })),
+    );
+  }
 
   root.append(messages, top);
   const refresh = page.keepFresh(async () => {
-    const mbit = query.get("mbit");
-    const comparison = await request(
-      mbit ? `${path}?${new URLSearchParams({ bandwidth_mbit: mbit })}` : path,
-    );
-    const { name, state, entries, request: asked } = comparison;
-    const stop = state === "running" && action("Stop all", () => post(`${path}/stop`), messages, refresh);
+    const comparison = await request(`${path}?${link()}`);
+    const { name, entries, seeds, recommendation, request: asked } = comparison;
     const { model, data, cluster } = asked.spec;
-    const about = `${model.name} · ${data.name} · ${cluster.workers} workers · ${comparison.runs_ended} of ${comparison.runs} runs ended`;
+    const finished = entries.reduce((sum, entry) => sum + entry.succeeded, 0);
+    const about = `${model.name} · ${data.name} · ${cluster.workers} workers · ${finished} of ${comparison.runs} runs finished`;
+    const title = h("h1", {}, name, " ", comparisonBadge(comparison));
     page.setTitle(name);
     patch(
       top,
       h(
         "div",
         { class: "row" },
-        h("div", { class: "grows" }, h("h1", {}, name, " ", badge({ state })), h("p", { class: "hint" }, about)),
-        stop,
+        h("div", { class: "grows" }, title, h("p", { class: "hint" }, about)),
+        actions(comparison),
       ),
       note("verdict", comparison.verdict),
-      entries.map(
-        ({ label, problem }) => problem && note("bad", `${label} failed: ${format.sentence(problem)}`),
-      ),
+      recommendation && nextSteps(recommendation),
     );
     patch(results, resultTable(comparison), footnote(comparison));
     if (!charts) {
-      charts = curves(page, format.mainKind(asked.spec));
+      charts = curves(page, [format.mainKind(asked.spec)]);
       root.append(whatIf(page, refresh), results, charts.element);
     }
-    const firstSeeds = entries.filter((entry) => entry.job_ids.length);
-    await charts.draw(
-      firstSeeds.map(({ label, job_ids }) => ({ label, id: job_ids[0], isActive: state === "running" })),
-    );
+    const isProjected = link().size > 0;
+    const lines = entries.flatMap(({ label, runs }) => {
+      const run = runs.find((r) => r.job_id && r.seed === (seeds[0] ?? r.seed));
+      if (!run || (isProjected && run.added_ms == null)) return [];
+      return { label, id: run.job_id, isActive: isActive(run), addedMs: run.added_ms ?? undefined };
+    });
+    await charts.draw(lines);
   });
 }
 
 function whatIf({ query, remember }, refresh) {
-  const chosen = Number(query.get("mbit"));
-  const links = [...new Set([...LINKS_MBIT, chosen])].filter(Boolean).sort((a, b) => a - b);
-  const option = (mbit) =>
-    h("option", { value: mbit, selected: mbit === chosen }, `Projected for ${format.bandwidth(mbit)}`);
-  function onchange(event) {
-    remember("mbit", event.target.value);
-    refresh();
+  function menu(name, usual, unchanged, spell, properties) {
+    const chosen = Number(query.get(name));
+    const values = [...new Set([...usual, chosen])].filter(Boolean).sort((a, b) => a - b);
+    const option = (value) => h("option", { value, selected: value === chosen }, spell(value));
+    function onchange(event) {
+      remember(name, event.target.value);
+      refresh();
+    }
+    return h(
+      "select",
+      { onchange, ...properties },
+      h("option", { value: "" }, unchanged),
+      values.map(option),
+    );
   }
   return h(
     "div",
     { class: "row" },
     h("label", { for: "link" }, "What if the link were different?"),
-    h("select", { id: "link", onchange }, h("option", { value: "" }, "As measured"), links.map(option)),
+    menu("mbit", LINKS_MBIT, "The measured rate", format.bandwidth, { id: "link" }),
+    menu("ms", LATENCIES_MS, "The measured latency", (ms) => `${ms} ms more for a round trip`, {
+      "aria-label": "Latency",
+    }),
   );
-}
-
-function resultTable({ entries, target, projected_for_mbit, request: asked }) {
-  const projected = projected_for_mbit ? ", projected" : "";
-  const kind = format.mainKind(asked.spec);
-  const spell = format.scoreSpelling(kind);
-  const margin = (estimate) => (estimate.margin == null ? "" : ` ± ${format.amount(kind, estimate.margin)}`);
-  const signed = (value) => format.amount(kind, value, "exceptZero");
-  const figures = [
-    kind.heading,
-    `Against dense, ${kind.unit}`,
-    "Ratio",
-    "Sent by each worker",
-    `Step${projected}`,
-    `Speed against dense${projected}`,
-    `Time to ${target == null ? "target" : spell(target)}${projected}`,
-  ];
-  const row = (entry) => ({
-    key: entry.label,
-    cells: [
-      entry.label,
-      entry.score ? spell(entry.score.mean) + margin(entry.score) : "–",
-      entry.difference ? signed(entry.difference.mean) + margin(entry.difference) : "–",
-      format.ratio(entry.compression_ratio),
-      format.bytes(entry.bytes_sent),
-      format.milliseconds(entry.step_ms),
-      entry.speedup ? `${entry.speedup.toFixed(2)}x` : "–",
-      entry.score && target != null && entry.time_to_target_s == null
-        ? "not reached"
-        : format.duration(entry.time_to_target_s),
-      h(
-        "div",
-        { class: "row" },
-        entry.job_ids.map((id, index) => jobLink(id, `#${index + 1}`)),
-      ),
-    ],
-  });
-  return table([["Method", "tight"], ...figures.map((title) => [title, "figure"]), "Runs"], entries.map(row));
-}
-
-function footnote({ projected_for_mbit }) {
-  const projection =
-    " Projected times come from the measured compute, codec and bytes, at the same latency.";
-  const text =
-    "Means over seeds, ± a 95% interval. Differences pair runs on the same seed. The curves show each method's first run.";
-  return h("p", { class: "hint" }, text, projected_for_mbit && projection);
 }

@@ -1,18 +1,18 @@
 import { request } from "../api.js";
 import { empty, h, loading, patch, table } from "../dom.js";
 import * as format from "../format.js";
-import { badge } from "../parts/job_parts.js";
+import { comparisonBadge } from "../parts/job_parts.js";
 
 export function comparisonsPage({ root, query, setTitle, keepFresh }) {
   const list = h("div", { class: "stack" }, loading());
   const create = () => h("a", { class: "button primary", href: "#/new?compare=1" }, "New comparison");
-  const row = ({ id, name, state, runs, runs_ended, created_at }) => ({
-    key: id,
+  const row = (head) => ({
+    key: head.id,
     cells: [
-      h("a", { href: `#/comparisons/${id}` }, name),
-      badge({ state }),
-      `${runs_ended} of ${runs}`,
-      format.moment(created_at),
+      h("a", { href: `#/comparisons/${head.id}` }, head.name),
+      comparisonBadge(head),
+      `${head.runs_ended - head.runs_stopped - head.runs_failed - head.runs_deleted} of ${head.runs}`,
+      format.moment(head.created_at),
     ],
   });
   setTitle("Comparisons");
@@ -22,7 +22,12 @@ export function comparisonsPage({ root, query, setTitle, keepFresh }) {
     const purpose =
       "A comparison runs your job with and without compression, and says whether it pays on your network.";
     if (!items.length) return patch(list, empty("No comparisons yet", h("p", {}, purpose), create()));
-    const columns = [["Comparison", "name"], "State", ["Runs ended", "figure"], ["Submitted", "tight wide"]];
+    const columns = [
+      ["Comparison", "name"],
+      "State",
+      ["Runs finished", "figure"],
+      ["Submitted", "tight wide"],
+    ];
     patch(
       list,
       table(columns, items.map(row)),

@@ -52,9 +52,12 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   }
 
   async function remove(job) {
-    if (!confirm(`Delete ${job.name}, with its models and checkpoints?`)) return;
+    const warning = job.comparison_id
+      ? " It is a run of a comparison, which will have no verdict until this run is repeated."
+      : "";
+    if (!confirm(`Delete ${job.name}, with its models and checkpoints?${warning}`)) return;
     await request(path, { method: "DELETE" });
-    location.hash = "#/jobs";
+    location.hash = sessionStorage.getItem("list") ?? "#/jobs";
   }
 
   root.append(messages, top);
@@ -74,6 +77,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
       top,
       heading(job, [jobActions(job, messages, refresh), compare, deletion]),
       reasons(job),
+      isAlone(job) && note("alone", aloneText(job)),
       (job.progress.step > 0 || isActive(job)) && tiles(job),
       links(job),
     );
@@ -95,6 +99,11 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     draw();
   });
 }
+
+const isAlone = ({ spec, summary }) =>
+  !summary.bytes_sent && (summary.replicas ?? spec.cluster.workers) === 1;
+const aloneText = ({ spec }) =>
+  `${spec.cluster.workers === 1 ? "With one worker" : "With all workers in one replica"} there is nothing to exchange, so nothing is compressed.`;
 
 function heading(job, actions) {
   const about = h(
@@ -137,6 +146,7 @@ function tiles(job) {
     progress.eta_s != null &&
     ` ${format.duration(Math.round(progress.eta_s))} left`;
   const waiting =
+    job.spec.cluster.workers > 1 &&
     summary.step_ms &&
     `the slowest worker waits ${format.percent(Math.max(1 - summary.busy_ms / summary.step_ms, 0))}`;
   return h(
@@ -152,12 +162,16 @@ function tiles(job) {
       format.score(format.mainKind(job.spec), summary),
       summary.loss != null && `training loss ${format.number(summary.loss)}`,
     ),
-    tile("Compression ratio", format.ratio(summary.compression_ratio), job.spec.compression.method),
-    tile(
-      "Sent by each worker",
-      format.bytes(summary.bytes_sent),
-      summary.dense_bytes != null && `dense: ${format.bytes(summary.dense_bytes)}`,
-    ),
+    isAlone(job)
+      ? tile("Compression ratio", "–", "nothing to exchange")
+      : [
+          tile("Compression ratio", format.ratio(summary.compression_ratio), job.spec.compression.method),
+          tile(
+            "Sent by each worker",
+            format.bytes(summary.bytes_sent),
+            summary.dense_bytes != null && `dense: ${format.bytes(summary.dense_bytes)}`,
+          ),
+        ],
     tile("Step time", format.milliseconds(summary.step_ms), waiting),
     summary.tokens_per_s != null &&
       tile("Tokens a second", format.count(Math.round(summary.tokens_per_s)), "by all workers"),

@@ -15,7 +15,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
   };
   const search = h("input", {
     type: "search",
-    placeholder: "Search names",
+    placeholder: "Search names or ids",
     "aria-label": "Search names",
     maxlength: 200,
     value: query.get("name"),
@@ -79,6 +79,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
     list,
   );
   const refresh = keepFresh(async () => {
+    sessionStorage.setItem("list", `#/jobs?${query}`); // to come back to, after a deletion
     const { items, next } = await request(`v1/jobs?${query}`);
     if (!items.length && query.size)
       return patch(list, empty("No job matches", h("p", {}, h("a", { href: "#/jobs" }, "Show all jobs"))));

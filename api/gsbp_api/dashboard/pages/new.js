@@ -1,12 +1,13 @@
 // The form for a job, or with ?compare=1 for a comparison. ?from=ID starts from a job's spec.
 import { jobPath, post, request } from "../api.js";
-import { card, h, loading, note, patch } from "../dom.js";
-import { sentence } from "../format.js";
+import { alarm, bringIntoView, card, h, loading } from "../dom.js";
+import { capitalized } from "../format.js";
 import { field } from "../parts/field.js";
 import { COMPARISON_FIELDS, PRESETS, SECTIONS } from "../parts/spec_fields.js";
 import { asCurl, asYaml, flatten, nest } from "../parts/spec_text.js";
 
 const COMPARED = { methods: ["gsbp"], ratios: [100], seeds: [0, 1, 2] };
+const isOwnCode = (name = "") => name.includes(":") && !/^(hf:|timm:(?!create_model$))/.test(name);
 
 export function newPage({ root, query, setTitle, keepFresh }) {
   const compares = query.has("compare");
@@ -18,15 +19,17 @@ export function newPage({ root, query, setTitle, keepFresh }) {
     if (form) return;
     const choices = await request("dashboard/choices");
     const source = query.has("from") && (await request(jobPath(query.get("from"))));
-    form = specForm(choices, compares);
+    form = specForm(choices, compares, `draft ${query}`);
     root.replaceChildren(h("h1", {}, title), form.presets, form.element);
-    form.fill(source ? source.spec : Object.values(PRESETS)[0]);
+    form.open(source ? source.spec : Object.values(PRESETS)[0]);
   });
 }
 
-function specForm(choices, compares) {
+// What was typed is kept under `draftKey`, for as long as the tab is open.
+function specForm(choices, compares, draftKey) {
   const [route, defaults] = [compares ? "v1/comparisons" : "v1/jobs", flatten(choices.defaults)];
   const [specFields, comparisonFields] = [[], []];
+  const named = (path) => [...specFields, ...comparisonFields].find((f) => f.path === path);
   const group = (descriptions, into, usual) => {
     const made = descriptions.map((description) => field(description, usual[description[0]], choices));
     into.push(...made);
@@ -49,6 +52,7 @@ function specForm(choices, compares) {
   });
   if (compares) {
     sections.find((section) => section.firstChild.textContent === "Compression").hidden = true;
+    named("training.seed").element.hidden = true; // the comparison's own seeds take its place
     sections.unshift(fieldset("What to compare", group(COMPARISON_FIELDS, comparisonFields, COMPARED)));
   }
   const [yaml, curl, messages] = [
@@ -57,7 +61,8 @@ function specForm(choices, compares) {
     h("div", { class: "stack" }),
   ];
   const submit = h("button", { class: "primary" }, compares ? "Start the comparison" : "Start the job");
-  let key;
+  // The rate and the optimizer that the form was filled with, until a rate is typed.
+  let key, inherited;
 
   const values = (fields) =>
     Object.fromEntries(fields.map((f) => [f.path, f.read()]).filter(([, v]) => v !== undefined));
@@ -70,6 +75,18 @@ function specForm(choices, compares) {
     curl.textContent = asCurl(route, body(), choices.needs_token);
   }
 
+  function edited({ target } = {}) {
+    const [optimizer, rate] = [named("optimizer.name"), named("optimizer.lr")];
+    if (target === rate.input) inherited = null;
+    if (target === optimizer.input && inherited) {
+      const usual = named("data.name").read() === "text" ? "adamw" : "sgd";
+      rate.type((optimizer.read() ?? usual) === inherited.name ? inherited.text : "");
+    }
+    const texts = [...specFields, ...comparisonFields].map((f) => [f.path, f.input.value]);
+    sessionStorage.setItem(draftKey, JSON.stringify({ texts, inherited }));
+    changed();
+  }
+
   function complain(error) {
     const fields = [...comparisonFields, ...specFields];
     const unplaced = error && !Array.isArray(error.detail) ? [error.message] : [];
@@ -79,19 +96,18 @@ function specForm(choices, compares) {
       const found = fields.find(
         (f) => `${place}.`.startsWith(`${f.path}.`) && !f.element.closest("[hidden]"),
       );
-      found ? found.complain(msg) : unplaced.push(place ? `${place}: ${msg}` : msg);
+      found ? found.complain(capitalized(msg)) : unplaced.push(place ? `${place}: ${msg}` : msg);
     }
-    patch(
-      messages,
-      unplaced.map((message) => note("bad", sentence(message))),
-    );
-    fields.find((f) => f.input.ariaInvalid)?.input.focus();
+    alarm(messages, ...unplaced.map(capitalized));
+    const first = fields.find((f) => f.input.ariaInvalid);
+    if (first) bringIntoView(first.input);
   }
 
   async function onsubmit(event) {
     event.preventDefault();
     try {
       const made = await post(route, body(), { "Idempotency-Key": key });
+      sessionStorage.removeItem(draftKey);
       location.hash = `#/${compares ? "comparisons" : "jobs"}/${made.id}`;
     } catch (error) {
       complain(error);
@@ -99,8 +115,18 @@ function specForm(choices, compares) {
   }
 
   function fill(given) {
-    const flat = flatten({ ...given, task: given.model?.name.includes(":") ? given.task : null });
-    specFields.forEach((f) => f.write(flat[f.path]));
+    const flat = flatten({ ...given, task: isOwnCode(given.model?.name) ? given.task : null });
+    const isDefault = (path) => given.data?.name !== "text" && flat[path] === choices.for_images[path];
+    specFields.forEach((f) => f.write(isDefault(f.path) ? undefined : flat[f.path]));
+    const name = given.optimizer?.name ?? "sgd";
+    if (given.data?.name !== "text" && flat["optimizer.lr"] === choices.rates[name])
+      named("optimizer.lr").type("");
+    inherited = { name, text: named("optimizer.lr").input.value };
+    if (compares) {
+      const seed = given.training?.seed ?? 0;
+      named("seeds").write([0, 1, 2].map((more) => (seed + more) % 2 ** 32));
+      named("training.seed").type("");
+    }
     if (compares && given.compression && given.compression.method !== "dense") {
       comparisonFields[0].write([given.compression.method]);
       comparisonFields[1].write([given.compression.ratio]);
@@ -109,7 +135,21 @@ function specForm(choices, compares) {
     changed();
   }
 
-  const preset = ([title, given]) => h("button", { type: "button", onclick: () => fill(given) }, title);
+  function open(given) {
+    fill(given);
+    const draft = JSON.parse(sessionStorage.getItem(draftKey));
+    if (!draft) return;
+    draft.texts.forEach(([path, text]) => named(path)?.type(text));
+    inherited = draft.inherited;
+    changed();
+  }
+
+  function startFrom(given) {
+    fill(given);
+    edited();
+  }
+
+  const preset = ([title, given]) => h("button", { type: "button", onclick: () => startFrom(given) }, title);
   const aside = h(
     "aside",
     { class: "stack" },
@@ -119,7 +159,7 @@ function specForm(choices, compares) {
     card("As a command", null, curl),
   );
   return {
-    fill,
+    open,
     presets: h(
       "div",
       { class: "row" },
@@ -128,7 +168,7 @@ function specForm(choices, compares) {
     ),
     element: h(
       "form",
-      { class: "form", onsubmit, oninput: changed },
+      { class: "form", onsubmit, oninput: edited },
       h("div", { class: "stack" }, sections),
       aside,
     ),

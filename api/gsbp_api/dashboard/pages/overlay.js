@@ -1,5 +1,5 @@
-import { isActive, jobPath, request } from "../api.js";
-import { empty, h, loading, patch, table } from "../dom.js";
+import { isActive, jobPath, orNull, request } from "../api.js";
+import { empty, h, loading, note, patch, table } from "../dom.js";
 import * as format from "../format.js";
 import { curves } from "../parts/curves.js";
 import { badge, jobLink } from "../parts/job_parts.js";
@@ -7,30 +7,38 @@ import { flatten } from "../parts/spec_text.js";
 
 export function overlayPage(page) {
   const ids = [...new Set(page.query.get("jobs")?.split(",").filter(Boolean))];
-  const differences = h("div", {}, loading());
+  const differences = h("div", { class: "stack" }, loading());
   let charts;
   page.setTitle("Overlay");
   if (!ids.length)
     return page.root.append(empty("No jobs are chosen", h("p", {}, "Tick some in the list of jobs.")));
-  page.root.append(h("h1", {}, `${ids.length} jobs overlaid`), differences);
+  const title = h("h1", {}, "Overlay");
+  page.root.append(title, differences);
   page.keepFresh(async () => {
-    const jobs = await Promise.all(ids.map((id) => request(jobPath(id))));
+    const found = await Promise.all(ids.map((id) => request(jobPath(id)).catch(orNull)));
+    const [jobs, gone] = [found.filter(Boolean), ids.filter((_, index) => !found[index])];
+    const missing = gone.length > 0 && note("warn", `Deleted, and so not shown: ${gone.join(", ")}.`);
+    title.textContent = `${jobs.length} job${jobs.length === 1 ? "" : "s"} overlaid`;
+    if (charts) charts.element.hidden = !jobs.length;
+    if (!jobs.length) return patch(differences, missing);
     const label = (job) =>
       jobs.some((o) => o !== job && o.name === job.name) ? `${job.name} (${job.id.slice(-6)})` : job.name;
     patch(
       differences,
+      missing,
       table(
         ["Results, and where the specs differ", ...jobs.map((job) => [jobLink(job.id, label(job)), "name"])],
         rows(jobs),
       ),
     );
-    if (!charts) page.root.append((charts = curves(page, format.mainKind(jobs[0].spec))).element);
+    if (!charts) page.root.append((charts = curves(page, mainKinds(jobs))).element);
     await charts.draw(jobs.map((job) => ({ label: label(job), id: job.id, isActive: isActive(job) })));
   });
 }
 
+const mainKinds = (jobs) => [...new Set(jobs.map((job) => format.mainKind(job.spec)))];
+
 function rows(jobs) {
-  const kind = format.mainKind(jobs[0].spec);
   const specs = jobs.map((job) => flatten(job.spec));
   const spelled = (path) =>
     specs.map(({ [path]: value }) => (typeof value === "string" ? value : JSON.stringify(value)));
@@ -39,7 +47,7 @@ function rows(jobs) {
   );
   return [
     ["State", ...jobs.map((job) => badge(job))],
-    [kind.heading, ...jobs.map((job) => format.score(kind, job.summary))],
+    ...mainKinds(jobs).map((kind) => [kind.heading, ...jobs.map((job) => format.score(kind, job.summary))]),
     ["Compression ratio", ...jobs.map((job) => format.ratio(job.summary.compression_ratio))],
     ["Step time", ...jobs.map((job) => format.milliseconds(job.summary.step_ms))],
     ...differing.map((path) => [h("code", {}, path), ...spelled(path)]),

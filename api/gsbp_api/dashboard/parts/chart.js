@@ -14,7 +14,10 @@ export const chosenAxis = (query) => (Object.hasOwn(AXES, query.get("x")) ? quer
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 // Lines through metrics. `draw` takes an axis, and lines as {label, metrics, read}.
-export function lineChart(signal, { title, spell = format.number, fromZero = false, stepped, whole, waiting }) {
+export function lineChart(
+  signal,
+  { title, spell = format.number, fromZero = false, stepped, whole, waiting },
+) {
   const placeholder = h("p", { class: "hint" }, waiting ?? "Nothing has been recorded yet.");
   const element = h("div", { class: "chart", role: "group", "aria-label": `Chart: ${title}` }, placeholder);
   let plot, shape, latest;

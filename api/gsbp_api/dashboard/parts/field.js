@@ -63,6 +63,10 @@ export function field([path, label, kind, hint], usual, choices) {
     element,
     input,
     read: () => (input.value.trim() ? (KINDS[kind] ?? KINDS.text)(input.value.trim()) : undefined),
+    type(text) {
+      input.value = text;
+      if (text) element.closest("details")?.setAttribute("open", "");
+    },
     write(value) {
       const isUsual = value === undefined || JSON.stringify(value) === JSON.stringify(usual);
       input.value = isUsual ? "" : spell(value);

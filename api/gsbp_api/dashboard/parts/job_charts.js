@@ -5,7 +5,12 @@ import { isElastic } from "./job_parts.js";
 
 // A worker this much slower than the median is marked.
 const STRAGGLER = 1.25;
-const STEP_PARTS = { compute_ms: "Compute", wait_ms: "Network wait", codec_ms: "Codec", data_ms: "Data wait" };
+const STEP_PARTS = {
+  compute_ms: "Compute",
+  wait_ms: "Network wait",
+  codec_ms: "Codec",
+  data_ms: "Data wait",
+};
 
 export function jobCharts(signal, spec) {
   const [kinds, isLoss] = [format.scoreKinds(spec), (kind) => kind.name === "eval_loss"];
@@ -43,12 +48,13 @@ export function jobCharts(signal, spec) {
   ].map(([options, fields, hint]) => ({ ...lineChart(signal, options), title: options.title, fields, hint }));
   const workers = h("div", { class: "bars" });
   const cards = charts.map(({ title, hint, element }) => card(title, hint, element));
-  const workerCount = cards.at(-1);
-  cards.splice(
-    3,
-    0,
-    card("Each worker's speed", "Its recent steps, without waiting. All wait for the slowest.", workers),
+  const [ratio, residual, workerCount] = cards.slice(-3);
+  const speeds = card(
+    "Each worker's speed",
+    "Its recent steps, without waiting. All wait for the slowest.",
+    workers,
   );
+  cards.splice(3, 0, speeds);
 
   function draw(axis, metrics) {
     for (const chart of charts) {
@@ -61,6 +67,9 @@ export function jobCharts(signal, spec) {
     }
     const varies = new Set(metrics.map((metric) => metric.workers).filter(Boolean)).size > 1;
     workerCount.hidden = !varies && !isElastic(spec.cluster);
+    const exchanges = metrics.length ? metrics.at(-1).bytes_sent > 0 : spec.cluster.workers > 1;
+    ratio.hidden = residual.hidden = !exchanges;
+    speeds.hidden = !varies && spec.cluster.workers === 1;
     patch(workers, workerBars(metrics));
   }
   return { element: h("div", { class: "grid" }, cards), draw };

@@ -1,16 +1,26 @@
 // What several pages show of a job.
 import { isActive, jobPath, post } from "../api.js";
-import { h, note, patch } from "../dom.js";
+import { alarm, h, patch } from "../dom.js";
 import * as format from "../format.js";
 
-export const badge = ({ state, stopping }) => h("span", { class: `state ${state}` }, stopping ? "stopping" : state);
+export const badge = ({ state, stopping }) =>
+  h("span", { class: `state ${state}` }, stopping ? "stopping" : state);
+// A comparison that has ended is not always complete.
+export function comparisonBadge({ state, runs_stopped, runs_failed, runs_deleted }) {
+  if (state === "running" || runs_stopped) return badge({ state: state === "running" ? state : "stopped" });
+  const text = runs_deleted ? "incomplete" : runs_failed && `${runs_failed} failed`;
+  return text ? h("span", { class: "state warn" }, text) : badge({ state });
+}
 export const jobLink = (id, text) => h("a", { href: `#/jobs/${id}` }, text);
 
 export const isElastic = ({ min_workers, workers }) => (min_workers ?? workers) < workers;
 
 export function describe({ model, data, compression, cluster }) {
   const workers = isElastic(cluster) ? `${cluster.min_workers} to ${cluster.workers}` : cluster.workers;
-  return `${compression.method} · ${model.name} · ${data.name} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
+  const settings = Object.entries({ delay: compression.delay || undefined, ...compression.options })
+    .filter(([, value]) => value !== undefined)
+    .map(([name, value]) => `${name} ${value}`);
+  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${model.name} · ${data.name} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
 }
 
 export function progressBar({ progress }) {
@@ -25,17 +35,18 @@ export function progressBar({ progress }) {
 }
 
 // A button that runs `act`, and shows in `messages` why the service refused, if it does.
-export function action(title, act, messages, refresh) {
-  async function onclick() {
+export function action(title, act, messages, refresh, properties = {}) {
+  async function onclick(event) {
+    if (event.detail > 1) return; // a double click asks once
     try {
       await act();
       patch(messages);
     } catch (error) {
-      patch(messages, note("bad", `${title} did not work: ${format.sentence(error.message)}`));
+      alarm(messages, `${title} did not work: ${format.sentence(error.message)}`);
     }
     refresh();
   }
-  return h("button", { type: "button", onclick }, title);
+  return h("button", { type: "button", onclick, ...properties }, title);
 }
 
 export function jobActions(job, messages, refresh) {

@@ -66,10 +66,20 @@ export const SECTIONS = [
     main: [
       ["training.epochs", "Epochs", "number", "Empty: 14 for images; for text, as the model needs"],
       ["training.batch_size", "Batch size", "number", "For each worker. Empty: 32 for images"],
-      ["optimizer.lr", "Peak learning rate", "number", "Empty: 0.1 for SGD, 0.001 for AdamW; for text, by the model"],
+      [
+        "optimizer.lr",
+        "Peak learning rate",
+        "number",
+        "Empty: 0.1 for SGD, 0.001 for AdamW; for text, by the model",
+      ],
     ],
     more: [
-      ["optimizer.name", "Optimizer", "optimizers", "Or module:factory. Empty: sgd for images, adamw for text"],
+      [
+        "optimizer.name",
+        "Optimizer",
+        "optimizers",
+        "Or module:factory. Empty: sgd for images, adamw for text",
+      ],
       ["optimizer.momentum", "Momentum", "number"],
       ["optimizer.nesterov", "Nesterov", "truth"],
       ["optimizer.weight_decay", "Weight decay", "number"],
@@ -126,6 +136,7 @@ export const COMPARISON_FIELDS = [
   ["methods", "Methods", "words", "Such as gsbp, powersgd, topk. Dense always runs."],
   ["ratios", "Ratios", "numbers", "Such as 30, 100, auto"],
   ["seeds", "Seeds", "numbers", "Three or more give a useful interval"],
+  ["also", "More entries", "json", 'Such as [{"delay": 1}, {"options": {"temperature": 0}}]'],
   ["target", "Target score", "number", "0 to 1, or a loss; empty for just short of dense's"],
 ];
 

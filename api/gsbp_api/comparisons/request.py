@@ -1,0 +1,125 @@
+"""What a comparison is asked to run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationError, model_validator
+
+from gsbp_ray.spec.decisions import AUTO, MAX_DELAY
+from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole
+from gsbp_ray.spec.job import CompressionSpec, JobSpec
+from gsbp_ray.spec.methods import DEFAULT_RATIO, facts_of, require_method_name
+from gsbp_ray.spec.reading import field_errors
+
+BASELINE = "dense"
+MAX_RUNS = 100
+
+
+def _known(method: str) -> str:
+    require_method_name(method)
+    return method
+
+
+Method = Annotated[Line, Field(max_length=200), AfterValidator(_known)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+
+
+class Variant(Section):
+    """One way to compress, which is one row of the result."""
+
+    method: Method = "gsbp"
+    ratio: Ratio = DEFAULT_RATIO
+    delay: Whole | None = Field(None, ge=0, le=MAX_DELAY)
+    options: Options = Field({})
+
+    @classmethod
+    def of(cls, compression: "CompressionSpec | Variant") -> "Variant":
+        """In the one spelling that equal settings have."""
+        method, ratio, delay = compression.method, compression.ratio, compression.delay
+        ratio = ratio if facts_of(method).takes_ratio else 1
+        delay = delay if ratio == AUTO else delay or None
+        return cls(method=method, ratio=ratio, delay=delay, options=compression.options)
+
+    @property
+    def shown_ratio(self) -> float | Literal["auto"] | None:
+        return self.ratio if facts_of(self.method).takes_ratio else None
+
+    @property
+    def label(self) -> str:
+        ratio = self.shown_ratio
+        at = "" if ratio is None else f" at {ratio}" if ratio == AUTO else f" at {ratio:g}x"
+        settings = {} if self.delay is None else {"delay": self.delay}
+        listed = [
+            f"{k} {_spell(v)}" for k, v in (settings | dict(sorted(self.options.items()))).items()
+        ]
+        return self.method + at + f" ({', '.join(listed)})" * bool(listed)
+
+
+def _spell(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+class ComparisonRequest(Section):
+    """A list that is left out is the spec's own value; the seeds are its own and the next two."""
+
+    spec: JobSpec = JobSpec()
+    methods: list[Method] | None = Field(None, min_length=1, max_length=MAX_RUNS)
+    ratios: list[Ratio] | None = Field(None, min_length=1, max_length=MAX_RUNS)
+    seeds: list[Seed] | None = Field(None, min_length=1, max_length=MAX_RUNS)
+    target: Number | None = Field(None, gt=0, le=1000)
+    also: list[Variant] = Field([], max_length=MAX_RUNS)
+
+    @model_validator(mode="after")
+    def _can_be_run(self) -> Self:
+        variants = self.variants()
+        if len(variants) == 1:
+            raise ValueError(f"name a method to compare with {BASELINE}")
+        if (kind := self.spec.task_facts.scores[0]).is_share and (self.target or 0) > 1:
+            raise ValueError(f"a target of {kind.title} is from 0 to 1")
+        if self.spec.cluster.workers == 1:
+            raise ValueError("one worker exchanges nothing: set cluster.workers to 2 or more")
+        if (runs := len(variants) * len(self.all_seeds())) > MAX_RUNS:
+            raise ValueError(f"this makes {runs} runs, and a comparison has at most {MAX_RUNS}")
+        for variant in self.also:
+            try:
+                self.spec_of(variant, 0)
+            except ValidationError as error:
+                raise ValueError(f"{variant.label}: {field_errors(error)[0][2]}") from error
+        return self
+
+    def variants(self) -> list[Variant]:
+        own = self.spec.compression
+        methods, ratios = [BASELINE, *(self.methods or [own.method])], self.ratios or [own.ratio]
+        pairs = ((m, ratio) for m in dict.fromkeys(methods) for ratio in dict.fromkeys(ratios))
+        found = [*(self._variant(*pair) for pair in pairs), *map(Variant.of, self.also)]
+        return list({variant.label: variant for variant in found}.values())
+
+    def all_seeds(self) -> list[int]:
+        usual = [(self.spec.training.seed + more) % 2**32 for more in range(3)]
+        return list(dict.fromkeys(self.seeds or usual))
+
+    def with_seeds(self, more: list[int]) -> "ComparisonRequest":
+        return ComparisonRequest(**dict(self) | {"seeds": [*self.all_seeds(), *more]})
+
+    def specs(self) -> list[JobSpec]:
+        """Seed by seed, so that a slow hour of the cluster hits all methods alike."""
+        variants = self.variants()
+        return [self.spec_of(variant, seed) for seed in self.all_seeds() for variant in variants]
+
+    def spec_of(self, variant: Variant, seed: int) -> JobSpec:
+        own = self.spec.compression
+        decisions = own.model_dump()["decisions"] if variant == Variant.of(own) else None
+        spec = self.spec.changed("compression", **dict(variant), decisions=decisions)
+        suffix = f": {variant.label[:80]}, seed {seed}"
+        name = self.spec.name[: 200 - len(suffix)] + suffix
+        return spec.changed("training", seed=seed).model_copy(update={"name": name})
+
+    def _variant(self, method: str, ratio: float | Literal["auto"]) -> Variant:
+        """The spec's options and delay are for its own method. Others cannot choose a ratio."""
+        own = self.spec.compression
+        if ratio == AUTO and not facts_of(method).takes_delay:
+            ratio = DEFAULT_RATIO
+        if method != own.method:
+            return Variant.of(Variant(method=method, ratio=ratio))
+        # A delay of 0 is only the default of a fixed ratio.
+        delay = own.delay if ratio == own.ratio else own.delay or None
+        return Variant.of(Variant(method=method, ratio=ratio, delay=delay, options=own.options))

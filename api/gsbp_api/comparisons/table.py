@@ -1,0 +1,41 @@
+"""A comparison's table as text, for the terminal and for its report."""
+
+from collections.abc import Callable
+
+from gsbp_api.comparisons.schemas import Comparison, Entry, Estimate
+from gsbp_ray.spec.scores import ScoreKind
+
+
+def table_rows(comparison: Comparison) -> list[list[str]]:
+    """The headings first."""
+    kind, target = comparison.request.spec.task_facts.scores[0], comparison.target
+    is_projected = comparison.projected_for_mbit or comparison.projected_for_latency_ms
+    times = "Step", "Speed against dense", f"To {kind.spell(target) if target else 'target'}"
+    headings = ["Method", kind.heading + ", %" * kind.is_share, "Against dense", "Ratio", "Sent"]
+    headings += [title + ", projected" * bool(is_projected) for title in times]
+    return [headings, *(_row(entry, kind) for entry in comparison.entries)]
+
+
+def _row(entry: Entry, kind: ScoreKind) -> list[str]:
+    reach = " ({:.2f} to {:.2f})".format(*entry.speedup_interval) if entry.speedup_interval else ""
+    return [
+        entry.label,
+        _estimate(entry.score, kind, ""),
+        _estimate(entry.difference, kind, "+"),
+        _cell(entry.compression_ratio, "{:.1f}x".format),
+        _cell(entry.bytes_sent, lambda count: f"{count / 1e6:,.2f} MB"),
+        _cell(entry.step_ms, "{:,.1f} ms".format),
+        _cell(entry.speedup, "{:.2f}x".format) + reach,
+        _cell(entry.time_to_target_s, "{:,.1f} s".format),
+    ]
+
+
+def _cell(value: float | None, spell: Callable[[float], str]) -> str:
+    return "-" if value is None else spell(value)
+
+
+def _estimate(estimate: Estimate | None, kind: ScoreKind, sign: str) -> str:
+    if estimate is None:
+        return "-"
+    margin = "" if estimate.margin is None else f" ± {kind.spell_amount(estimate.margin)}"
+    return f"{kind.spell_amount(estimate.mean, sign)}{margin}"

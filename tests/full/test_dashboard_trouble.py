@@ -1,0 +1,254 @@
+"""The dashboard in a real Chromium when things go wrong. Results are written in place of Ray."""
+
+import re
+
+import pytest
+import sqlalchemy as sa
+from playwright.sync_api import expect
+
+from gsbp_api.job_store import JobStore
+from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.storage import Storage
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.records import Heartbeat, Run, Status, Summary, now
+from harness.records import metric
+from harness.service import serve, wait_until
+from tests.support.browser import browsing, press
+from tests.support.servers import free_port
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(120)]
+
+NAME = "<img src=x onerror=alert(1)> " + "long" * 30
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    no_ray = "--ray-address", f"http://127.0.0.1:{free_port()}"
+    with serve(tmp_path_factory.mktemp("home"), *no_ray) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def end(service):
+    """Ends a queued job with these scores, or fails it with this reason."""
+    engine = sa.create_engine(f"sqlite:///{service.home}/jobs.db")
+    store = JobStore(engine, Storage(str(service.home / "runs")), None)
+
+    def end_job(job_id, result, step_ms=100, sent=10**8):
+        if isinstance(result, str):
+            assert store.change(job_id, "queued", state="failed", reason=result)
+            return job_id
+        figures = {"scores": result, "step_ms": step_ms, "dense_bytes": 10**8}
+        records = [
+            metric(
+                step,
+                **figures,
+                bytes_sent=sent * step // 100,
+                elapsed_s=step * step_ms / 1000,
+                eval_samples=10_000,
+            )
+            for step in (50, 100)
+        ]
+        store.storage.folder(job_id).metrics.add(0, records)
+        summary = Summary(**figures, busy_ms=20, bytes_sent=sent).model_dump()
+        values = {"summary": summary, "progress": {"step": 100, "total_steps": 100}}
+        assert store.change(
+            job_id, "queued", state="succeeded", reason=None, finished_at=now(), **values
+        )
+        return job_id
+
+    yield end_job
+    engine.dispose()
+
+
+@pytest.fixture(scope="module")
+def browser(service):
+    with browsing(str(service.client.base_url)) as (page, errors):
+        yield page, errors
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser
+    page.set_viewport_size({"width": 1280, "height": 600})
+    page.evaluate("sessionStorage.clear()")
+    yield page
+    assert [error for error in errors if not error.startswith("Failed to load resource")] == []
+
+
+def go(page, address):
+    page.evaluate("address => { location.hash = address }", f"#/{address}")
+
+
+def confirmed(page, title):
+    """Presses the button, agrees, and returns what was asked."""
+    asked = []
+    page.once("dialog", lambda dialog: (asked.append(dialog.message), dialog.accept()))
+    press(page, title)
+    return asked[0]
+
+
+@pytest.fixture
+def comparison(service, end):
+    """gsbp is as good as dense, with a delay it is ruined, and topk fails."""
+    body = {"spec": {"name": NAME}, "methods": ["gsbp", "topk"], "also": [{"delay": 1}]}
+    made = service.client.post("/v1/comparisons", json=body).json()
+    good, ruined = {"accuracy": 0.9}, {"accuracy": 0.05}
+    results = (good,), (good, 25, 10**6), ("training has diverged",), (ruined, 21, 10**6)
+    for entry, result in zip(made["entries"], results, strict=True):
+        for job_id in entry["job_ids"]:
+            end(job_id, *result)
+    return made
+
+
+def test_the_verdict_names_failures_and_never_changes_in_silence(page, comparison):
+    go(page, f"comparisons/{comparison['id']}")
+    verdict = page.locator(".verdict")
+    expect(verdict).to_contain_text(
+        re.compile(r"^Use gsbp at 100x: it is 4.0 times \(4.0 to 4.0\)")
+    )
+    expect(verdict).to_contain_text("topk at 100x failed on seeds 0, 1, 2: training has diverged.")
+    expect(verdict).to_contain_text("gsbp at 100x (delay 1) is much worse than dense, by 85.0")
+    expect(page.locator("tbody tr").nth(1)).to_contain_text("90.0% ± 0.6")
+    expect(page.locator("h1 .state")).to_have_text("3 failed")
+
+    page.locator("tbody tr").nth(1).get_by_role("link", name="2").click()
+    expect(page.get_by_role("link", name="Its comparison")).to_be_visible()
+    assert "will have no verdict" in confirmed(page, "Delete")
+    expect(page.locator("h1")).to_have_text("Jobs")
+    go(page, f"comparisons/{comparison['id']}")
+    expect(verdict).to_contain_text("No verdict: 1 of its runs was deleted")
+    press(page, "Resume")
+    expect(verdict).to_contain_text("Too early to tell: 8 of 12")
+    press(page, "Stop all")
+    expect(page.locator("h1 .state")).to_have_text("stopped")
+    assert "12 jobs go too" in confirmed(page, "Delete with its jobs")
+    expect(page.get_by_text("No comparisons yet")).to_be_visible()
+
+
+def test_a_projection_a_phone_the_report_and_more_seeds(page, comparison, tmp_path):
+    page.set_viewport_size({"width": 390, "height": 800})
+    go(page, f"comparisons/{comparison['id']}?x=time")
+    page.get_by_label("What if the link").select_option("10")
+    page.get_by_label("Latency").select_option("50")
+    expect(page.locator(".verdict")).to_contain_text("for 10 Mbit/s and 50 ms more latency")
+    for title in ("Accuracy, projected", "Step time, projected"):
+        expect(page.get_by_role("heading", name=title)).to_be_visible()
+    expect(page.get_by_label("Chart: Step time")).to_contain_text("970 ms")
+    widths = "[document.documentElement, ...document.querySelectorAll('.scrolls')].map(e => e.scrollWidth)"
+    assert max(page.evaluate(widths)) <= 390
+
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export as HTML").click()
+    download.value.save_as(path := tmp_path / "report.html")
+    report, addresses = page.context.browser.new_page(), []
+    report.on("request", lambda request: addresses.append(request.url))
+    report.goto(path.as_uri())
+    assert report.inner_text("h1") == NAME
+    assert report.inner_text(".verdict") == page.inner_text(".verdict")
+    assert (report.locator("polyline").count(), addresses) == (18, [path.as_uri()])
+    report.close()
+
+    press(page, "Add 2 seeds")
+    expect(page.get_by_text("9 of 20 runs finished")).to_be_visible()
+
+
+def test_an_overlay_of_two_tasks_and_a_deleted_job(service, end, page):
+    detector = {"model": {"name": "ssd300_vgg16"}, "data": {"name": "voc", "path": "v"}}
+    ids = [
+        end(service.submit({"name": "boxes"} | detector), {"map": 0.25}),
+        end(service.submit({"name": "classes"}), {"accuracy": 0.75}),
+        end(service.submit({"name": "gone"}), {"accuracy": 0.5}),
+    ]
+    go(page, f"overlay?jobs={','.join(ids)}")
+    expect(page.locator("h1")).to_have_text("3 jobs overlaid")
+    service.client.delete(f"/v1/jobs/{ids[2]}").raise_for_status()
+    expect(page.get_by_text(f"Deleted, and so not shown: {ids[2]}")).to_be_visible()
+    for title, label, value in ("mAP", "boxes", "25.0%"), ("Accuracy", "classes", "75.0%"):
+        legend = page.get_by_label(f"Chart: {title}").first.locator(".u-series")
+        expect(legend).to_have_text([re.compile("Steps"), f"{label}{value}"])
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.3])
+def test_a_cloned_rate_does_not_follow_to_another_optimizer(service, page, rate):
+    go(page, f"new?from={service.submit({'optimizer': {'lr': rate, 'momentum': 0.5}})}")
+    optimizer, field = (
+        page.get_by_label("Optimizer", exact=True),
+        page.get_by_label("Peak learning"),
+    )
+    expect(field).to_have_value("0.3" if rate == 0.3 else "")
+    optimizer.fill("adamw")
+    expect(field).to_have_value("")
+    field.fill("0.02")
+    optimizer.fill("sgd")
+    expect(field).to_have_value("0.02")
+
+
+def test_the_form_keeps_its_input_and_brings_a_problem_into_view(page):
+    go(page, "new")
+    page.get_by_label("Job name").fill("kept")
+    page.get_by_label("Workers", exact=True).fill("0")
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    expect(page.locator("h1")).to_have_text("Jobs")
+    page.go_back()
+    expect(page.get_by_label("Job name")).to_have_value("kept")
+    page.get_by_label("Job name").press("Enter")
+    expect(page.get_by_label("Workers", exact=True)).to_be_focused()
+    expect(page.get_by_text("It must be at least 1.")).to_be_in_viewport()
+
+    page.get_by_label("Workers", exact=True).fill("2")
+    page.route(
+        "**/v1/jobs", lambda route: route.fulfill(status=500, body="Internal Server Error"), times=1
+    )
+    press(page, "Start the job")
+    expect(page.get_by_role("alert")).to_contain_text("Something went wrong in the service")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+
+
+def test_a_comparisons_seeds_take_the_place_of_the_jobs(service, page):
+    go(page, f"new?compare=1&from={service.submit({'training': {'seed': 7}})}")
+    expect(page.get_by_label("Seeds")).to_have_value("7, 8, 9")
+    page.get_by_text("More training settings").click()
+    expect(page.get_by_label("Momentum")).to_be_visible()
+    expect(page.get_by_label("Seed", exact=True)).to_be_hidden()
+
+
+def test_search_a_failed_resume_and_a_deletion_that_keeps_the_filter(service, end, page):
+    ids = [end(service.submit({"name": f"école {n}"}), "it broke") for n in range(15)]
+    (service.home / "runs" / ids[0] / "run.json").unlink()
+    go(page, "jobs")
+    for text, count in {f"\t{ids[3]}": 1, "ÉCOLE ": 15}.items():
+        page.get_by_label("Search names").fill(text)
+        expect(page.locator("tbody tr")).to_have_count(count)
+    page.get_by_role("button", name="Resume").last.click()
+    expect(page.get_by_role("alert")).to_contain_text("Resume did not work")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(page.get_by_role("alert").locator("..")).to_be_focused()
+
+    page.get_by_role("link", name="école 7").click()
+    expect(page.locator("h1")).to_contain_text("école 7")
+    confirmed(page, "Delete")
+    expect(page.get_by_label("Search names")).to_have_value("ÉCOLE ")
+    expect(page.locator("tbody tr")).to_have_count(14)
+
+
+def test_a_job_that_is_stopping_can_be_forced(service, page):
+    run = Run(spec=JobSpec(name="hangs"))
+    launch = Launch(Storage(str(service.home / "runs")).create(run), run)
+    launch.write_heartbeat(Heartbeat())
+    launch.folder.write_status(Status())
+    wait_until(lambda: service.named("hangs"))
+    go(page, f"jobs/{launch.folder.id}")
+    expect(page.locator("h1 .state")).to_have_text("running")
+    press(page, "Stop")
+    expect(page.locator("h1 .state")).to_have_text("stopping")
+    press(page, "Force stop")
+    wait_until(lambda: launch.folder.read_stop() == "forced", 30)
+
+
+def test_one_worker_has_nothing_to_exchange(service, end, page):
+    go(page, f"jobs/{end(service.submit({'cluster': {'workers': 1}}), {'accuracy': 0.5}, sent=0)}")
+    expect(page.get_by_text("With one worker there is nothing to exchange")).to_be_visible()
+    expect(page.get_by_label("Chart: Loss").locator("canvas")).to_be_visible()
+    for title in ("Compression ratio", "Residual norm"):
+        expect(page.get_by_label(f"Chart: {title}")).to_be_hidden()

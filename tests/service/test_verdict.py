@@ -1,0 +1,192 @@
+"""What a comparison says of runs whose results are given, so that the answers are known."""
+
+import numpy as np
+import pytest
+from scipy.special import ndtr
+
+from gsbp_api.comparisons import intervals
+from gsbp_api.comparisons.analysis import tabulate
+from gsbp_api.comparisons.projection import Link, project_step_ms
+from gsbp_api.comparisons.request import ComparisonRequest
+from gsbp_api.comparisons.schemas import ComparisonHead
+from gsbp_api.comparisons.verdict import verdict
+from gsbp_api.schemas import Job
+from gsbp_ray.spec.records import Summary, now
+from harness.records import metric
+
+DENSE, CLOSE = [0.8, 0.82, 0.84], [0.799, 0.82, 0.841]
+MEGABYTE_A_SECOND = 8 * 1538 / 1448
+
+
+def compare(scores, step_ms=25, link=None, samples=50_000, dense=DENSE, spec=None, **others):
+    """Dense takes 100 steps of 100 ms, after 2 s of warm-up, and sends 1 MB in each.
+
+    In place of a score, a text is the reason of a failure.
+    """
+    given = {"dense": dense, "gsbp": scores, **others}
+    request = ComparisonRequest(
+        spec=spec or {}, methods=list(given), seeds=list(range(len(scores)))
+    )
+    name, jobs = request.spec.task_facts.scores[0].name, []
+    for each in request.specs():
+        seed, method = each.training.seed, each.compression.method
+        score, is_dense = given[method][seed], method == "dense"
+        pace = 100 if is_dense else step_ms[seed] if isinstance(step_ms, list) else step_ms
+        summary = {
+            "scores": {} if isinstance(score, str) else {name: score},
+            "step_ms": pace + 20,
+            "steady": {"steps": 90, "step_ms": pace, "busy_ms": 20},
+            "bytes_sent": 10**8 if is_dense else 10**6,
+            "dense_bytes": 10**8,
+        }
+        known = {"id": each.name, "name": each.name, "created_at": now(), "stopping": False}
+        known |= (
+            {"state": "succeeded"} if summary["scores"] else {"state": "failed", "reason": score}
+        )
+        known |= {"spec": each, "summary": summary, "progress": {"step": 100}}
+        jobs.append(Job(**dict.fromkeys(Job.model_fields) | known))
+
+    def evaluations(job):
+        early, pace_s = 0.5 if name == "accuracy" else 9, job.summary.pace.step_ms / 1000
+        return [
+            metric(step, scores={name: score}, elapsed_s=2 + step * pace_s, eval_samples=samples)
+            for step, score in {50: early, 100: job.summary.score}.items()
+        ]
+
+    table = tabulate(request, jobs, evaluations, link or Link())
+    head = ComparisonHead(id="", name="", created_at=now(), state="ended", runs=0, runs_ended=0)
+    return table, verdict(head, request, table, link or Link())
+
+
+def test_differences_are_paired_by_seed_and_times_leave_out_the_warm_up():
+    ((dense, gsbp), _, target), _ = compare(CLOSE, samples=10**12)
+    assert dense.score.margin == pytest.approx(4.303 * 0.02 / 3**0.5, rel=1e-3)
+    assert gsbp.difference.margin == pytest.approx(4.303 * 0.001 / 3**0.5, rel=1e-3)
+    assert (target, gsbp.speedup, gsbp.compression_ratio) == pytest.approx((0.795, 4, 100))
+    assert (dense.time_to_target_s, gsbp.time_to_target_s) == (10, 2.5)
+    assert compare([0.7, 0.82, 0.84])[0].entries[1].time_to_target_s is None
+
+
+@pytest.mark.parametrize(
+    ("scores", "step_ms", "words", "choice"),
+    [
+        (CLOSE, 25, "Use gsbp at 100x: it is 4.0 times (4.0 to 4.0) as fast", "gsbp"),
+        (CLOSE, 95, "Compression does not pay here", "dense"),
+        (CLOSE, [40, 80, 120], "it is open whether it is faster at all", "gsbp"),
+        ([0.78, 0.83, 0.84], 25, "Too close to tell", "gsbp"),
+        ([0.8], 25, "About 2 more seeds would show", "gsbp"),
+        ([0.77, 0.791, 0.809], 25, "A trade", "dense"),
+        ([0.47], 25, "much worse than dense, by 33.0 points of accuracy on seed 0", "dense"),
+        ([0.1, 0.5], 25, "much worse than dense, by 51.0 points", "dense"),
+        (
+            [0.8, 0.82, 0.1],
+            25,
+            "much worse than dense, by 74.0 points of accuracy on seed 2",
+            "dense",
+        ),
+        ([0.8, "it has diverged. Try", 0.84], 25, "failed on seed 1: it has diverged.", "dense"),
+    ],
+)
+def test_the_verdict(scores, step_ms, words, choice):
+    text, recommendation = compare(scores, step_ms)[1]
+    assert words in text
+    assert text.endswith(recommendation.text)
+    assert recommendation.spec.compression.method == choice
+
+
+def test_the_recommendation_gives_the_setting_and_the_time():
+    assert compare(CLOSE)[1].recommendation.text == (
+        "Run gsbp at 100x with no delay. It reached 79.5% in 2.5 s, and dense in 10.0 s."
+    )
+
+
+def test_a_lower_loss_is_better():
+    spec, dense = {"data": {"name": "text", "path": "t"}}, [2, 2.1, 2.2]
+    table, (text, _) = compare([1.9, 2.001, 2.099], dense=dense, spec=spec)
+    assert text.startswith("Use gsbp")
+    assert (table.target, table.entries[1].time_to_target_s) == (pytest.approx(2.21), 2.5)
+    assert compare([2.1, 2.201, 2.299], dense=dense, spec=spec)[1].text.startswith("A trade")
+
+
+def test_all_rows_are_over_the_same_seeds():
+    table, (text, _) = compare(CLOSE, dense=["lost", 0.82, 0.84], topk=[0.9, 0.9, "lost"])
+    dense, gsbp, topk = table.entries
+    assert table.seeds == [1, 2]
+    assert gsbp.score.mean - dense.score.mean == pytest.approx(gsbp.difference.mean)
+    assert (topk.score, topk.difference) == (None, None)
+    assert "dense failed on seed 0: lost. topk at 100x failed on seed 2: lost." in text
+    assert compare(["lost"] * 3)[1].text.startswith("No verdict")
+
+
+def test_equal_scores_are_no_surer_than_the_evaluation_set_allows():
+    table, (text, recommendation) = compare([1.0] * 3, dense=[1.0] * 3, samples=100)
+    assert table.entries[0].score.margin > 0.03 <= table.entries[1].difference.margin
+    assert text.startswith("Too close to tell")
+    assert (recommendation.more_seeds, "hardly settle it" in text) == (None, True)
+
+
+def test_so_many_more_seeds_do_settle_it():
+    changes = [-0.004, 0, 0.004]
+    more = intervals.seeds_to_settle(changes, 10_000, -0.005)
+    for count, is_settled in {3 + more: True, 2 + more: False}.items():
+        values = np.arange(count) - (count - 1) / 2
+        estimate = intervals.estimate_difference(list(values * 0.004 / values.std(ddof=1)), 10_000)
+        assert (estimate.margin <= 0.005) == is_settled
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 6])
+@pytest.mark.parametrize(
+    ("samples", "skill", "noise"), [(50, 2, 0), (360, 1, 0.1), (2000, 1, 0.02)]
+)
+def test_the_intervals_cover_as_often_as_they_claim(seeds, samples, skill, noise):
+    """A run is right on a sample if its skill, with a little luck, exceeds that one's difficulty."""
+    random, trials, luck, gap = np.random.default_rng(0), 400, 2 * noise, 0.05
+    truths = [ndtr(each / np.sqrt(1 + noise**2 + luck**2)) for each in (skill, skill - gap)]
+    covered = np.zeros(3)
+    for _ in range(trials):
+        difficulty = random.normal(size=samples)
+        skills = np.array([skill, skill - gap])[:, None] + random.normal(0, noise, (2, seeds))
+        dense, ours = (
+            skills[..., None] + random.normal(0, luck, (2, seeds, samples)) > difficulty
+        ).mean(2)
+        score = intervals.estimate_score(list(dense), samples)
+        change = intervals.estimate_difference(list(ours - dense), samples)
+        slow, quick = random.lognormal(0, 0.1, (2, seeds)) * [[2], [1]]
+        low, high = intervals.speedup_interval(slow.sum() / quick.sum(), list(slow / quick))
+        covered += [
+            abs(score.mean - truths[0]) <= score.margin,
+            abs(change.mean - (truths[1] - truths[0])) <= change.margin,
+            low <= 2 <= high,
+        ]
+    # Two standard errors of this simulation are 2 points.
+    assert all(covered / trials >= 0.93)
+    assert covered[2] / trials <= 0.98
+
+
+def test_a_projection_changes_the_times_and_says_so():
+    # Of gsbp's 5 ms of waiting, 0.8 were for its bytes.
+    ((dense, gsbp), _, _), (text, _) = compare(CLOSE, link=Link(MEGABYTE_A_SECOND))
+    times = dense.step_ms, gsbp.step_ms, dense.time_to_target_s, dense.runs[0].added_ms
+    assert times == pytest.approx((1020, 20 + 4.2 + 10, 102, 920))
+    assert text.startswith("Use gsbp")
+    assert "; projected for 8.49724 Mbit/s. Run" in text
+    assert "does not pay here" in compare(CLOSE, link=Link(100_000))[1].text
+
+
+def test_ddp_hides_some_of_a_large_models_transfer():
+    run = Summary(step_ms=100, busy_ms=90, bytes_sent=5 * 10**7, dense_bytes=5 * 10**7)
+    link = Link(1000 * 1538 / 1448)
+    times = [project_step_ms(method, run, run, 1, link) for method in ("dense", "topk")]
+    assert times == pytest.approx([460, 490])
+
+
+@pytest.mark.parametrize(
+    ("latency_ms", "delay", "expected"),
+    [(0, 0, 130), (0, 1, 100), (50, 0, 230), (50, 1, 130), (50, 2, 100)],
+)
+def test_a_delay_hides_transfer_and_latency(latency_ms, delay, expected):
+    run, link = (
+        Summary(step_ms=100, busy_ms=100, bytes_sent=30_000),
+        Link(MEGABYTE_A_SECOND, latency_ms),
+    )
+    assert project_step_ms("gsbp", run, run, 1, link, delay) == pytest.approx(expected)
