@@ -135,7 +135,7 @@ def test_a_projection_a_phone_the_report_and_more_seeds(page, comparison, tmp_pa
     for title in ("Accuracy, projected", "Step time, projected"):
         expect(page.get_by_role("heading", name=title)).to_be_visible()
     expect(page.get_by_label("Chart: Step time")).to_contain_text("970 ms")
-    widths = "[document.documentElement, ...document.querySelectorAll('.scrolls')].map(e => e.scrollWidth)"
+    widths = "[...document.querySelectorAll('html, .scrolls')].map(e => e.scrollWidth)"
     assert max(page.evaluate(widths)) <= 390
 
     with page.expect_download() as download:

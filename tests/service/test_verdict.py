@@ -139,7 +139,7 @@ def test_so_many_more_seeds_do_settle_it():
     ("samples", "skill", "noise"), [(50, 2, 0), (360, 1, 0.1), (2000, 1, 0.02)]
 )
 def test_the_intervals_cover_as_often_as_they_claim(seeds, samples, skill, noise):
-    """A run is right on a sample if its skill, with a little luck, exceeds that one's difficulty."""
+    """A run is right on a sample if its skill, with some luck, exceeds that one's difficulty."""
     random, trials, luck, gap = np.random.default_rng(0), 400, 2 * noise, 0.05
     truths = [ndtr(each / np.sqrt(1 + noise**2 + luck**2)) for each in (skill, skill - gap)]
     covered = np.zeros(3)
