@@ -103,6 +103,8 @@ def run_on(hosts: Sequence[Host], workers_per_host: int, *python_arguments: str)
             "WORLD_SIZE": str(len(hosts) * workers_per_host),
             "RANK": str(rank),
             "GROUP_RANK": str(node),
+            "LOCAL_RANK": str(rank % workers_per_host),
+            "LOCAL_WORLD_SIZE": str(workers_per_host),
             "GLOO_SOCKET_IFNAME": INTERFACE,
             "OMP_NUM_THREADS": "1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",  # the hosts have no names to look up

@@ -77,9 +77,9 @@ class LocalStep:
 
 def _dense_fp32_gradient(parameter: Tensor) -> Tensor:
     """The gradient itself where it is laid out like its parameter, and else a copy that is."""
-    if parameter.grad is None:
+    if (whole := parameter.grad) is None:
         return torch.zeros_like(local_part(parameter), dtype=torch.float32)
-    parameter, gradient = local_part(parameter), local_part(parameter.grad)
+    parameter, gradient = local_part(parameter), local_part(whole)
     alike = not gradient.is_sparse and gradient.stride() == parameter.stride()
     if alike and gradient.dtype == torch.float32:
         return gradient

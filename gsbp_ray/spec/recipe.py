@@ -11,7 +11,7 @@ DEFAULT_RATES = {"sgd": 0.1, "adamw": 0.001}
 
 
 class OptimizerSpec(Section):
-    name: Line = Field("sgd", max_length=200)
+    name: str = "sgd"
     lr: Number | None = Field(None, gt=0, le=1e6)
     momentum: Number = Field(0.9, ge=0, lt=1)
     nesterov: bool = True
@@ -29,7 +29,7 @@ class OptimizerSpec(Section):
     @classmethod
     def _is_known(cls, name: str) -> str:
         if name not in DEFAULT_RATES and not names_own_code(name):
-            raise ValueError(f"unknown optimizer {name!r}; use sgd, adamw or module:factory")
+            raise ValueError(f"unknown optimizer {name[:200]!r}; use sgd, adamw or module:factory")
         return name
 
     @field_validator("options")

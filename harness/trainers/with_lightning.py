@@ -1,3 +1,5 @@
+import os
+
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
@@ -46,10 +48,12 @@ def train(recipe, folder, **changes):
     callbacks = [ModelCheckpoint(folder, "{epoch}", save_top_k=-1)] * recipe.saves
     callbacks += [WeightAveraging(**AVERAGING)] * recipe.averages
     is_stock = recipe.compression is None
+    ranks_per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     settings = {
         "strategy": "ddp" if is_stock else CompressedStrategy(**recipe.compression),
         "accelerator": "cpu",
-        "devices": dist.get_world_size(),
+        "devices": ranks_per_node,
+        "num_nodes": dist.get_world_size() // ranks_per_node,
         "max_epochs": recipe.epochs,
         "accumulate_grad_batches": recipe.accumulation,
         "gradient_clip_val": recipe.clip_norm,

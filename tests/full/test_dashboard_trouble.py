@@ -208,7 +208,6 @@ def test_the_form_keeps_its_input_and_brings_a_problem_into_view(page):
 def test_a_comparisons_seeds_take_the_place_of_the_jobs(service, page):
     go(page, f"new?compare=1&from={service.submit({'training': {'seed': 7}})}")
     expect(page.get_by_label("Seeds")).to_have_value("7, 8, 9")
-    page.get_by_text("More training settings").click()
     expect(page.get_by_label("Momentum")).to_be_visible()
     expect(page.get_by_label("Seed", exact=True)).to_be_hidden()
 
