@@ -21,6 +21,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m benchmarks.report --check
 
 test: install
 	$(BIN)/pytest $(SIDE_BY_SIDE)

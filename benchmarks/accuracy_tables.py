@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.machine import Results, Rows, load
 from benchmarks.models import PAIRS
 from benchmarks.trials import Evaluations
-from gsbp_api.comparisons.analysis import estimate
+from gsbp_api.comparisons.intervals import estimate_difference
 
 
 def accuracy(results: Results) -> Rows:
@@ -107,7 +107,7 @@ def _finals(results: Results) -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def with_interval(changes: list[float]) -> str:
-    change = estimate(changes)
+    change = estimate_difference(changes, samples=None)
     margin = " (one seed)" if change.margin is None else f" ± {change.margin:.2f}"
     return f"{change.mean:+.2f}{margin}"
 

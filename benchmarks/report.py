@@ -63,20 +63,30 @@ def with_table(page: str, marker: str, table: Rows, footer: str = "") -> str:
     return re.sub(rf"<!-- {marker} -->.*?<!-- end -->", block, page, flags=re.DOTALL)
 
 
-def main() -> None:
-    path = DOCS / "benchmarks.md"
-    page = with_table(path.read_text(), "break_even", speed_tables.break_even())
+def with_all_tables(page: str) -> str:
+    page = with_table(page, "break_even", speed_tables.break_even())
     for marker, (table, suite) in TABLES.items():
         try:
             results, processor = measured(suite)
             page = with_table(page, marker, table(results), f"\nOn {processor}.\n")
         except LookupError:
             sys.exit(f"results/{suite}.json is missing or unfinished: run its benchmark first.")
+    return page
+
+
+def main(check: bool) -> None:
+    path = DOCS / "benchmarks.md"
+    page = with_all_tables(path.read_text())
+    if check:
+        if page != path.read_text():
+            sys.exit(f"{path.name} differs from the results: run python -m benchmarks.report")
+        return
     path.write_text(page)
     for name, (plot, suite) in PLOTS.items():
         plot(measured(suite)[0]).savefig(DOCS / "images" / name, dpi=110)
 
 
 if __name__ == "__main__":
-    arguments.parser(__doc__).parse_args()
-    main()
+    parser = arguments.parser(__doc__)
+    parser.add_argument("--check", action="store_true", help="only fail if a table is out of date")
+    main(parser.parse_args().check)

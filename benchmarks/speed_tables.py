@@ -93,8 +93,8 @@ def _fastest_link(parameters: float, step_ms: float, codec_ms: float, gain: floa
 
     def falls_short(mbit: int) -> bool:
         dense, ours = run(step_ms, 1), run(step_ms + codec_ms, 100)
-        dense_ms = project_step_ms("dense", dense, dense, 1, mbit)
-        return dense_ms < gain * project_step_ms("gsbp", ours, dense, 1, mbit)
+        dense_ms = project_step_ms("dense", dense, dense, 1, Link(mbit))
+        return dense_ms < gain * project_step_ms("gsbp", ours, dense, 1, Link(mbit))
 
     return bisect_left(range(1, 10**7), True, key=falls_short)
 
