@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from gsbp_ray import SetupError
+from gsbp_ray.compression.ddp_hook import DDP_SYNCS_BUFFERS
 from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_loops import every_path
 from tests.support.scripts import CLASSES, FORMS, INPUTS, Script, all_equal, batch, flat, mlp
@@ -231,7 +232,7 @@ def test_what_would_go_wrong_silently_is_refused(change, cause):
 
 def with_batch_norm(rank, syncs):
     model = nn.Sequential(nn.BatchNorm1d(INPUTS), mlp())
-    script = Script("hook", model, ratio=100, ddp={"forward_sync_buffers": syncs}).train(rank, 20)
+    script = Script("hook", model, ratio=100, ddp={DDP_SYNCS_BUFFERS: syncs}).train(rank, 20)
     return script.warnings, script.exchange.stats().compression_ratio
 
 

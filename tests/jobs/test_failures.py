@@ -10,7 +10,8 @@ from ray.train import WorkerGroupError
 from gsbp_ray import ExchangeError, NonFiniteError
 from gsbp_ray.cluster.failures import WorkerError, diagnose
 
-LAUNCH_FAILURE = torch.AcceleratorError("CUDA error: unspecified launch failure")
+AcceleratorError = getattr(torch, "AcceleratorError", RuntimeError)  # as older torch raises it
+LAUNCH_FAILURE = AcceleratorError("CUDA error: unspecified launch failure")
 
 
 def diagnosed(*errors):
@@ -31,8 +32,8 @@ def diagnosed(*errors):
         ),
         (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"), "worker_lost"),
         (ExchangeError("rank 0 lost its peers"), "worker_lost"),
-        (torch.AcceleratorError("CUDA error: device-side assert triggered"), "job_error"),
-        (torch.AcceleratorError("CUDA error: out of memory"), "job_error"),
+        (AcceleratorError("CUDA error: device-side assert triggered"), "job_error"),
+        (AcceleratorError("CUDA error: out of memory"), "job_error"),
         (torch.OutOfMemoryError("Tried to allocate 2 GiB"), "job_error"),
         (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), "job_error"),
     ],
@@ -44,4 +45,6 @@ def test_a_device_that_fails_is_a_lost_worker(error, cause):
 def test_a_nan_beside_a_failing_device_is_only_its_echo():
     echoes = ExchangeError("lost"), NonFiniteError("NaN")
     assert diagnosed(*echoes) == ("job_error", "NaN")
-    assert diagnosed(*echoes, LAUNCH_FAILURE).text.startswith("AcceleratorError on rank 2")
+    assert diagnosed(*echoes, LAUNCH_FAILURE).text.startswith(
+        f"{AcceleratorError.__name__} on rank 2"
+    )

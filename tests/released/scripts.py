@@ -140,7 +140,8 @@ class Script:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*cannot reach a ratio")
             if case.hook:
-                self.module = DistributedDataParallel(self.model, forward_sync_buffers=False)
+                self.module = DistributedDataParallel(self.model)
+                self.module.broadcast_buffers = False  # a name that every torch has
                 self.optimizer = inner
                 self.exchange = gsbp_ray.register_ddp_hook(self.module, *arguments, **case.options)
             else:
