@@ -117,13 +117,17 @@ class CompressedOptimizer(torch.optim.Optimizer):
         everything = [*model.parameters(), *extra, *saved_buffers(model).values()]
         broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step and exchange. All ranks call it the same number of times.
 
         Args:
             closure: As for any optimizer: it computes the loss and its gradients.
         """
+        return self._step(closure)
+
+    # Not on `step` itself: torch 2.6 loses `self` when it compiles a disabled method.
+    @torch.compiler.disable
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         synchronizer = self._synchronizer
         synchronizer.require_outside_global_weights("step() was called")
         self._look_at_model()

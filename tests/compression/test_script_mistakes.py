@@ -115,6 +115,7 @@ def test_a_rank_runs_out_of_data_and_exits(form, method):
     assert_all(outcomes(2, run_out, form, method, "exit")[:1], ExchangeError, "runs out of data")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its gloo keeps to the group's timeout")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_rank_runs_out_of_data_and_waits_at_a_barrier(form):
     errors = outcomes(2, run_out, form, "gsbp", "barrier")

@@ -95,8 +95,8 @@ def _read_splits(
         train, held = split_names.choose_splits(inside, spec)
         for path in {*inside.values()} - {train, held}:
             findings.leave_out(path, split_names.unused_split(path.name))
-        validation = _read_all(held, roots, findings) if held else None
-        return _read_all(train, roots, findings), validation
+        training = _read_all(train, roots, findings)
+        return training, _read_all(held, roots, findings) if held else None
     return _read_all(folder, roots, findings), None
 
 
