@@ -299,7 +299,7 @@ def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -
     if synchronizer.averages_gradients and isinstance(optimizer, unfit):
         raise SetupError(
             f"{name} cannot work on averaged dense gradients: "
-            "use method='gsbp' or 'local-sgd', with workers_per_replica=1"
+            "use a method on weights, such as 'gsbp', with workers_per_replica=1"
         )
     if isinstance(synchronizer.method, WeightMethod) and is_schedule_free(optimizer):
         raise SetupError(

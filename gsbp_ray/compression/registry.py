@@ -39,8 +39,9 @@ def make_method(settings: Settings, setup: Setup, links: Links) -> Method:
         return Dense(setup)
     if issubclass(method_class, GradientMethod):
         setup = dataclasses.replace(setup, reserved_bytes=flag_bytes(len(setup.shapes), replicas))
-    elif facts.takes_delay:
-        arguments |= {"settings": settings, "links": links}
+    else:
+        arguments |= {"settings": settings} if facts.takes_delay else {}
+        arguments |= {"links": links} if facts.opens_channels else {}
     method = method_class(setup, **arguments)
 
     expects_ratio = settings.ratio is not None or facts.takes_ratio

@@ -14,12 +14,16 @@ def add_what_is_owed(weights: Sequence[Tensor], mean: dict[str, Any]) -> None:
     """Turn the mean of the local weights into where the global ones were heading.
 
     Under `gsbp`'s rule, a residual and the outer momentum both move the global weights further
-    than their own size. An exchange in flight has taken nothing from either yet.
+    than their own size. An exchange in flight has taken nothing from either yet. `sparseloco`
+    keeps what it has not sent apart from the weights.
     """
-    if not mean.get("progress") or not mean["exchanges"]:
+    state, sizes = mean["method"], [len(tensor) for tensor in weights]
+    if weights and "error" in state:
+        for local, error in zip(weights, state["error"].split(sizes), strict=True):
+            local -= error.to(local.device)
+    if "rule" not in mean.get("progress", {}) or not mean["exchanges"]:
         return
-    rule, state = UpdateRule(**mean["progress"]["rule"]), mean["method"]
-    sizes = [len(tensor) for tensor in weights]
+    rule = UpdateRule(**mean["progress"]["rule"])
     for local, shared in zip(weights, state["global_weights"].split(sizes), strict=True):
         local += (rule.residual_gain - 1) * (local - shared.to(local.device))
     if rule.outer_momentum:

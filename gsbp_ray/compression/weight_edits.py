@@ -1,4 +1,4 @@
-"""Notices weights that the script changed between two steps, which `gsbp` would amplify."""
+"""Notices weights that the script changed between two steps, which outer momentum amplifies."""
 
 import warnings
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ _loads: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 def warn_of_edit(gain: float) -> None:
     if gain > 1:
         warnings.warn(
-            f"the weights were changed between steps, and gsbp carries such a change {gain:.2f} "
-            "times as far. With shared momentum, weights that all ranks load with the model's "
-            "load_state_dict() are taken as they are. Otherwise pass restraint=False, or make a "
-            "new CompressedOptimizer after the change.",
+            f"the weights were changed between steps, and the method carries such a change "
+            f"{gain:.2f} times as far. Make a new CompressedOptimizer after the change. With gsbp "
+            "you may instead pass restraint=False; and under its shared momentum, weights that "
+            "all ranks load with the model's load_state_dict() are taken as they are.",
             stacklevel=1,
         )
 

@@ -84,6 +84,36 @@ class PrecisionOptions:
 
 
 @dataclass(frozen=True)
+class DilocoOptions:
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.9
+    precision: Literal["fp32", "bf16", "int4"] = "fp32"
+    fragments: int = 1
+    overlap: int = 0
+    keep_local: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_number("outer_lr", self.outer_lr, 1e-6, 10)
+        require_number("outer_momentum", self.outer_momentum, 0, 0.999)
+        _require_one_of("precision", self.precision, "fp32", "bf16", "int4")
+        require_number("fragments", self.fragments, 1, 10_000, whole=True)
+        require_number("overlap", self.overlap, 0, 1e6, whole=True)
+        require_number("keep_local", self.keep_local, 0, 0.99)
+
+
+@dataclass(frozen=True)
+class SparselocoOptions:
+    period: int = 15
+    outer_lr: float = 1.0
+    error_decay: float = 0.95
+
+    def __post_init__(self) -> None:
+        require_number("period", self.period, 1, 1e6, whole=True)
+        require_number("outer_lr", self.outer_lr, 1e-6, 10)
+        require_number("error_decay", self.error_decay, 0, 1)
+
+
+@dataclass(frozen=True)
 class MethodFacts:
     implementation: str  # module:Class in gsbp_ray.compression.methods
     options: Any = NoOptions
@@ -91,6 +121,7 @@ class MethodFacts:
     takes_ratio: bool = True
     overlaps_backward: bool = False  # it runs in DDP, bucket by bucket
     takes_delay: bool = False  # and ratio="auto"
+    opens_channels: bool = False  # for exchanges in the background
     # What a step waits for, one after the other. An all-reduce passes round the ring twice, and
     # an all-gather once; a method on gradients also all-reduces its ranks' status.
     ring_passes: int = 4
@@ -103,6 +134,7 @@ METHODS = {
         GsbpOptions,
         "gsbp_hook:GsbpOnGradients",
         takes_delay=True,
+        opens_channels=True,
         ring_passes=1,
         all_to_alls=1,
     ),
@@ -115,8 +147,10 @@ METHODS = {
     "randomk": MethodFacts("randomk:RandomK"),
     "qsgd": MethodFacts("qsgd:Qsgd", ring_passes=3),
     "signsgd": MethodFacts("signsgd:SignSgd", takes_ratio=False, ring_passes=3, all_to_alls=1),
-    "powersgd": MethodFacts("powersgd:PowerSgd", PrecisionOptions, ring_passes=6),
+    "powersgd": MethodFacts("powersgd:PowerSgd", PrecisionOptions),
     "local-sgd": MethodFacts("local_sgd:LocalSgd", PrecisionOptions, ring_passes=0),
+    "diloco": MethodFacts("diloco:Diloco", DilocoOptions, opens_channels=True, ring_passes=0),
+    "sparseloco": MethodFacts("sparseloco:Sparseloco", SparselocoOptions, ring_passes=0),
 }
 
 

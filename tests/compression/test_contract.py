@@ -17,7 +17,7 @@ CASES = [
     (form, method)
     for method in [*METHODS, OWN_METHOD]
     for form in ("optimizer", "hook")
-    if (form, method) != ("hook", "local-sgd")
+    if form == "optimizer" or method not in ("local-sgd", "diloco", "sparseloco")
 ]
 # What those that cannot reach RATIO do reach, with three workers.
 REACHED = {"dense": 1, "fp16": 2, "bf16": 2, "qsgd": 9.98}

@@ -9,6 +9,7 @@ from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.transport import Transport
+from gsbp_ray.compression import shared_draws
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.settings import Settings
 from harness.ranks import run_ranks
@@ -41,7 +42,9 @@ def drive(rank, name, steps, ratio=10, source=gradient, **options):
         outputs.append(method.average(source(rank, step)))
         sent.append(setup.channel.bytes_sent - before)
         method.steps += 1
-    return {"outputs": torch.stack(outputs), "sent": sent, "state": method.state}
+    return {"outputs": torch.stack(outputs), "sent": sent, "state": method.state} | {
+        "count": getattr(method, "count", None)
+    }
 
 
 def mean_inputs(workers, steps, source=gradient):
@@ -76,34 +79,39 @@ def test_zero_gradients_give_zeros(name):
 
 def test_topk_sends_each_ranks_largest_values():
     seen = run_ranks(2, drive, "topk", 1)[0]
+    assert seen["sent"][0] < 3 * seen["count"]
     expected = torch.zeros(SIZE)
     for rank in range(2):
-        chosen = gradient(rank, 0).abs().topk(seen["sent"][0] // 8).indices
-        expected[chosen] += gradient(rank, 0)[chosen] / 2
+        chosen = gradient(rank, 0).abs().topk(seen["count"]).indices
+        expected[chosen] += gradient(rank, 0)[chosen].bfloat16() / 2
     assert torch.equal(seen["outputs"][0], expected)
 
 
 def test_dgc_accumulates_velocity_and_masks_it_where_it_sent():
     state = run_ranks(2, drive, "dgc", 2, momentum=0.5)[0]["state"]
     first, second = gradient(0, 0), gradient(0, 1)
-    sent_first = run_ranks(2, drive, "dgc", 1, momentum=0.5)[0]["state"]["residual"] == 0
-    sent_now = state["residual"] == 0
-    kept = first * ~sent_first
+    before = run_ranks(2, drive, "dgc", 1, momentum=0.5)[0]["state"]
+    sent_first, sent_now = before["velocity"] == 0, state["velocity"] == 0
+    velocity = 0.5 * first * ~sent_first + second
+    owed = before["residual"] + velocity
     assert sent_now.any()
-    torch.testing.assert_close(state["velocity"], (0.5 * kept + second) * ~sent_now)
-    torch.testing.assert_close(state["residual"], (1.5 * kept + second) * ~sent_now)
+    assert owed[sent_now].abs().min() >= owed[~sent_now].abs().max()
+    torch.testing.assert_close(before["residual"], first - first.bfloat16() * sent_first)
+    torch.testing.assert_close(state["velocity"], velocity * ~sent_now)
+    torch.testing.assert_close(state["residual"], owed - owed.bfloat16() * sent_now)
 
 
 def test_dgc_warms_up_exponentially_from_a_quarter():
-    sent = run_ranks(2, drive, "dgc", 6, 100, momentum=0.9, warmup_steps=4)[0]["sent"]
-    assert sent[0] == 8 * round(SIZE / 4)
+    ranks = (run_ranks(2, drive, "dgc", n, 100, momentum=0.9, warmup_steps=4) for n in range(1, 7))
+    sent = [int((first["state"]["velocity"] == 0).sum()) for first, _ in ranks]
+    assert sent[0] == round(SIZE / 4)
     assert sent[1] / sent[0] == pytest.approx(sent[3] / sent[2], rel=0.05)
     assert sent[3] > sent[4] == sent[5]
 
 
 def test_dgc_clips_each_ranks_gradient():
     seen = run_ranks(4, drive, "dgc", 1, momentum=0.9, clip_norm=2.0)[0]
-    kept = seen["state"]["residual"] != 0
+    kept = seen["state"]["velocity"] != 0
     expected = gradient(0, 0) / gradient(0, 0).norm()  # 2 / sqrt(4)
     torch.testing.assert_close(seen["state"]["residual"][kept], expected[kept])
 
@@ -135,6 +143,15 @@ def test_gsbp_plain_pays_for_its_refreshes_and_prefers_large_gradients():
     torch.testing.assert_close(
         seen["state"]["posterior"], seen["outputs"][20].square() * 0.9**drawn
     )
+
+
+def test_shared_draws_are_uniform_and_unrelated():
+    generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
+    first, second = (shared_draws.uniform(200_000, generator, cpu) for _ in range(2))
+    assert 0 < first.min() < first.max() <= 1
+    assert (first.histc(20, 0, 1) - 10_000).abs().max() < 400  # 4 standard deviations
+    neighbours = [first, second, *(first.roll(distance) for distance in (1, 2, 256, 65_536))]
+    assert torch.corrcoef(torch.stack(neighbours)).triu(1).abs().max() < 0.01
 
 
 def test_randomk_draws_uniformly():
@@ -173,9 +190,16 @@ def rank_one(rank, step):
 
 
 def test_powersgd_is_exact_at_low_rank_also_after_a_step_without_gradient():
-    seen = run_ranks(2, drive, "powersgd", 2, source=rank_one)[0]
-    torch.testing.assert_close(seen["outputs"], mean_inputs(2, 2, rank_one), rtol=0, atol=1e-4)
-    assert seen["sent"][1] == 4 * ((40 + 50) + 40 + (8 + 36) + 3)
+    seen = run_ranks(2, drive, "powersgd", 5, source=rank_one)[0]
+    owed = (mean_inputs(2, 5, rank_one) - seen["outputs"]).cumsum(0)
+    # One step finds a factor, and the next sends all that is owed.
+    assert owed[1].abs().max() > 1
+    assert owed[2::2].abs().max() < 1e-4
+
+
+def test_powersgd_sends_its_factors_in_turn_and_so_affords_twice_the_rank():
+    sent = run_ranks(2, drive, "powersgd", 4)[0]["sent"]
+    assert sent == 2 * [4 * (2 * (40 + 8) + 40 + 3), 4 * (2 * (50 + 36) + 40 + 3)]
 
 
 def local_steps(rank, precision):

@@ -18,6 +18,12 @@ CASES = {
     "joined": ("optimizer", {"ratio": 70, "workers_per_replica": 2}),
     "topk": ("optimizer", {"method": "topk"}),
     "local-sgd": ("optimizer", {"method": "local-sgd", "ratio": 4}),
+    # At step 6, the second fragment is in flight.
+    "diloco": (
+        "optimizer",
+        {"method": "diloco", "ratio": 5.9, "fragments": 2, "overlap": 1, "outer_momentum": 0.5},
+    ),
+    "sparseloco": ("optimizer", {"method": "sparseloco", "period": 4}),
     "hook": ("hook", {}),
 }
 
@@ -85,9 +91,9 @@ def test_other_ranks_take_over_the_mean_of_what_was_unsent(four_ranks):
             if residual is not None:
                 expected = torch.stack([own["method"]["residual"] for own in ranks]).mean(0)
                 torch.testing.assert_close(residual, expected)
-            elif case == "local-sgd":
-                expected = torch.stack([torch.cat(own["weights"]) for own in ranks]).mean(0)
-                torch.testing.assert_close(weights, expected)
+            elif case in ("local-sgd", "diloco", "sparseloco"):
+                ends = [torch.cat(own["weights"]) - own["method"].get("error", 0) for own in ranks]
+                torch.testing.assert_close(weights, torch.stack(ends).mean(0))
             assert loss < 0.6, case
 
 

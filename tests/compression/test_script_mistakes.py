@@ -95,7 +95,8 @@ def run_out(rank, form, method, then, steps=3, **options):
         dist.barrier()
 
 
-ALL_PATHS = [*PATHS, ("optimizer", "local-sgd")]
+PERIODIC = ["local-sgd", "diloco", "sparseloco"]
+ALL_PATHS = [*PATHS, *(("optimizer", method) for method in PERIODIC)]
 
 
 @pytest.mark.parametrize(("form", "method"), ALL_PATHS)
@@ -133,7 +134,7 @@ def diverge(rank, form, method):
 @pytest.mark.parametrize(("form", "method"), ALL_PATHS)
 def test_nan_on_one_rank_ends_all_and_stays_out_of_their_state(form, method):
     messages = run_ranks(2, diverge, form, method)
-    assert "rank 1" in messages[1] or method == "local-sgd"
+    assert "rank 1" in messages[1] or method in PERIODIC
     assert all("diverged" in message for message in messages)
 
 

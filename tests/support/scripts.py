@@ -41,7 +41,7 @@ def all_equal(tensors):
 
 
 class Script:
-    """`form` is "optimizer", "hook", or "ddp" for stock DDP to compare with."""
+    """`form` is "optimizer", "hook", or to compare with, stock "ddp" or "none" for no exchange."""
 
     def __init__(self, form, model=None, method="gsbp", ratio=20, inner=None, ddp=None, **options):
         self.form, self.model = form, mlp() if model is None else model
@@ -53,7 +53,7 @@ class Script:
                 self.exchange = self.optimizer = gsbp_ray.CompressedOptimizer(
                     self.inner, self.model, method, ratio, **options
                 )
-            else:
+            elif form != "none":
                 self.module = DistributedDataParallel(self.model, **(ddp or {}))
                 if form == "hook":
                     self.exchange = gsbp_ray.register_ddp_hook(

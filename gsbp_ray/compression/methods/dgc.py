@@ -34,7 +34,8 @@ class Dgc(TopK):
             if len({(group["momentum"], group["nesterov"]) for group in self._taken_over()}) > 1:
                 raise SetupError("dgc needs the same momentum in every parameter group")
         if options.warmup_steps:
-            extra = sum(map(self._count_at, range(options.warmup_steps))) / self.count
+            counts = map(self._count_at, range(options.warmup_steps))
+            extra = sum(map(self.bytes_at, counts)) / self.bytes_at(self.count)
             warnings.warn(
                 f"dgc's warm-up sends as much as {extra:,.0f} later steps, which lowers the ratio",
                 stacklevel=5,

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from gsbp_ray.compression import shared_draws
 from gsbp_ray.compression.method import Setup
 from gsbp_ray.compression.methods.randomk import RandomK
 from gsbp_ray.spec.methods import GsbpPlainOptions
@@ -38,8 +39,13 @@ class GsbpPlain(RandomK):
             return mean
         # The largest of posterior / uniform: each is drawn with probability
         # min(1, posterior / threshold), and the count is exact.
-        uniform = 1 - torch.rand(len(posterior), generator=self.generator(shared=True))
-        keys = posterior / uniform.to(posterior.device)
+        keys = posterior / self._uniform()
         chosen = keys.topk(self.count, sorted=False).indices.sort().values
         posterior[chosen] *= self.prior_decay
         return self.send(chosen, out=gradient)
+
+    def _uniform(self) -> Tensor:
+        size, device, generator = self.setup.size, self.setup.device, self.generator(shared=True)
+        if self.revision == 1:
+            return 1 - torch.rand(size, generator=generator).to(device)
+        return shared_draws.uniform(size, generator, device)

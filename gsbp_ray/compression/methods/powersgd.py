@@ -1,7 +1,9 @@
 """PowerSGD (Vogels, Karimireddy and Jaggi, 2019).
 
-One warm-started power iteration a step gives each weight matrix a low-rank approximation, with
-error feedback. Vectors, and matrices too small to gain, are sent whole.
+A warm-started power iteration gives each weight matrix a low-rank approximation P Q^T, with error
+feedback. As in the authors' library, a step updates and sends one of the two factors, in turn.
+Revision 1 sent both in each step, as the paper does. Vectors, and matrices too small to gain, are
+sent whole.
 """
 
 import bisect
@@ -11,46 +13,80 @@ from torch import Tensor
 
 from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.compression.method import GradientMethod, Setup
+from gsbp_ray.compression.methods.revised import Revised
 from gsbp_ray.spec.methods import PrecisionOptions
 
 
-class PowerSgd(GradientMethod):
+class PowerSgd(GradientMethod, Revised):
     def __init__(self, setup: Setup, options: PrecisionOptions) -> None:
         super().__init__(setup)
         self._wire_dtype = torch.bfloat16 if options.precision == "bf16" else torch.float32
         rows = [shape[0] if len(shape) > 1 else 1 for shape in setup.shapes]
         self._matrices = [(n, size // n) for n, size in zip(rows, setup.sizes, strict=True)]
-        ranks = range(1, max(map(min, self._matrices)) + 1)
-        self.rank = max(bisect.bisect_right(ranks, setup.budget, key=self._bytes_at), 1)
-        self.bytes_per_step = self._bytes_at(self.rank)
-
         self.state["residual"] = setup.zeros()
+        self.configure()
+
+    def configure(self) -> None:
+        ranks = range(1, max(map(min, self._matrices)) + 1)
+        self.rank = max(bisect.bisect_right(ranks, self.setup.budget, key=self._bytes_at), 1)
+        self.bytes_per_step = self._bytes_at(self.rank)
+        self._low_rank = [i for i, m in enumerate(self._matrices) if self._gains(self.rank, *m)]
+        self.state = {"residual": self.state["residual"]}
         generator = self.generator(shared=True)
-        self._q: dict[int, Tensor] = {}
-        for index, (n, m) in enumerate(self._matrices):
-            if self.rank * (n + m) < n * m:
-                q = torch.randn(m, self.rank, generator=generator).to(setup.device)
-                self._q[index] = self.state[f"q{index}"] = q
+        for index in self._low_rank:
+            n, m = self._matrices[index]
+            for name, length in {"q": m}.items() if self.revision == 1 else [("p", n), ("q", m)]:
+                factor = torch.randn(length, self.rank, generator=generator)
+                self.state[f"{name}{index}"] = factor.to(self.setup.device)
 
     def average(self, gradient: Tensor) -> Tensor:
         inputs = self._as_matrices(self.state["residual"].add_(gradient))
         outputs = self._as_matrices(gradient)
-        first = self._mean([m @ self._q[i] if i in self._q else m for i, m in enumerate(inputs)])
-        p = {index: torch.linalg.qr(first[index]).Q for index in self._q}
-        second = self._mean([inputs[index].T @ p[index] for index in p]) if p else []
-        for index, q in zip(p, second, strict=True):
-            torch.mm(p[index], q.T, out=outputs[index])
-            inputs[index] -= outputs[index]
-            # A step without a gradient must not erase the warm start.
-            self._q[index].copy_(torch.where(q.any(0), q, self._q[index]))
-        for index in range(len(inputs)):
-            if index not in p:
-                outputs[index].copy_(first[index])
+        iterate = self._update_both if self.revision == 1 else self._update_one
+        for index, mean in enumerate(iterate(inputs, outputs)):
+            if index not in self._low_rank:
+                outputs[index].copy_(mean)
                 inputs[index].zero_()
         return gradient
 
+    def _update_one(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """Returns the means of what was sent, a tensor for each parameter."""
+        sent, turns = list(inputs), {}
+        for index in self._low_rank:
+            matrix, output = inputs[index], outputs[index]
+            updated, fixed = self.state[f"p{index}"], self.state[f"q{index}"]
+            # The smaller factor goes first, so that no total is over the budget.
+            if (len(updated) > len(fixed)) != bool(self.steps % 2):
+                matrix, output, updated, fixed = matrix.T, output.T, fixed, updated
+            basis = torch.linalg.qr(fixed).Q
+            sent[index] = matrix @ basis
+            matrix -= sent[index] @ basis.T
+            turns[index] = output, updated, basis
+        means = self._mean(sent)
+        for index, (output, updated, basis) in turns.items():
+            output.copy_(means[index] @ basis.T)
+            _warm_start(updated, means[index])
+        return means
+
+    def _update_both(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        q = {index: self.state[f"q{index}"] for index in self._low_rank}
+        first = self._mean([m @ q[i] if i in q else m for i, m in enumerate(inputs)])
+        p = {index: torch.linalg.qr(first[index]).Q for index in q}
+        second = self._mean([inputs[index].T @ p[index] for index in p]) if p else []
+        for index, mean in zip(p, second, strict=True):
+            torch.mm(p[index], mean.T, out=outputs[index])
+            inputs[index] -= outputs[index]
+            _warm_start(q[index], mean)
+        return first
+
+    def _gains(self, rank: int, n: int, m: int) -> bool:
+        return rank * (n + m) < n * m if self.revision == 1 else rank < min(n, m)
+
     def _bytes_at(self, rank: int) -> float:
-        values = sum(min(rank * (n + m), n * m) for n, m in self._matrices)
+        share = 1 if self.revision == 1 else 0.5  # of the factors, in a step
+        values = sum(
+            share * rank * (n + m) if self._gains(rank, n, m) else n * m for n, m in self._matrices
+        )
         return ring_bytes(values * self._wire_dtype.itemsize, self.channel.world_size)
 
     def _as_matrices(self, flat: Tensor) -> list[Tensor]:
@@ -63,3 +99,8 @@ class PowerSgd(GradientMethod):
         flat = self.channel.all_reduce(flat.to(self._wire_dtype)).float()
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _warm_start(factor: Tensor, mean: Tensor) -> None:
+    """A step without a gradient must not erase it."""
+    factor.copy_(torch.where(mean.any(0), mean, factor))

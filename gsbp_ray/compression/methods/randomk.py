@@ -1,17 +1,20 @@
 """Random-k with error feedback (Stich, Cordonnier and Jaggi, 2018).
 
 All replicas draw the same coordinates from a shared seed, so only values travel, by all-reduce.
+The draw runs on the model's device. Revision 1 drew on the CPU.
 """
 
 import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import ring_bytes
+from gsbp_ray.compression import shared_draws
 from gsbp_ray.compression.method import GradientMethod, Setup
+from gsbp_ray.compression.methods.revised import Revised
 from gsbp_ray.errors import RankMismatchError
 
 
-class RandomK(GradientMethod):
+class RandomK(GradientMethod, Revised):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.state["residual"] = setup.zeros()
@@ -25,14 +28,20 @@ class RandomK(GradientMethod):
 
     def average(self, gradient: Tensor) -> Tensor:
         self.state["residual"] += gradient
-        # Draw with replacement until there are enough: far cheaper than a whole permutation.
-        generator, chosen = self.generator(shared=True), torch.empty(0, dtype=torch.int64)
+        generator = self.generator(shared=True)
+        if self.revision == 1:
+            return self.send(self._draw_on_cpu(generator).to(gradient.device), out=gradient)
+        chosen = shared_draws.spread(self.count, self.setup.size, generator, gradient.device)
+        return self.send(chosen, out=gradient)
+
+    def _draw_on_cpu(self, generator: torch.Generator) -> Tensor:
+        chosen = torch.empty(0, dtype=torch.int64)
         if 2 * self.count > self.setup.size:
             chosen = torch.randperm(self.setup.size, generator=generator)[: self.count]
         while missing := self.count - len(chosen):
             more = torch.randint(self.setup.size, (missing,), generator=generator)
             chosen = torch.cat([chosen, more]).unique()
-        return self.send(chosen.to(gradient.device), out=gradient)
+        return chosen
 
     def send(self, chosen: Tensor, out: Tensor) -> Tensor:
         """Average the residual at the coordinates that all replicas chose."""

@@ -1,26 +1,35 @@
 """Top-k with error feedback (Stich, Cordonnier and Jaggi, 2018).
 
 Each replica sends the largest values of its residual, with their indices, to all the others.
+A value travels as bf16, and its rounding error stays in the residual. Revision 1 sent 32 bits
+each for the value and the index.
 """
+
+from bisect import bisect_right
 
 import torch
 from torch import Tensor
 
 from gsbp_ray.compression.method import GradientMethod, Setup
-from gsbp_ray.errors import SetupError
+from gsbp_ray.compression.methods.revised import Revised
+from gsbp_ray.compression.sparse_coding import IndexCode
 
-PAIR_BYTES = 8
 
-
-class TopK(GradientMethod):
+class TopK(GradientMethod, Revised):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if setup.size >= 2**31:
-            raise SetupError("indices travel as 32 bits, so the model must have under 2^31 values")
-        per_value = PAIR_BYTES * (self.channel.world_size - 1)
-        self.count = min(max(int(setup.budget // per_value), 1), setup.size)
-        self.bytes_per_step = self.count * per_value
         self.state["residual"] = setup.zeros()
+        self.configure()
+
+    def configure(self) -> None:
+        counts = range(1, self.setup.size + 1)
+        self.count = max(bisect_right(counts, self.setup.budget, key=self.bytes_at), 1)
+        self.bytes_per_step = self.bytes_at(self.count)
+
+    def bytes_at(self, count: int) -> int:
+        code = IndexCode(count, self.setup.size)
+        payload = 8 * count if self.revision == 1 else 2 * count + code.size
+        return (self.channel.world_size - 1) * payload
 
     def average(self, gradient: Tensor) -> Tensor:
         self.state["residual"] += gradient
@@ -29,11 +38,21 @@ class TopK(GradientMethod):
     def send_largest(self, count: int, out: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean of what all replicas sent, and the indices that this one sent."""
         residual = self.state["residual"]
-        chosen = residual.abs().topk(count, sorted=False).indices
-        pairs = torch.stack([chosen.int(), residual[chosen].view(torch.int32)])
-        residual.index_fill_(0, chosen, 0)
+        chosen = residual.abs().topk(count, sorted=False).indices.sort().values
+        values = residual[chosen] if self.revision == 1 else residual[chosen].bfloat16()
+        residual[chosen] -= values
         out.zero_()
         # One replica at a time: a fixed order of additions gives everyone the same bits.
-        for indices, values in self.channel.all_gather(pairs):
-            out.index_add_(0, indices, values.view(torch.float32))
+        for indices, received in zip(*self._gather(chosen, values), strict=True):
+            out.index_add_(0, indices, received.float())
         return out.div_(self.channel.world_size), chosen
+
+    def _gather(self, chosen: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Every replica's indices and values, a row for each."""
+        if self.revision == 1:
+            pairs = self.channel.all_gather(torch.stack([chosen.int(), values.view(torch.int32)]))
+            return pairs[:, 0], pairs[:, 1].view(torch.float32)
+        code = IndexCode(len(chosen), self.setup.size)
+        rows = self.channel.all_gather(torch.cat([values.view(torch.uint8), code.encode(chosen)]))
+        received, indices = rows.split([values.nbytes, code.size], 1)
+        return code.decode(indices), received.contiguous().view(torch.bfloat16)
