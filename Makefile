@@ -40,4 +40,4 @@ test-lowest:
 # Installs nothing: any Python that has torch and Triton will do.
 gpu:
 	$(PYTHON) -m unittest --verbose tests.gpu.test_gpu
-	$(PYTHON) -m benchmarks.codec --device cuda
+	$(PYTHON) -m benchmarks.gpu

@@ -9,7 +9,7 @@ the cache.
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from typing import Any
@@ -27,7 +27,7 @@ from gsbp_ray.compression.roll_call import RollCall
 from gsbp_ray.compression.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 
-WARMUP, ROUNDS = 30, 60
+ROUNDS = 60
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {},
     "sgd_momentum": {"momentum": 0.9},
@@ -66,34 +66,51 @@ def resnet50_sizes() -> list[int]:
     return [*sizes, 2048 * 1000, 1000]
 
 
-def measure(device: torch.device, workers: int) -> dict[str, float]:
+def random_weights(sizes: list[int], device: torch.device) -> list[Tensor]:
     # Gradients of one size everywhere scatter the draw evenly, which is the slowest case.
-    weights = [torch.randn(size, device=device) for size in resnet50_sizes()]
+    weights = [torch.randn(size, device=device) for size in sizes]
     for tensor in weights:
         tensor.grad = torch.randn_like(tensor)
-    setup = Setup(Channel(Echo(workers), device), [w.shape for w in weights], ratio=100, seed=0)
+    return weights
+
+
+def codec_step(weights: list[Tensor], workers: int) -> Callable[[], None]:
+    channel = Channel(Echo(workers), weights[0].device)
+    setup = Setup(channel, [w.shape for w in weights], ratio=100, seed=0)
     options, roll_call = GsbpOptions(), RollCall(setup.channel)
     rule = UpdateRule.choose(workers, torch.optim.SGD(weights, momentum=0.9), options)
     exchange = BlockExchange(setup, options)
     exchange.configure(rule, blocks_per_replica(setup, exchange.blocks.count, rule.bits, delay=0))
-    shared, steps = [tensor.clone() for tensor in weights], count(1)
+    shared, steps = [w + 0.001 * torch.randn_like(w) for w in weights], count(1)
 
-    def codec() -> None:
+    def step() -> None:
         message = exchange.encode(shared, weights, next(steps), rate=0.001)
         exchange.communicate(message, roll_call)
         exchange.land(message, shared, weights)
 
+    return step
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """Median times, and the median of the codec's over each other's within a round."""
+    warm_up = rounds // 2
+    times = [{n: timed(f, device) for n, f in contenders.items()} for _ in range(warm_up + rounds)]
+    times = times[warm_up:]
+    results = {f"{n}_ms": statistics.median(r[n] for r in times) for n in contenders}
+    for name in filter("codec".__ne__, contenders):
+        results[f"codec_over_{name}"] = statistics.median(r["codec"] / r[name] for r in times)
+    return {name: round(value, 3) for name, value in results.items()}
+
+
+def measure(device: torch.device, workers: int) -> dict[str, float]:
+    weights = random_weights(resnet50_sizes(), device)
     contenders: dict[str, Callable[[], object]] = {
         name: torch.optim.SGD(weights, lr=0.001, **options).step
         for name, options in OPTIMIZERS.items()
     }
-    contenders["codec"] = codec
-    rounds = [{n: timed(f, device) for n, f in contenders.items()} for _ in range(WARMUP + ROUNDS)]
-    rounds = rounds[WARMUP:]
-    results = {f"{n}_ms": statistics.median(r[n] for r in rounds) for n in contenders}
-    for name in OPTIMIZERS:
-        results[f"codec_over_{name}"] = statistics.median(r["codec"] / r[name] for r in rounds)
-    return {name: round(value, 2) for name, value in results.items()}
+    return race(contenders | {"codec": codec_step(weights, workers)}, device, ROUNDS)
 
 
 def timed(action: Callable[[], object], device: torch.device) -> float:
@@ -110,7 +127,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = torch.device(parser.parse_args().device)
     if device.type == "cuda" and not torch.cuda.is_available():
-        print("Skipped: the kernel benchmark needs a GPU.")
+        print("Skipped: the benchmark needs a GPU.")
         return
     torch.set_num_threads(1)
     torch.manual_seed(0)

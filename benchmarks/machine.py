@@ -27,6 +27,11 @@ def describe(device: torch.device) -> dict[str, Any]:
     return {"processor": processor, "torch": torch.__version__, "precision auto": auto}
 
 
+def as_markdown(table: Rows) -> str:
+    headings, *rows = table
+    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *rows))
+
+
 def share_cores_calmly() -> None:
     """Workers outnumber cores here, and would keep interrupting each other."""
     if os.sched_getscheduler(0) == os.SCHED_OTHER:

@@ -44,6 +44,11 @@ TABLES = {
     "loading": (cost_tables.loading, "loading"),
     "scale": (cost_tables.scale, "scale"),
 }
+# Until these have run, the page says so in their place.
+GPU_TABLES = {
+    "gpu_codec": (cost_tables.gpu_codec, "gpu"),
+    "gpu_training": (cost_tables.gpu_training, "gpu"),
+}
 PLOTS = {
     "speed.png": (speed_tables.plot_speed, "speed"),
     "ratios.png": (accuracy_tables.plot_ratios, "accuracy"),
@@ -57,15 +62,13 @@ def measured(suite: str) -> tuple[Results, str]:
 
 
 def with_table(page: str, marker: str, table: Rows, footer: str = "") -> str:
-    headings, *rows = table
-    lines = (f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *rows))
-    block = f"<!-- {marker} -->\n{''.join(lines)}{footer}<!-- end -->"
+    block = f"<!-- {marker} -->\n{machine.as_markdown(table)}{footer}<!-- end -->"
     return re.sub(rf"<!-- {marker} -->.*?<!-- end -->", block, page, flags=re.DOTALL)
 
 
 def with_all_tables(page: str) -> str:
     page = with_table(page, "break_even", speed_tables.break_even())
-    for marker, (table, suite) in TABLES.items():
+    for marker, (table, suite) in (TABLES | (GPU_TABLES if machine.load("gpu") else {})).items():
         try:
             results, processor = measured(suite)
             page = with_table(page, marker, table(results), f"\nOn {processor}.\n")

@@ -10,6 +10,7 @@ import ray
 import torch
 
 from gsbp_ray.cluster.failures import explain
+from gsbp_ray.cluster.gpu_facts import GpuFacts
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.check_up import CheckUp, Finding
@@ -60,9 +61,12 @@ def _shared_storage(check_up: CheckUp, node_id: str) -> str:
 
 
 def _gpus(count: float) -> str:
-    if count and not torch.version.cuda:
-        raise SetupError(f"Ray counts {count:g}, but this torch was built without CUDA")
-    return f"{count:g}, with torch for CUDA {torch.version.cuda}" if count else "none"
+    if not count:
+        return "none"
+    facts = GpuFacts.here()
+    if problems := "; ".join(facts.problems()):
+        raise SetupError(f"Ray counts {count:g}, but {problems}")
+    return f"{count:g}: {facts.describe()}"
 
 
 def _interface(chosen: str | None) -> str:
