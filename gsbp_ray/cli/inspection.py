@@ -12,7 +12,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.reading import load_spec
-from gsbp_ray.training.inspection import TRIAL_S, inspect, spell_findings
+from gsbp_ray.training.inspection import TRIAL_S, inspect, require_a_step, spell_findings
 from gsbp_ray.workloads.contact_sheet import write_contact_sheet
 from gsbp_ray.workloads.data.decoding import with_advice
 from gsbp_ray.workloads.tasks import find_task
@@ -22,22 +22,23 @@ _CLASSES_SHOWN = 100
 
 def run_inspection(spec_path: Path, sheet: Path | None, all_images: bool, as_json: bool) -> int:
     log_to_stderr()
+    report = None
     try:
         task = find_task(load_spec(spec_path), torch.device("cpu"))
         report = inspect(task, math.inf if all_images else TRIAL_S)
+        if not as_json:
+            _show(report)
         if sheet:
             write_contact_sheet(task.data, sheet)
+            print(f"Contact sheet: {sheet}", file=sys.stderr)
+        require_a_step(task)  # last, since what was left out may be why there are too few samples
     except SetupError as error:
         cause = with_advice(error)
         if as_json:
-            print(json.dumps({"error": cause}, indent=2))
+            print(json.dumps((report.model_dump() if report else {}) | {"error": cause}, indent=2))
         raise SetupError(cause) from error
     if as_json:
         print(report.model_dump_json(indent=2))
-    else:
-        _show(report)
-    if sheet:
-        print(f"Contact sheet: {sheet}", file=sys.stderr)
     return 0
 
 

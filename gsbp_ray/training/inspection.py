@@ -10,7 +10,7 @@ from gsbp_ray.spec.data_report import DataReport, SplitReport
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.training.batches import Sampler
-from gsbp_ray.workloads.data.decoding import GUESSED_WHITE
+from gsbp_ray.workloads.data.decoding import SCALING, Scaling
 from gsbp_ray.workloads.data.findings import printable
 from gsbp_ray.workloads.data.samples import Samples
 from gsbp_ray.workloads.task import Task
@@ -22,17 +22,23 @@ _NAMES_SHOWN = 10
 
 
 def check_data(spec: JobSpec, roots: DataRoots) -> DataReport:
-    return inspect(find_task(spec, torch.device("cpu"), roots))
+    report = inspect(task := find_task(spec, torch.device("cpu"), roots))
+    require_a_step(task)
+    return report
+
+
+def require_a_step(task: Task) -> None:
+    """Raises `SetupError` if the samples do not fill one."""
+    Sampler.of(task.spec, len(task.data.train), rank=0, present=task.spec.cluster.workers)
 
 
 def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
-    """Raises `SetupError` where the job would. It decodes images for `trial_s` in each split."""
+    """Raises `SetupError` for bad data. It decodes images for `trial_s` in each split."""
     spec, data = task.spec, task.data
-    guesses: set[float] = set()
+    scalings: set[Scaling] = set()
     train, validation = (
-        _describe(task, samples, trial_s, guesses) for samples in (data.train, data.validation)
+        _describe(task, samples, trial_s, scalings) for samples in (data.train, data.validation)
     )
-    Sampler.of(spec, len(data.train), rank=0, present=spec.cluster.workers)
     warnings = list(data.findings.warnings)
     for role, split in {"training": train, "validation": validation}.items():
         if absent := [name for name, count in (split.per_class or {}).items() if not count]:
@@ -40,7 +46,9 @@ def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
             warnings.append(
                 f"The {role} set has nothing of {len(absent)} of the classes: {listing}."
             )
-    if guesses - {65_535}:
+    if any(scaling.loses_values for scaling in scalings):
+        warnings.append("Some images have values under 0, or NaN, and those become black.")
+    if (guesses := {s.guessed_white for s in scalings if s.guessed_white}) - {65_535}:
         levels = ", ".join(f"{level:g}" for level in sorted(guesses)[:_NAMES_SHOWN])
         warnings.append(
             f"Images of more than 8 bits were each scaled by their own range, with white at "
@@ -61,10 +69,10 @@ def spell_findings(report: DataReport) -> Iterator[str]:
     for entry in report.left_out:
         more = ", ..." * (entry.count > len(entry.examples))
         yield f"Left out, as {entry.reason}: {entry.count:,} ({', '.join(entry.examples)}{more})"
-    yield from report.warnings
+    yield from (f"Warning: {warning}" for warning in report.warnings)
 
 
-def _describe(task: Task, samples: Samples, trial_s: float, guesses: set[float]) -> SplitReport:
+def _describe(task: Task, samples: Samples, trial_s: float, scalings: set[Scaling]) -> SplitReport:
     report, classes = SplitReport(samples=len(samples)), task.data.classes
     if task.tokens_per_sample:
         report.tokens = len(samples) * task.tokens_per_sample
@@ -76,6 +84,6 @@ def _describe(task: Task, samples: Samples, trial_s: float, guesses: set[float])
     for index in np.random.default_rng(0).permutation(len(samples)).tolist():
         if time.monotonic() >= deadline:
             break
-        guesses.update(filter(None, [samples[index][0].info.get(GUESSED_WHITE)]))
+        scalings.update(filter(None, [samples[index][0].info.get(SCALING)]))
         report.decoded += 1
     return report

@@ -13,6 +13,7 @@ from gsbp_ray.workloads.data.splits import DataSet
 
 COLUMNS, TILE, CAPTION = 6, 240, 18
 ROWS = {"train": 3, "validation": 1}
+_LINE = 12
 _COLOURS = "#00e676", "#ffea00", "#00e5ff", "#ff4081", "#ff9100", "#d500f9"
 
 
@@ -50,5 +51,7 @@ def _tile(sample: Sample, split: str, classes: list[str]) -> Image.Image:
         (x1, y1, x2, y2), colour = corners, _COLOURS[label % len(_COLOURS)]
         draw.rectangle((x1, y1 + CAPTION, x2, y2 + CAPTION), outline=colour, width=2)
         name = printable(classes[label - 1])
-        draw.text((x1 + 3, y1 + CAPTION + 2), name, colour, stroke_width=1, stroke_fill="black")
+        # Above its box, so that it hides no small object.
+        place = min(x1, TILE - draw.textlength(name) - 2), CAPTION + max(y1 - _LINE, 0)
+        draw.text(place, name, colour, stroke_width=1, stroke_fill="black")
     return tile

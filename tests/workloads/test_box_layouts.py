@@ -40,7 +40,7 @@ def test_voc_files_of_one_name_in_several_folders(tmp_path, images, labels):
     assert outline(tmp_path, "voc") == (["cat", "dog"], 9, 1)
     assert boxes_are_on_red(found_in(tmp_path, "voc")[0])
     (tmp_path / images.format("dog") / "3.jpg").unlink()
-    with pytest.raises(SetupError, match=r"\(missing\) dog.*3.jpg"):
+    with pytest.raises(SetupError, match=r"dog.*3.jpg: the annotations name it"):
         found_in(tmp_path, "voc")
 
 
@@ -91,7 +91,7 @@ def test_a_missing_image_is_never_taken_from_the_other_split(tmp_path, form, lac
     for split in ("train", "val"):
         names = [form.format(split, index) for index in range(3)]
         write_coco_file(tmp_path / f"annotations/{split}.json", names)
-    with pytest.raises(SetupError, match=r"\(missing\) .*1.jpg"):
+    with pytest.raises(SetupError, match=r"1.jpg: the annotations name it"):
         found_in(tmp_path, "coco")
     assert sum(outline(tmp_path, "coco", unreadable="skip")[1:]) == 5
 

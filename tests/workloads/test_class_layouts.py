@@ -10,6 +10,7 @@ from PIL import Image
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.workloads.data.decoding import open_upright_rgb
+from gsbp_ray.workloads.data.split_names import unused_split
 from harness.service import gsbp
 from tests.support.layouts import found_in, left_out, outline, picture, pictures, write
 
@@ -163,6 +164,16 @@ def test_a_guessed_white_level_is_named_and_can_be_set(tmp_path):
     assert not any("white" in text for text in report.warnings)
 
 
+def test_floats_that_overshoot_are_clipped_and_negative_ones_are_reported(tmp_path):
+    for name, values in {"a": [0.5, 1.02], "b": [0.5, -1]}.items():
+        for index in range(3):
+            (tmp_path / name).mkdir(exist_ok=True)
+            Image.fromarray(np.array([values], "f4")).save(tmp_path / name / f"{index}.tif")
+    data, report = found_in(tmp_path)
+    assert {data.train[i][0].getpixel((0, 0))[0] for i in range(5)} == {128}
+    assert any("values under 0" in text for text in report.warnings)
+
+
 def labels_by_shade(data):
     """Each image's class, by the number that it has for its grey."""
     samples = (split[i] for split in (data.train, data.validation) for i in range(len(split)))
@@ -178,6 +189,8 @@ def write_shades(folder, shades=range(6)):
 ROWS = [(shade, ["café", "dog, small"][shade % 2]) for shade in range(6)]
 TABLES = {
     "plain": ["file,label", *(f'{n}.png,"{c}"' for n, c in ROWS)],
+    "a hint for Excel": ["sep=;", "file;label", *(f"{n}.png;{c}" for n, c in ROWS)],
+    "notes of two lines": ["file,label,note", *(f'{n}.png,"{c}","a\nb"' for n, c in ROWS)],
     "no header": [f'images/{n}.png,"{c}"' for n, c in ROWS],
     "semicolons": ["Klasse;Datei;;", *(f"{c};C:\\set\\images\\{n}.PNG;;" for n, c in ROWS), ";;;"],
     "no suffix": ["id\twidth\tClass", *(f"{n}\t8\t{c}" for n, c in ROWS)],
@@ -205,7 +218,8 @@ def test_tables_for_each_split_whose_images_have_the_same_names(tmp_path):
         write(tmp_path / split / "_classes.csv", "filename,a,b\n" + "".join(rows))
     data, report = found_in(tmp_path, "csv")
     first = [split[0][0].getpixel((0, 0))[0] for split in (data.train, data.validation)]
-    assert (first, sum(left_out(report).values())) == ([0, 1], 5)
+    assert first == [0, 1]
+    assert left_out(report) == {unused_split("test"): 5}
 
 
 def test_a_column_of_splits_and_rows_that_are_left_out(tmp_path):
@@ -224,7 +238,9 @@ def test_a_column_of_splits_and_rows_that_are_left_out(tmp_path):
         ("file,a,b\n0.png,1,1\n1.png,0,1", "line 2 .* of the classes a and b"),
         ("file,label\n0.png,a\n0.png,b", "line 3 .* of the classes a and b"),
         ("file,kind,size\n0.png,a,3", "found file, kind, size: name it in data.label_column"),
-        ("file,label\n0.png,a\n1.png,b\n2.png,a\n9.png,a", r"\(missing\) 9.png"),
+        ("file,label\n0.png,a\n1.png,b\n2.png,a\n9.png,a", "9.png: the annotations name it"),
+        ('file,label,note\n0.png,a,"x\n1.png,b,\n2.png,a,', "line 2 .* quote left open"),
+        ('file,label,note\n0.png,a,"x\n1.png,b,"y"\n2.png,a,', "line 2 .* quote left open"),
         ("file,label\n0.png,a,b", "line 2 .* more than 2 cells"),
         ("file,label\nx.png,a", "no column .* names an image"),
         ("", "is empty"),
@@ -248,6 +264,13 @@ def test_gsbp_inspect(tmp_path):
         assert words in done.stdout
     sheet = np.asarray(Image.open(tmp_path / "sheet.png"))
     assert ((sheet[..., 0] > 200) & (sheet[..., 1] < 50)).mean() > 0.02, "the red squares"
+
+    too_large = json.loads(spec.read_text()) | {"training": {"batch_size": 64}}
+    write(tmp_path / "large.json", json.dumps(too_large))
+    done = gsbp("inspect", tmp_path / "large.json", "--json")
+    assert done.returncode == 2
+    assert json.loads(done.stdout)["train"]["samples"] == 72
+    assert "the data has 72 to train on" in json.loads(done.stdout)["error"]
 
     write(tmp_path / "set/dog/0.jpg", "<html>")
     done = gsbp("inspect", spec, "--json", "--all-images")

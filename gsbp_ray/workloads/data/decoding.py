@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -22,15 +23,27 @@ EXTENSIONS = (
 BACKGROUND = 128, 128, 128, 255
 # What white is in 8, 12, 14 and 16 bits. Files do not say which their camera had.
 _WHITE_LEVELS = 255, 4095, 16_383, 65_535
-# In a decoded image's `info`: the white level that its values were scaled by.
-GUESSED_WHITE = "guessed white level"
+# Floats that were meant to end at 1 overshoot it after resampling or calibration.
+_HIGHEST_UNIT_FLOAT = 2
+SCALING = "scaling to 8 bits"  # a key in a decoded image's `info`
+_MISSING = "/(missing) "
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B"}
 
 File = str | IO[bytes]
 
 
+class Scaling(NamedTuple):
+    guessed_white: float | None
+    loses_values: bool  # those under 0, and NaN
+
+
 class UnreadableImageError(SetupError):
     pass
+
+
+def missing_image(folder: Path, name: str) -> str:
+    """Stands for an image that annotations name in vain. Reading it says so."""
+    return f"{folder}{_MISSING}{name}"
 
 
 def with_advice(error: BaseException) -> str:
@@ -59,6 +72,12 @@ def opened(file: File, name: str | None = None) -> Iterator[Image.Image]:
     except UnreadableImageError:
         raise
     except (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        folder, is_missing, wanted = str(file).partition(_MISSING)
+        if is_missing:
+            raise UnreadableImageError(
+                f"cannot read the image {wanted}: the annotations name it, but it is missing "
+                f"from {folder}"
+            ) from error
         cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UnreadableImageError(f"cannot read the image {name or file}: {cause}") from error
 
@@ -103,16 +122,17 @@ def as_rgb(image: Image.Image, white_level: float | None = None) -> Image.Image:
 def _scaled(
     values: np.ndarray, white_level: float | None, alpha_from: Image.Image | None = None
 ) -> Image.Image:
-    is_float = values.dtype.kind == "f"
+    is_float, loses_values = values.dtype.kind == "f", not (values >= 0).all()
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    peak, levels = float(values.max()), (1,) * is_float + _WHITE_LEVELS
-    white = white_level or next((level for level in levels if peak <= level), peak)
+    peak = float(values.max())
+    guess = next((level for level in _WHITE_LEVELS if peak <= level), peak)
+    white = white_level or (1 if is_float and peak <= _HIGHEST_UNIT_FLOAT else guess)
     # Whole numbers keep their highest bits.
     pixels = values * (255 / white) + 0.5 if is_float else values * (256 / (white + 1))
     image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
     if alpha_from and alpha_from.mode == "RGBA":
         image.putalpha(alpha_from.getchannel("A"))
-    image.info[GUESSED_WHITE] = None if white_level else white
+    image.info[SCALING] = Scaling(None if white_level else white, loses_values)
     return image
 
 

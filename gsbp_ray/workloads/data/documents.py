@@ -12,6 +12,7 @@ from gsbp_ray.errors import SetupError
 
 PLAIN, JSON_LINES, PARQUET = (".txt", ".md", ".rst"), (".jsonl", ".ndjson"), (".parquet",)
 EXTENSIONS = PLAIN + JSON_LINES + PARQUET
+_COMPRESSED = ".gz", ".bz2", ".xz", ".zst", ".zip"
 TEXT_COLUMNS = "text", "content"
 PIECE = 2**16  # characters
 MOST_BYTES_IN_A_ROW = 2**26
@@ -26,6 +27,8 @@ class Piece(NamedTuple):
 def read_pieces(path: str, column: str | None) -> Iterator[Piece]:
     """A plain file is one document, and so is a row. A row without text gives an empty one."""
     suffix = os.path.splitext(path)[1].lower()
+    if suffix in _COMPRESSED:
+        raise SetupError(f"data.path: {path} is compressed; unpack it first")
     try:
         if suffix in JSON_LINES + PARQUET:
             for text, done in (_parquet if suffix in PARQUET else _json_lines)(path, column):

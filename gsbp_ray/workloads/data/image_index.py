@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.workload import DataSpec
+from gsbp_ray.workloads.data.decoding import missing_image
 from gsbp_ray.workloads.data.folders import one_spelling
 from gsbp_ray.workloads.data.split_names import split_in
 
@@ -45,7 +46,7 @@ class ImageIndex:
             best[path] = max(fit, best.get(path, fit))
         return [
             [
-                path if path and fit == best[path] else f"{self._folder}/(missing) {_flat(name)}"
+                path if path and fit == best[path] else missing_image(self._folder, _flat(name))
                 for (path, fit), name in zip(split, names, strict=True)
             ]
             for split, (_, names) in zip(found, splits, strict=True)

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gsbp_ray.errors import SetupError
@@ -68,14 +70,21 @@ def read_label_table(
 
 def _read_rows(path: str) -> list[tuple[int, list[str]]]:
     """With their line numbers."""
-    text = read_text(path)
+    text = re.sub(r"\Asep=.$", "", read_text(path), flags=re.MULTILINE)  # a hint for Excel
     # Spreadsheets write semicolons where the comma is the decimal mark.
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    lines, rows, first = io.StringIO(text).readlines(), [], 1
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        for row in (reader := parse(lines)):
+            if reader.line_num > first:  # a quote that is left open takes later rows for its text
+                list(parse(lines[first - 1 : reader.line_num], strict=True))
+            rows.append((first, [cell.strip() for cell in row]))
+            first = reader.line_num + 1
     except csv.Error as error:
-        raise SetupError(f"data.path: line {reader.line_num} of {path}: {error}") from error
+        raise SetupError(
+            f"data.path: line {first} of {path}: {error}. Is a quote left open?"
+        ) from error
     if not (rows := [(line, cells) for line, cells in rows if any(cells)]):
         raise SetupError(f"data.path: {path} is empty")
     width = max(column for column, cell in enumerate(rows[0][1]) if cell) + 1
@@ -96,7 +105,12 @@ def _label_columns(
         return others
     if column := [names[name] for name in wanted if name in names][:1]:
         return column
-    if not spec.label_column and others and (not header or len(others) == 1):
+    if spec.label_column:
+        raise SetupError(
+            f"data.label_column: {path} has no column {spec.label_column} of classes; found "
+            f"{', '.join(header or ['no header'])}"
+        )
+    if others and (not header or len(others) == 1):
         return others[:1]
     advice = "name it in data.label_column" if others else "if it is unlabelled, set "
     raise SetupError(

@@ -99,7 +99,7 @@ def _read(path: str) -> _Document:
             image.objects.append((x, y, x + width, y + height, category, crowd))
     except _MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise SetupError(f"data.path: {path} is not a COCO annotation file: {cause}") from error
+        raise SetupError(f"data.path: cannot read {path} as COCO annotations: {cause}") from error
     return _Document(path, list(categories.values()), list(images.values()))
 
 

@@ -1,6 +1,7 @@
 """Images with a CSV or TSV table of their classes: one for all, or one for each split."""
 
 from collections import defaultdict
+from pathlib import Path
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate, require_allowed
@@ -27,7 +28,10 @@ def open_table(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
         raise folders.wrong_layout(folder, "images, and a .csv file with their classes")
     if len(tables) > 1:
         chosen = split_names.choose_files(tables, folder, spec, findings)
-        tables = [_only(files) for files in chosen if files]
+        all_tables, tables = tables, [_only(files) for files in chosen if files]
+        for unused in {Path(t).parent for t in all_tables} - {Path(t).parent for t in tables}:
+            if unused != folder:
+                findings.leave_out(unused, split_names.unused_split(unused.name))
     findings.use(tables)
     splits = [(table, read_label_table(table, index.has, spec, findings)) for table in tables]
     if len(splits) == 1:

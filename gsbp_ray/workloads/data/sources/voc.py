@@ -12,7 +12,7 @@ from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders, split_names
 from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles
 from gsbp_ray.workloads.data.class_names import class_names
-from gsbp_ray.workloads.data.decoding import EXTENSIONS
+from gsbp_ray.workloads.data.decoding import EXTENSIONS, missing_image
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Source
 from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
@@ -124,7 +124,7 @@ def _read_all(
     found = []
     for path in paths:
         if (image := pairs[path]) is None or owners.setdefault(image, path) != path:
-            image = f"{folder}/(missing) {keys[path]}.jpg"
+            image = missing_image(folder, f"{keys[path]}.jpg")
         found.append(_read(path, image))
     return found
 

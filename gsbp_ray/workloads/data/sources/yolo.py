@@ -11,7 +11,7 @@ from gsbp_ray.spec.data_roots import DataRoots, is_allowed, locate, refusal, req
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders, split_names
 from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles, Box
-from gsbp_ray.workloads.data.decoding import EXTENSIONS
+from gsbp_ray.workloads.data.decoding import EXTENSIONS, missing_image
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Source
 from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
@@ -45,6 +45,8 @@ def open_yolo(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     def read(images: list[str], role: str) -> AnnotatedFiles:
         files = [str(require_allowed(_label_file(image), roots)) for image in images]
         findings.use(files)
+        for folder in set(map(os.path.dirname, files)) - set(map(os.path.dirname, images)):
+            findings.leave_out(folder, "it is the label of no image that is used")
         boxes = [_boxes(file, len(classes), "kpt_shape" in description) for file in files]
         if images and not any(boxes):
             raise SetupError(f"data.path: no {role} image has labels; looked for {files[0]}")
@@ -113,7 +115,7 @@ def _images(
         findings.use([place])
         for line in filter(None, map(str.strip, folders.read_text(place).splitlines())):
             found = _find(line, [place.parent, *bases], roots)
-            images.append(str(found or f"{origin.parent}/(missing) {os.path.basename(line)}"))
+            images.append(str(found or missing_image(origin.parent, os.path.basename(line))))
     return images
 
 
