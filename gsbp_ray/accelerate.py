@@ -7,7 +7,13 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.framework import Optimizers, compress, has_peers, take_options
+from gsbp_ray.compression.framework import (
+    Optimizers,
+    accept_portable_states,
+    compress,
+    has_peers,
+    take_options,
+)
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 
@@ -84,7 +90,10 @@ class CompressedAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         """Compress `optimizer`, whose state goes to its model's device unless `device_placement`
         is False."""
-        if getattr(optimizer, "_is_accelerate_prepared", False) or not has_peers():
+        if getattr(optimizer, "_is_accelerate_prepared", False):
+            return super().prepare_optimizer(optimizer, device_placement)
+        if not has_peers():
+            accept_portable_states(optimizer)
             return super().prepare_optimizer(optimizer, device_placement)
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         models = [model for model in self._models if not trained.isdisjoint(model.parameters())]

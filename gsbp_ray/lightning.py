@@ -1,21 +1,40 @@
 """Compression for Lightning: `Trainer(strategy=CompressedStrategy())`. See docs/lightning.md."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Callback, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    Callback,
+    LearningRateMonitor,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.framework import Optimizers, compress, has_peers, take_options
+from gsbp_ray.compression.framework import (
+    Optimizers,
+    accept_portable_states,
+    compress,
+    has_peers,
+    take_options,
+)
 from gsbp_ray.compression.optimizer import CompressedOptimizer
 from gsbp_ray.compression.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 
 __all__ = ["CompressedStrategy"]
+
+_REFUSED_CALLBACKS = {
+    StochasticWeightAveraging: "StochasticWeightAveraging would average each rank's own weights: "
+    "use Lightning's WeightAveraging callback instead",
+    BaseFinetuning: "a fine-tuning callback unfreezes parameters in mid-run, and nothing would "
+    "exchange those: call fit once for each stage instead",
+}
 
 
 class CompressedStrategy(DDPStrategy):
@@ -60,12 +79,12 @@ class CompressedStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         callbacks: list[Callback] = trainer.callbacks
         if not has_peers():
+            for plain in self.optimizers:
+                accept_portable_states(plain)
             return
-        if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
-            raise SetupError(
-                "StochasticWeightAveraging would average each rank's own weights: use Lightning's "
-                "WeightAveraging callback instead"
-            )
+        for kind, cause in _REFUSED_CALLBACKS.items():
+            if any(isinstance(callback, kind) for callback in callbacks):
+                raise SetupError(cause)
         model = self.lightning_module
         self.optimizers = [compress(each, model, self._options) for each in self.optimizers]
         self._compressed = Optimizers(self.optimizers)
@@ -76,11 +95,24 @@ class CompressedStrategy(DDPStrategy):
         ordered: list[Callback] = [_Hooks(self)]
         for callback in callbacks:
             if isinstance(callback, WeightAveraging):
-                view = ExitStack()
-                ordered += [_Around(self, view, enters=True), callback, _Around(self, view, False)]
+                hooks = "on_train_batch_end", "on_train_epoch_end"
+                ordered += _within(self.shared_weights, callback, *hooks)
+            elif isinstance(callback, LearningRateMonitor):
+                hooks = "on_train_batch_start", "on_train_epoch_start"
+                ordered += _within(self._inner_optimizers, callback, "on_train_start", *hooks)
             else:
                 ordered.append(callback)
         callbacks[:] = ordered
+
+    @contextmanager
+    def _inner_optimizers(self) -> Iterator[None]:
+        """For a callback that names an optimizer by its class, and finds it by its scheduler."""
+        compressed = self.optimizers[:]
+        self.optimizers[:] = [optimizer._inner for optimizer in self._compressed.all]
+        try:
+            yield
+        finally:
+            self.optimizers[:] = compressed
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
@@ -153,15 +185,12 @@ class _Hooks(Callback):
 
 
 class _Around(Callback):
-    """Two of these show the callback between them the shared weights."""
+    def __init__(self, action: Callable[[], object], hooks: Sequence[str]) -> None:
+        vars(self).update(dict.fromkeys(hooks, lambda *_, **__: action()))
 
-    def __init__(self, strategy: CompressedStrategy, view: ExitStack, enters: bool) -> None:
-        self._strategy, self._view, self._enters = strategy, view, enters
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        if self._enters:
-            self._view.enter_context(self._strategy.shared_weights())
-        else:
-            self._view.close()
-
-    on_train_epoch_end = on_train_batch_end
+def _within(context: Callable[[], Any], callback: Callback, *hooks: str) -> list[Callback]:
+    """The callback between two others, which make these hooks of it run in the context."""
+    stack = ExitStack()
+    enter = _Around(lambda: stack.enter_context(context()), hooks)
+    return [enter, callback, _Around(stack.close, hooks)]

@@ -11,6 +11,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from gsbp_ray.accelerate import CompressedAccelerator
 from gsbp_ray.compression.framework import take_options
 from gsbp_ray.compression.stats import Stats
+from gsbp_ray.errors import SetupError
 
 __all__ = ["CompressedTrainer", "CompressionMixin"]
 
@@ -26,6 +27,14 @@ class CompressionMixin(_Trainer):
             `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
             the mapping `options`.
     """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if Trainer in cls.__mro__[: cls.__mro__.index(CompressionMixin)]:
+            raise SetupError(
+                f"{cls.__name__} would train without compression: put CompressionMixin before the "
+                "trainer among its bases"
+            )
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self._compression_options = take_options(keywords)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch.distributed as dist
@@ -11,8 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
-from gsbp_ray.compression import portable_state
+from gsbp_ray.compression import portable_state, saved_state
 from gsbp_ray.compression.optimizer import CompressedOptimizer
+from gsbp_ray.compression.parameters import Parameters
+from gsbp_ray.compression.portable_state import State
+from gsbp_ray.compression.resizing import add_what_is_owed, mean_state
 from gsbp_ray.compression.stats import Stats
 
 # The arguments of `CompressedOptimizer` that adapters take beside their framework's own.
@@ -52,6 +56,26 @@ def compress(
 
 def has_peers() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def accept_portable_states(optimizer: Optimizer) -> None:
+    """Lets a single process, whose optimizer stays plain, continue the run of several."""
+    optimizer.register_load_state_dict_pre_hook(_mean_of_ranks)
+
+
+def _mean_of_ranks(optimizer: Optimizer, state: State) -> State | None:
+    if not portable_state.is_portable(state):
+        return None
+    states = portable_state.ranks_of(state)
+    is_joined = len(states) > saved_state.replicas_of(states[0]["gsbp"])
+    copies = map(portable_state.on_the_host, states)
+    mean = mean_state(copies, itemgetter("gsbp") if is_joined else None)
+    own = mean.pop("gsbp")
+    if own["weights"]:  # only methods on weights have any that the checkpoint's model lacks
+        add_what_is_owed(own["weights"], own)
+        tensors = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
+        Parameters([("a parameter", tensor) for tensor in tensors]).assign(own["weights"])
+    return mean
 
 
 class Optimizers:

@@ -12,6 +12,10 @@ from gsbp_ray.spec.methods import GsbpOptions
 FORMAT = 2
 # The keys of a state's byte counts, and the channel of `Links` that each belongs to.
 BYTE_COUNTS = {"between": "exchange", "everyone": "world", "meetings": "control"}
+_ON_OTHER_RANKS = (
+    "Each rank must load what it saved itself. Only a portable_state_dict() loads on other ranks."
+)
+_IN_ANOTHER_RUN = "Keep the same model and settings, or start a new run from the global weights."
 
 
 def require_identity(state: dict[str, Any], identity: dict[str, list[str]]) -> None:
@@ -23,10 +27,9 @@ def require_identity(state: dict[str, Any], identity: dict[str, list[str]]) -> N
             last = "the default" if topic == "settings" else "nothing more"
             pairs = zip([*saved, last], [*ours, last], strict=False)
             then, now = next(pair for pair in pairs if pair[0] != pair[1])
+            advice = _ON_OTHER_RANKS if topic == "place" else _IN_ANOTHER_RUN
             raise SetupError(
-                f"this state was saved with {then}, and is being loaded with {now}. Each rank "
-                "must load what it saved itself, with the same model and settings. Only a "
-                "portable_state_dict() loads on other ranks."
+                f"this state was saved with {then}, and is being loaded with {now}. {advice}"
             )
 
 

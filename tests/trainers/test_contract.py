@@ -38,8 +38,8 @@ def on_two_ranks(rank, framework, folder):
     return shown
 
 
-def on_three_ranks(rank, framework, folder, checkpoint):
-    return train(framework, recipe(GSBP, resumes_from=checkpoint), folder / "three")
+def on_other_ranks(rank, framework, folder, checkpoint):
+    return train(framework, recipe(GSBP, resumes_from=checkpoint), folder / "others")
 
 
 @pytest.fixture(scope="module", params=FRAMEWORKS)
@@ -136,9 +136,10 @@ def with_all_sent(rank, state):
     return flat(model.parameters())
 
 
-def test_other_ranks_resume_with_nothing_unsent_lost(framework, launch, runs):
+@pytest.mark.parametrize("count", [1, 3])
+def test_other_ranks_resume_with_nothing_unsent_lost(framework, launch, runs, count):
     whole = runs["whole"][0]
-    ranks = launch(3, on_three_ranks, whole.checkpoints[1])
+    ranks = launch(count, on_other_ranks, whole.checkpoints[1])
     _, state = script_of(framework).read_checkpoint(whole.checkpoints[1])
     heading = run_ranks(2, with_all_sent, state)[0]
     unsent = torch.dist(whole.validated[1], heading)

@@ -3,7 +3,12 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
@@ -40,6 +45,11 @@ class TwoPlayers(pl.LightningModule):
         return [adamw(player.parameters()) for player in self.players]
 
 
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(next(module.model.children()))
+
+
 def scenarios(rank, folder):
     found = {"stock": train("lightning", recipe(None, saves=True, epochs=1), folder / "stock")}
 
@@ -50,7 +60,7 @@ def scenarios(rank, folder):
     found["from stock"] = run(recipe({}, epochs=2, resumes_from=found["stock"].checkpoints[0]))
 
     best = ModelCheckpoint(folder / "best", monitor="loss", mode="max")  # so not the last
-    found["chooses"] = run(recipe({}, saves=True), callbacks=[best])
+    found["chooses"] = run(recipe({}, saves=True), callbacks=[best, LearningRateMonitor()])
     found["best"] = flat(torch.load(best.best_model_path, weights_only=True)["state_dict"].values())
 
     # Only rank 1 overflows at first.
@@ -61,6 +71,8 @@ def scenarios(rank, folder):
 
     with pytest.raises(SetupError, match="use Lightning's WeightAveraging"):
         run(recipe({}), callbacks=[StochasticWeightAveraging(0.01)])
+    with pytest.raises(SetupError, match="call fit once for each stage"):
+        run(recipe({}), callbacks=[Unfreezing()])
 
     pretend_launched()
     players, strategy = TwoPlayers(), CompressedStrategy()
@@ -88,6 +100,10 @@ def test_it_continues_from_a_checkpoint_of_stock_ddp(ranks):
 
 def test_the_best_checkpoint_is_of_the_weights_that_were_scored(ranks):
     assert torch.equal(ranks[0]["best"], ranks[0]["chooses"].validated[0])
+
+
+def test_the_rate_is_logged_under_the_name_of_the_users_optimizer(ranks):
+    assert [name for name in ranks[0]["chooses"].logged if name.startswith("lr")] == ["lr-AdamW"]
 
 
 def test_a_loss_scale_with_clipping_where_one_rank_overflows(ranks):

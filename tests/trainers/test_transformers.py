@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+from gsbp_ray import SetupError
 from gsbp_ray.transformers import CompressedTrainer, CompressionMixin
 from harness.ranks import run_ranks
 from harness.trainers import pretend_launched
@@ -125,3 +126,8 @@ def alone(rank, folder):
 
 def test_a_single_process_has_nothing_to_exchange(tmp_path):
     assert run_ranks(1, alone, tmp_path) == [(2, None)]
+
+
+def test_the_mixin_after_the_trainer_is_refused():
+    with pytest.raises(SetupError, match="put CompressionMixin before the trainer"):
+        type("Mine", (Trainer, CompressionMixin), {})
