@@ -27,6 +27,7 @@ MONITOR_INTERVAL_S = 0.5
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        service.monitor.fill_empty_index()
         with periodically(service.monitor.tick, MONITOR_INTERVAL_S):
             yield
 

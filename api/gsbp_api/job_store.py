@@ -171,8 +171,10 @@ class JobStore:
 
     def delete(self, job_id: str) -> None:
         with self.lock:
-            if (state := self._current(job_id).state) in ACTIVE_STATES:
-                raise ConflictError(f"the job is {state}: stop it first")
+            if (job := self._current(job_id)).stopping:
+                raise ConflictError("the job is still stopping: wait, or stop it with force")
+            if job.state in ACTIVE_STATES:
+                raise ConflictError(f"the job is {job.state}: stop it first")
             self.storage.folder(job_id).remove()
             with self.sessions.begin() as session:
                 session.execute(delete(JobRow).where(JobRow.id == job_id))

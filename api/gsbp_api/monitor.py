@@ -33,6 +33,11 @@ class Monitor:
         self._watches: dict[str, LaunchWatch] = {}
         self.trouble: str | None = None
 
+    def fill_empty_index(self) -> None:
+        """Before the service answers, so that it denies no job whose database was lost."""
+        if not self._seen and not _trouble_in(self._lock.hold):
+            _trouble_in(self._discover)  # the first tick meets any trouble again, and reports it
+
     def tick(self) -> None:
         # Without the lock, another service may be running the queue.
         if not (trouble := _trouble_in(self._lock.hold)):

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from gsbp_api.client import Client, Comparison, Job, ServiceError
 from gsbp_ray.cli.display import JobBars, console
-from gsbp_ray.cli.tables import comparison_table, job_table, summary_table
+from gsbp_ray.cli.tables import comparison_table, job_table, shown_state, summary_table
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.reading import load_spec
 
@@ -62,7 +62,8 @@ class Remote:
         job = self._client.stop(job_id, force)
         if wait:
             return self._finish(job, "stopped", "succeeded")
-        self._say(job, f"{job.id} {'is stopping' if job.is_active else 'has stopped'}.")
+        stopping = "is stopping" if force else "is stopping; --force does not wait for a checkpoint"
+        self._say(job, f"{job.id} {stopping if job.is_active else 'has stopped'}.")
         return 0
 
     def resume(self, job_id: str, workers: int | None, wait: bool) -> int:
@@ -149,7 +150,7 @@ class Remote:
     def _show_job(self, job: Job) -> None:
         steps = job.progress
         at = f", at step {steps.step:,} of {steps.total_steps:,}" if steps.total_steps else ""
-        lines = f"{job.id} {job.name}: {job.state}{at}", job.reason, job.notice
+        lines = f"{job.id} {job.name}: {shown_state(job)}{at}", job.reason, job.notice
         self._say(job, "\n".join(filter(None, lines)))
         if steps.step and not self._as_json:
             console.print(summary_table({job.name: job.summary}))

@@ -46,13 +46,17 @@ def summary_table(summaries: Mapping[str, Summary]) -> Table:
     return table
 
 
+def shown_state(job: Job) -> str:
+    return "stopping" if job.stopping else job.state
+
+
 def job_table(jobs: Sequence[Job]) -> Table:
     figures = (Column(name, justify="right") for name in ("Done", "Score", "Ratio"))
     table = Table(Column("Id", no_wrap=True), "Name", "State", *figures, box=None, pad_edge=False)
     for job in jobs:
         total, summary = job.progress.total_steps, job.summary
         table.add_row(
-            *(job.id, Text(job.name), job.state),
+            *(job.id, Text(job.name), shown_state(job)),
             f"{100 * job.progress.step // total}%" if total else "-",
             *(
                 _cell(summary.score, job.spec.task_facts.scores[0].spell),

@@ -185,7 +185,7 @@ def test_a_lost_database_gets_back_its_own_queue_and_no_other_services(tmp_path,
     for path in tmp_path.glob("jobs.db*"):
         path.unlink()
     with serve(tmp_path, *no_ray) as service:
-        wait_until(lambda: len(service.client.get("/v1/jobs").json()["items"]) == 4)
+        assert len(service.client.get("/v1/jobs").json()["items"]) == 4
         assert service.wait(stopped)["state"] == "stopped"
         states = [service.job(job_id)["state"] for job_id in (first, second, foreign.id)]
         assert states == ["queued", "queued", "starting"]

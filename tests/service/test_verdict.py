@@ -169,7 +169,8 @@ def test_a_projection_changes_the_times_and_says_so():
     times = dense.step_ms, gsbp.step_ms, dense.time_to_target_s, dense.runs[0].added_ms
     assert times == pytest.approx((1020, 20 + 4.2 + 10, 102, 920))
     assert text.startswith("Use gsbp")
-    assert "; projected for 8.49724 Mbit/s. Run" in text
+    assert ". Speeds and times are projected for 8.49724 Mbit/s. Run" in text
+    assert "It would reach" in text
     assert "does not pay here" in compare(CLOSE, link=Link(100_000))[1].text
 
 

@@ -46,10 +46,10 @@ def verdict(head: ComparisonHead, request: ComparisonRequest, table: Table, link
         nothing = "No verdict: no method has a finished run on a seed where dense has one"
         return Verdict(_sentences(nothing, *troubles))
     judged = _judge(entries[1:], task)
-    projected = "" if link.is_measured else f"; projected for {link}"
+    projected = [] if link.is_measured else [f"Speeds and times are projected for {link}"]
     recommendation = _recommend(judged, request, table, link)
     return Verdict(
-        _sentences(judged.text + projected, *troubles, recommendation.text), recommendation
+        _sentences(judged.text, *projected, *troubles, recommendation.text), recommendation
     )
 
 
@@ -107,7 +107,7 @@ def _judge(entries: Sequence[Entry], task: TaskFacts) -> _Judgement:
         best = sound[0].entry
         return _Judgement(
             f"Compression does not pay here: the fastest method{of_those}, {best.label}, "
-            f"runs at {_speed(best, 2)} the speed of dense"
+            f"steps at {_speed(best, 2)} the speed of dense"
         )
 
     def keeps_quality(change: Estimate) -> bool:
@@ -149,9 +149,10 @@ def _recommend(
         f"{'For now, run' if judged.is_open else 'Run'} {entry.label}{_setting(entry, link)}"
     ]
     if table.target is not None and (seconds := entry.time_to_target_s) is not None:
+        reached = "reached" if link.is_measured else "would reach"
         against = entry is not dense and dense.time_to_target_s
         sentences.append(
-            f"It reached {kind.spell(table.target)} in {seconds:,.1f} s"
+            f"It {reached} {kind.spell(table.target)} in {seconds:,.1f} s"
             + (f", and dense in {against:,.1f} s" if against else "")
         )
     elif table.target is not None:
@@ -179,7 +180,10 @@ def _recommend(
 
 def _on_more_seeds(more: int | None, so_far: int) -> str:
     if not more:
-        return "More seeds would hardly settle it: it is too near the limit for this validation set"
+        return (
+            "More seeds would hardly settle it: the difference is too near the tolerance for a "
+            "validation set of this size"
+        )
     effect = "show how the runs vary" if so_far == 1 else "settle it"
     return f"About {more} more seed{'s' * (more > 1)} would {effect}"
 

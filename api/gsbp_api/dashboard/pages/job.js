@@ -122,7 +122,7 @@ function heading(job, actions) {
 function reasons({ state, stopping, reason, notice, spec }) {
   const usual = state === "starting" && "Ray is starting the workers, which takes up to half a minute";
   const limit = format.duration(spec.cluster.stop_timeout_s);
-  const saving = `It is saving a checkpoint and its model. Force stop ends it without them, as does waiting ${limit}`;
+  const saving = `It was asked to save a checkpoint and its model. Force stop ends it without them, as does waiting ${limit}`;
   const text = reason ?? (stopping && state === "running" ? saving : usual);
   return h(
     "div",
@@ -143,12 +143,13 @@ function tiles(job) {
     h("div", { class: "card" }, h("dt", {}, title), h("dd", {}, value), h("dd", { class: "hint" }, detail));
   const left =
     job.state === "running" &&
+    !job.stopping &&
     progress.eta_s != null &&
     ` ${format.duration(Math.round(progress.eta_s))} left`;
   const waiting =
     job.spec.cluster.workers > 1 &&
     summary.step_ms &&
-    `the slowest worker waits ${format.percent(Math.max(1 - summary.busy_ms / summary.step_ms, 0))}`;
+    `${format.percent(Math.max(1 - summary.busy_ms / summary.step_ms, 0))} of it waiting for the network`;
   return h(
     "dl",
     { class: "tiles" },

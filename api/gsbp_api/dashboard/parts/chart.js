@@ -51,6 +51,10 @@ export function lineChart(
     // Away from the cursor, the legend shows each line's last value.
     const shown = (spelling) => (u, value, series, index) =>
       spelling(index == null ? u.data[series].findLast((v) => v != null) : nearest(u.data[series], index));
+    const shownPlace = (u, value, series, index) =>
+      index == null && u.data.some((values) => values.at(-1) == null)
+        ? "each line's last"
+        : shown(axis.spell)(u, value, series, index);
     return {
       width: element.clientWidth,
       height: HEIGHT,
@@ -64,7 +68,7 @@ export function lineChart(
         { ...style, size: 62, values: labels(spell), ...(whole && { incrs: WHOLE_TICKS }) },
       ],
       series: [
-        { label: axis.title, value: shown(axis.spell) },
+        { label: axis.title, value: shownPlace },
         ...lines.map(({ label }, index) => ({
           label,
           stroke: colours[index % colours.length],
