@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests of one file share processes, so a file stays with one worker.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
+# These race against time limits, or count the bytes on loopback.
+ALONE := tests/full tests/trainers/test_contract.py
 OFFLINE := unshare --net --mount sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: install demo lint test test-full test-lowest gpu
@@ -28,10 +30,9 @@ test: install
 	$(BIN)/pytest $(SIDE_BY_SIDE)
 
 # Needs root, and the programs that .ci/run installs. Loopback is its only network.
-# The tests in tests/full race against time limits, so they have the machine to themselves.
 test-full: install
-	$(OFFLINE) $(BIN)/pytest -m full --ignore tests/full $(SIDE_BY_SIDE)
-	$(OFFLINE) $(BIN)/pytest -m full tests/full
+	$(OFFLINE) $(BIN)/pytest -m full $(addprefix --ignore ,$(ALONE)) $(SIDE_BY_SIDE)
+	$(OFFLINE) $(BIN)/pytest -m full $(ALONE)
 
 # The oldest torch that pyproject.toml allows, in an environment of its own.
 test-lowest:
