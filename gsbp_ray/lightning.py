@@ -186,7 +186,8 @@ class _Hooks(Callback):
 
 class _Around(Callback):
     def __init__(self, action: Callable[[], object], hooks: Sequence[str]) -> None:
-        vars(self).update(dict.fromkeys(hooks, lambda *_, **__: action()))
+        for hook in hooks:
+            setattr(self, hook, lambda *_, **__: action())
 
 
 def _within(context: Callable[[], Any], callback: Callback, *hooks: str) -> list[Callback]:
