@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
-from gsbp_ray.compression import portable_state, saved_state
+from gsbp_ray.compression import portable_state
 from gsbp_ray.compression.optimizer import CompressedOptimizer
 from gsbp_ray.compression.parameters import Parameters
 from gsbp_ray.compression.portable_state import State
-from gsbp_ray.compression.resizing import add_what_is_owed, mean_state
+from gsbp_ray.compression.resizing import add_what_is_owed, mean_of_portable
 from gsbp_ray.compression.stats import Stats
 
 # The arguments of `CompressedOptimizer` that adapters take beside their framework's own.
@@ -66,10 +66,7 @@ def accept_portable_states(optimizer: Optimizer) -> None:
 def _mean_of_ranks(optimizer: Optimizer, state: State) -> State | None:
     if not portable_state.is_portable(state):
         return None
-    states = portable_state.ranks_of(state)
-    is_joined = len(states) > saved_state.replicas_of(states[0]["gsbp"])
-    copies = map(portable_state.on_the_host, states)
-    mean = mean_state(copies, itemgetter("gsbp") if is_joined else None)
+    mean = mean_of_portable(portable_state.ranks_of(state), itemgetter("gsbp"))
     own = mean.pop("gsbp")
     if own["weights"]:  # only methods on weights have any that the checkpoint's model lacks
         add_what_is_owed(own["weights"], own)

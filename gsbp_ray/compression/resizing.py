@@ -7,6 +7,8 @@ from torch import Tensor
 
 from gsbp_ray.compression.agreement import digest
 from gsbp_ray.compression.kernels.wire import BLOCK
+from gsbp_ray.compression.portable_state import State, on_the_host
+from gsbp_ray.compression.saved_state import replicas_of
 from gsbp_ray.compression.update_rule import UpdateRule
 
 
@@ -30,6 +32,12 @@ def add_what_is_owed(weights: Sequence[Tensor], mean: dict[str, Any]) -> None:
         rows = state["velocity"].split([-(-size // BLOCK) for size in sizes])
         for local, velocity in zip(weights, rows, strict=True):
             local -= rule.velocity_gain * velocity.flatten()[: len(local)].to(local.device)
+
+
+def mean_of_portable(states: list[State], our_part: Callable[[State], State]) -> State:
+    """`mean_state` of a portable state's ranks, which stay as they are."""
+    is_joined = len(states) > replicas_of(our_part(states[0]))
+    return mean_state(map(on_the_host, states), our_part if is_joined else None)
 
 
 def mean_state(

@@ -34,7 +34,7 @@ def require_a_step(task: Task) -> None:
 
 def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
     """Raises `SetupError` for bad data. It decodes images for `trial_s` in each split."""
-    spec, data = task.spec, task.data
+    data = task.data
     scalings: set[Scaling] = set()
     train, validation = (
         _describe(task, samples, trial_s, scalings) for samples in (data.train, data.validation)
@@ -55,7 +55,7 @@ def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
             f"{levels}. Set data.white_level to scale all alike."
         )
     return DataReport(
-        task=str(spec.task),
+        task=str(task.spec.task),
         description=task.describe_data(),
         classes=list(map(printable, data.classes)),
         train=train,

@@ -39,7 +39,7 @@ def project_step_ms(
     """`own` and `dense` are runs of `steps` steps on one link."""
     facts, busy_ms, sent = facts_of(method), own.pace.busy_ms, own.bytes_sent or 0
     # Waiting that its bytes do not explain, at dense's pace, is for latency and for slower peers.
-    transfer_ms = _wait_ms(dense) * sent / (dense.bytes_sent or 1)
+    transfer_ms = measured_transfer_ms = _wait_ms(dense) * sent / (dense.bytes_sent or 1)
     other_ms = _wait_ms(own) if delay else max(_wait_ms(own) - transfer_ms, 0)
     buckets = (own.dense_bytes or 0) / steps / _BUCKET if facts.overlaps_backward else 0
     if link.mbit:
@@ -56,7 +56,7 @@ def project_step_ms(
     # Exchanges in flight overlap their latency, but share the link.
     exchange_ms = max((transfer_ms + latency_ms) / delay, transfer_ms)
     # A measured wait that was the exchange's own would not recur on a faster link.
-    was_hidden = _wait_ms(dense) * sent / (dense.bytes_sent or 1) < busy_ms
+    was_hidden = measured_transfer_ms < busy_ms
     return max(busy_ms + other_ms * was_hidden, exchange_ms)
 
 

@@ -42,9 +42,10 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
                 by_time.append(
                     (colour, [(m.elapsed_s + m.step * added_s, m.score or 0) for m in scored])
                 )
-    is_projected = comparison.projected_for_mbit or comparison.projected_for_latency_ms
     charts = _chart(f"{kind.heading} against steps", by_step, kind.spell) + _chart(
-        f"{kind.heading} against seconds{', projected' * bool(is_projected)}", by_time, kind.spell
+        f"{kind.heading} against seconds{', projected' * comparison.is_projected}",
+        by_time,
+        kind.spell,
     )
     request = yaml.safe_dump(
         comparison.request.model_dump(mode="json"), sort_keys=False, allow_unicode=True

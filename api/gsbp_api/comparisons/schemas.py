@@ -91,6 +91,10 @@ class Comparison(ComparisonHead):
     verdict: str
     recommendation: Recommendation | None = None
 
+    @property
+    def is_projected(self) -> bool:
+        return bool(self.projected_for_mbit or self.projected_for_latency_ms)
+
 
 class ComparisonPage(BaseModel):
     items: list[ComparisonHead]

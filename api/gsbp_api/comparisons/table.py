@@ -9,11 +9,10 @@ from gsbp_ray.spec.scores import ScoreKind
 def table_rows(comparison: Comparison) -> list[list[str]]:
     """The headings first."""
     kind, target = comparison.request.spec.task_facts.scores[0], comparison.target
-    is_projected = comparison.projected_for_mbit or comparison.projected_for_latency_ms
     times = "Step", "Speed against dense", f"To {kind.spell(target) if target else 'target'}"
     headings = ["Method", kind.heading + ", %" * kind.is_share, f"Against dense, {kind.unit}"]
     headings += ["Ratio", "Sent"]
-    headings += [title + ", projected" * bool(is_projected) for title in times]
+    headings += [title + ", projected" * comparison.is_projected for title in times]
     return [headings, *(_row(entry, kind) for entry in comparison.entries)]
 
 

@@ -19,7 +19,7 @@ from gsbp_ray.compression.method import HasProgress, Method, Setup
 from gsbp_ray.compression.methods.cast import Dense
 from gsbp_ray.compression.parameters import Parameters, to_host
 from gsbp_ray.compression.portable_state import State
-from gsbp_ray.compression.resizing import mean_state
+from gsbp_ray.compression.resizing import mean_of_portable
 from gsbp_ray.compression.save_watch import SaveWatch
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sharding import reshard
@@ -220,11 +220,8 @@ class Synchronizer(ABC):
         """For `continue_run`, of the states of another number of ranks or replicas."""
         if self.steps:
             raise SetupError("a state of other ranks can be loaded only before the first step")
-        first = _ours(states[0], key)
-        saved_state.require_same_run(first, self._identity())
-        copies = map(portable_state.on_the_host, states)
-        is_joined = len(states) > saved_state.replicas_of(first)
-        return mean_state(copies, (lambda state: _ours(state, key)) if is_joined else None)
+        saved_state.require_same_run(_ours(states[0], key), self._identity())
+        return mean_of_portable(states, lambda state: _ours(state, key))
 
     def read_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state in today's format, if it is this rank's. Nothing is changed yet."""

@@ -59,7 +59,7 @@ class AnnotatedFiles:
                 f"{len(either_way)} {role} images, such as {either_way[0]}, are turned by an EXIF "
                 "tag, and their boxes may belong to either way up. They are taken to refer to the "
                 "upright image; see `gsbp inspect --sheet`, and say which with "
-                " data.boxes_refer_to: upright or stored."
+                "data.boxes_refer_to: upright or stored."
             )
         if spec.unreadable == "fail":
             for index in (index for index, frame in enumerate(frames) if not frame.fits):

@@ -103,5 +103,27 @@ def choose_files(
     return train, validation
 
 
+def choose_folders(
+    inside: Mapping[str, Path], spec: DataSpec, findings: Findings
+) -> tuple[Path, Path | None]:
+    """As `choose_splits`, and it reports the folders that are neither."""
+    train, validation = choose_splits(inside, spec)
+    for path in {*inside.values()} - {train, validation}:
+        findings.leave_out(path, unused_split(path.name))
+    return train, validation
+
+
+def one_file_each(splits: Iterable[list[str] | None], noun: str, advice: str) -> list[str]:
+    """For a layout that describes a split in a single file. A split with none is passed over."""
+    found = []
+    for files in filter(None, splits):
+        if len(files) > 1:
+            raise SetupError(
+                f"data.path: expected one {noun} for a split; found {', '.join(files)}. {advice}"
+            )
+        found += files
+    return found
+
+
 def unused_split(name: str) -> str:
     return f"it is in {name}, which is neither the training nor the validation split"

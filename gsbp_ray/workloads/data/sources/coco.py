@@ -51,7 +51,8 @@ def open_coco(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     if not files or not images:
         raise folders.wrong_layout(folder, "images, and annotations such as instances_train.json")
     chosen = split_names.choose_files(files, folder, spec, findings)
-    documents = [_read(_only(split)) for split in chosen if split]
+    advice = "Name a part of the right one's name in data.train_split or data.validation_split."
+    documents = list(map(_read, split_names.one_file_each(chosen, "annotation file", advice)))
     if not documents[0].categories:
         raise SetupError(f"data.path: expected categories in {documents[0].path}; found none")
 
@@ -72,15 +73,6 @@ def open_coco(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
         for found, document, role in zip(paths, documents, ("training", "validation"), strict=False)
     )
     return Source(train, next(iter(validation), None), list(labels))
-
-
-def _only(files: list[str]) -> str:
-    if len(files) > 1:
-        raise SetupError(
-            f"data.path: expected one annotation file for a split; found {', '.join(files)}. "
-            "Name a part of the right one's name in data.train_split or data.validation_split."
-        )
-    return files[0]
 
 
 def _read(path: str) -> _Document:

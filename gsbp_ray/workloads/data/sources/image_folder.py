@@ -23,9 +23,7 @@ def open_image_folder(spec: DataSpec, roots: DataRoots, findings: Findings) -> S
     inside = {name.lower(): path for name, path in folders.subfolders(folder, roots).items()}
     train_folder, validation_folder = folder, None
     if spec.train_split or spec.validation_split or _are_splits(inside, roots):
-        train_folder, validation_folder = split_names.choose_splits(inside, spec)
-        for path in {*inside.values()} - {train_folder, validation_folder}:
-            findings.leave_out(path, split_names.unused_split(path.name))
+        train_folder, validation_folder = split_names.choose_folders(inside, spec, findings)
     else:
         _warn_of_another_layout(inside, roots, findings)
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from pathlib import Path
 
-from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate, require_allowed
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders, split_names
@@ -28,7 +27,8 @@ def open_table(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
         raise folders.wrong_layout(folder, "images, and a .csv file with their classes")
     if len(tables) > 1:
         chosen = split_names.choose_files(tables, folder, spec, findings)
-        all_tables, tables = tables, [_only(files) for files in chosen if files]
+        all_tables = tables
+        tables = split_names.one_file_each(chosen, "table", "Give the right one's path.")
         for unused in {Path(t).parent for t in all_tables} - {Path(t).parent for t in tables}:
             if unused != folder:
                 findings.leave_out(unused, split_names.unused_split(unused.name))
@@ -43,15 +43,6 @@ def open_table(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
         for found, (_, rows) in zip(paths, splits, strict=True)
     )
     return labelled_source(train, next(iter(validation), None), spec, findings, _numbers_first)
-
-
-def _only(tables: list[str]) -> str:
-    if len(tables) > 1:
-        raise SetupError(
-            f"data.path: expected one table for a split; found {', '.join(tables)}. "
-            "Give the right one's path."
-        )
-    return tables[0]
 
 
 def _by_column(rows: list[Row], spec: DataSpec, findings: Findings) -> list[list[Row]]:

@@ -92,9 +92,7 @@ def _read_splits(
         validation = _read_all(folder, roots, findings, held) if held else None
         return _read_all(folder, roots, findings, train), validation
     if spec.train_split or split_names.training_names(inside):
-        train, held = split_names.choose_splits(inside, spec)
-        for path in {*inside.values()} - {train, held}:
-            findings.leave_out(path, split_names.unused_split(path.name))
+        train, held = split_names.choose_folders(inside, spec, findings)
         training = _read_all(train, roots, findings)
         return training, _read_all(held, roots, findings) if held else None
     return _read_all(folder, roots, findings), None
