@@ -1,6 +1,6 @@
 """Compression for Accelerate: `CompressedAccelerator()`. See docs/accelerate.md."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from accelerate import Accelerator
@@ -25,23 +25,26 @@ class CompressedAccelerator(Accelerator):
 
     Args:
         *arguments: Those of `Accelerator`.
+        overlap_backward: A node's workers average their gradients beside a step's last backward
+            pass, as in DDP. Every rank must then call `backward` equally often.
         **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `delay`,
             `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
             the mapping `options`.
     """
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
         options = take_options(keywords)
         super().__init__(*arguments, **keywords)
-        self._begin(options)
+        self._begin(options, overlap_backward)
 
     @classmethod
-    def _take_over(cls, accelerator: Any, options: dict[str, Any]) -> None:
+    def _take_over(cls, accelerator: Any, options: dict[str, Any], overlap_backward: bool) -> None:
         """For a framework that makes its `Accelerator` itself."""
         accelerator.__class__ = cls
-        accelerator._begin(options)
+        accelerator._begin(options, overlap_backward)
 
-    def _begin(self, options: dict[str, Any]) -> None:
+    def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
+        self._overlaps_backward = overlap_backward
         self._options, kind = options, self.distributed_type.value
         splits = self.parallelism_config and self.parallelism_config.non_data_parallel_size > 1
         if splits or not (kind == "NO" or kind.startswith("MULTI_")):
@@ -70,6 +73,12 @@ class CompressedAccelerator(Accelerator):
     def finish(self) -> None:
         """Leave the global weights in the models. All ranks call it, as `end_training` does."""
         self._compressed.finish()
+
+    def backward(self, loss: Any, **keywords: Any) -> None:
+        """As `Accelerator.backward`, with its `loss` and `keywords`."""
+        overlaps = self._overlaps_backward and self.sync_gradients
+        with self._compressed.overlap_backward() if overlaps else nullcontext():
+            super().backward(loss, **keywords)
 
     def prepare(self, *objects: Any, device_placement: Any = None) -> Any:
         """As `Accelerator.prepare`, with its `objects` and `device_placement`."""

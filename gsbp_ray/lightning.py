@@ -1,7 +1,7 @@
 """Compression for Lightning: `Trainer(strategy=CompressedStrategy())`. See docs/lightning.md."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
@@ -41,6 +41,8 @@ class CompressedStrategy(DDPStrategy):
     """Takes the place of `strategy="ddp"`.
 
     Args:
+        overlap_backward: A node's workers average their gradients beside a step's last backward
+            pass, as in DDP. No rank may then skip a backward pass that the others take.
         **keywords: `CompressedOptimizer`'s `method`, `ratio`, `delay`, `decisions`, `seed`,
             `workers_per_replica` and `timeout_s`; the method's own as the mapping `options`; and
             those of `DDPStrategy` that concern its processes, such as `start_method`.
@@ -49,8 +51,8 @@ class CompressedStrategy(DDPStrategy):
     strategy_name = "gsbp"
     optimizers: list[Optimizer]
 
-    def __init__(self, **keywords: Any) -> None:
-        self._options = take_options(keywords)
+    def __init__(self, *, overlap_backward: bool = False, **keywords: Any) -> None:
+        self._options, self._overlaps_backward = take_options(keywords), overlap_backward
         super().__init__(**keywords)
         if unused := [*self._ddp_kwargs, *["ddp_comm_hook"] * bool(self._ddp_comm_hook)]:
             raise SetupError(
@@ -113,6 +115,13 @@ class CompressedStrategy(DDPStrategy):
             yield
         finally:
             self.optimizers[:] = compressed
+
+    def backward(self, *arguments: Any, **keywords: Any) -> Any:
+        assert self.lightning_module is not None
+        accumulates = self.lightning_module.trainer.fit_loop._should_accumulate
+        overlaps = self._overlaps_backward and not accumulates()
+        with self._compressed.overlap_backward() if overlaps else nullcontext():
+            return super().backward(*arguments, **keywords)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any

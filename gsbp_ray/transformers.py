@@ -23,6 +23,7 @@ class CompressionMixin(_Trainer):
 
     Args:
         *arguments: Those of the trainer.
+        overlap_backward: A node's workers average their gradients beside the backward pass.
         **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `delay`,
             `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
             the mapping `options`.
@@ -36,8 +37,8 @@ class CompressionMixin(_Trainer):
                 "trainer among its bases"
             )
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._compression_options = take_options(keywords)
+    def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
+        self._compression_options = take_options(keywords), overlap_backward
         super().__init__(*arguments, **keywords)
         self.callback_handler.callbacks.insert(0, _Finish(self.accelerator))
 
@@ -55,7 +56,7 @@ class CompressionMixin(_Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        CompressedAccelerator._take_over(self.accelerator, self._compression_options)
+        CompressedAccelerator._take_over(self.accelerator, *self._compression_options)
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
         """On the global weights, with the trainer's own `arguments` and `keywords`."""

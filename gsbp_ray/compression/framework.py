@@ -96,6 +96,13 @@ class Optimizers:
             yield
 
     @contextmanager
+    def overlap_backward(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.all:
+                stack.enter_context(optimizer.overlap_backward())
+            yield
+
+    @contextmanager
     def saving(self, everywhere: bool) -> Iterator[None]:
         """Inside, the framework's own code finds the global weights and the portable states."""
         with self.global_weights(), ExitStack() as stack:

@@ -1,6 +1,6 @@
 """Runs a gradient method safely: the ranks first agree on who overflowed and what was used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,12 +19,17 @@ class GradientExchange:
         self._roll_call = RollCall(method.channel)
 
     def average(
-        self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool
+        self,
+        gradients: Sequence[Tensor],
+        used: Sequence[bool],
+        scaled: bool,
+        instead: Callable[[Sequence[Tensor]], None] | None = None,
     ) -> Sequence[bool]:
         """Average flat fp32 gradients in place, and say which parameters any rank used.
 
         Where a loss scale is in use (`scaled`) and any rank overflowed, all ranks get inf
         gradients and no parameter counts as used. The method does not see that step.
+        `instead` takes the method's place in this step.
         """
         overflowed = ~torch.nn.utils.get_total_norm(gradients).isfinite()
         skipped, used = self._roll_call.with_flags(overflowed, used, scaled, self.method.steps)
@@ -32,7 +37,7 @@ class GradientExchange:
             for gradient in gradients:
                 gradient.fill_(torch.inf)
             return [False] * len(used)
-        self.method.average_in_place(gradients)
+        (instead or self.method.average_in_place)(gradients)
         self.method.steps += 1
         for index, gradient in enumerate(gradients):
             if index in self.held:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -143,6 +143,20 @@ class CompressedOptimizer(torch.optim.Optimizer):
         with synchronizer.watching_saves():
             synchronizer.step(update)
         return update.loss
+
+    def overlap_backward(self) -> AbstractContextManager[None]:
+        """Around a step's last backward pass: a node's workers then average beside it, as in DDP.
+
+        Without it they average in `step()`. All ranks enter. On exit the gradients are the
+        node's mean, so that is what you clip. It does nothing where each worker is a replica.
+
+        Example:
+            with optimizer.overlap_backward():
+                loss.backward()
+            optimizer.step()
+        """
+        self._look_at_model()
+        return self._synchronizer.overlap_backward()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)

@@ -53,6 +53,11 @@ class Parallel:
         module = self.module
         return module.no_sync() if isinstance(module, DistributedDataParallel) else nullcontext()
 
+    def last_backward(self) -> AbstractContextManager[None]:
+        """Around the step's last backward pass."""
+        ours = self.optimizer
+        return ours.overlap_backward() if isinstance(ours, CompressedOptimizer) else nullcontext()
+
     def state_dict(self) -> dict[str, Any]:
         """This worker's own, with its local weights."""
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}

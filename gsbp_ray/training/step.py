@@ -18,10 +18,12 @@ def take_step(
     parallel.set_rate(rate)
     optimizer.zero_grad()
     for number, (batch, weight) in enumerate(parts, start=1):
-        with parallel.accumulating() if number < len(parts) else nullcontext():
+        is_last = number == len(parts)
+        with nullcontext() if is_last else parallel.accumulating():
             with torch.autocast(task.device.type, torch.bfloat16, enabled=bf16):
                 loss = weight * task.loss(parallel.module, batch)
-            loss.backward()
+            with parallel.last_backward() if is_last else nullcontext():
+                loss.backward()
         losses.append(loss.detach())
     if clip_norm := task.spec.optimizer.clip_norm:
         torch.nn.utils.clip_grad_norm_(parallel.model.parameters(), clip_norm)

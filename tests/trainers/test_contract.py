@@ -32,6 +32,10 @@ def on_two_ranks(rank, framework, folder):
     for name, compression in {"stock": None, "dense": DENSE}.items():
         run(name, compression, **plain, clip_norm=1e9)
         run(f"{name}, clipped in bf16", compression, **plain, **alike)
+    if framework != "ray_train":  # there, the loop is the user's own
+        one_replica = {"workers_per_replica": 2, "overlap_backward": True}
+        run("stock, clipped", None, **plain, clip_norm=CLIP)
+        run("overlapped, clipped", one_replica, **plain, clip_norm=CLIP)
     run("defaults", {}, averages=True, epochs=2)
     run("whole", GSBP, saves=True)
     run("resumed", GSBP, resumes_from=shown["whole"].checkpoints[1])
@@ -83,6 +87,14 @@ def test_clipping_and_mixed_precision_work_as_under_ddp(runs):
     assert torch.dist(moved(ours), moved(stock)) < 1e-4 * moved(stock).norm()
     # The rate falls from 0.1 in six even steps, and the one sample keeps pulling the same way.
     assert float(moved(ours).norm()) == pytest.approx(0.35 * CLIP, rel=0.05)
+
+
+def test_a_replica_that_overlaps_its_average_clips_as_ddp_does(framework, runs):
+    if framework == "ray_train":
+        pytest.skip("the loop, and so the overlap, is the user's own")
+    ours, stock = runs["overlapped, clipped"][0], runs["stock, clipped"][0]
+    assert torch.dist(moved(ours), moved(stock)) < 1e-4 * moved(stock).norm()
+    assert moved(stock).norm() < 0.5 * moved(runs["stock"][0]).norm(), "the clipping acted"
 
 
 def test_the_interface_shows_the_ratio(runs):

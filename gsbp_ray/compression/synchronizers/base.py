@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -14,9 +14,8 @@ from gsbp_ray.collective.stopwatch import Stopwatch
 from gsbp_ray.compression import portable_state, saved_state
 from gsbp_ray.compression.agreement import require_same
 from gsbp_ray.compression.buffers import saved_buffers, shared_buffers
-from gsbp_ray.compression.gradient_exchange import GradientExchange
-from gsbp_ray.compression.method import HasProgress, Method, Setup
-from gsbp_ray.compression.methods.cast import Dense
+from gsbp_ray.compression.method import HasProgress, Method
+from gsbp_ray.compression.node_average import NodeAverage
 from gsbp_ray.compression.parameters import Parameters, to_host
 from gsbp_ray.compression.portable_state import State
 from gsbp_ray.compression.resizing import mean_of_portable
@@ -56,10 +55,7 @@ class Synchronizer(ABC):
         self, model: nn.Module, parameters: Parameters, settings: Settings, links: Links
     ) -> None:
         self._model, self.parameters, self.settings, self.links = model, parameters, settings, links
-        self.intra_replica: GradientExchange | None = None
-        if links.intra_replica:
-            dense = Dense(Setup(links.intra_replica, parameters.shapes, ratio=1, seed=0))
-            self.intra_replica = GradientExchange(dense)
+        self.intra_replica = links.intra_replica and NodeAverage(links.intra_replica, parameters)
         self.steps = 0
         self._agreed = False
         self._busy = Stopwatch(parameters.device)
@@ -112,6 +108,21 @@ class Synchronizer(ABC):
         """Inside, the parameters are those of the last exchange. It sends nothing."""
         yield
 
+    @contextmanager
+    def overlap_backward(self) -> Iterator[None]:
+        """Around a backward pass, beside which the workers of a replica then average."""
+        if not self.intra_replica:
+            yield
+            return
+        self.require_outside_global_weights("overlap_backward() was entered")
+        self.require_agreement()
+        with ExitStack() as stack:
+            with self.exchanging():
+                finish = stack.enter_context(self.intra_replica.beside_backward())
+            yield
+        with self.exchanging():
+            finish()
+
     def finish(self) -> None:
         """Keep what `global_weights` shows. All ranks call it."""
         self._meet("finish() was called")  # first, as a rank that has more steps is an error
@@ -127,7 +138,7 @@ class Synchronizer(ABC):
         self.require_agreement()
         self._agreed = self.steps > 0  # until the first step, weights may still be loaded
         if self.intra_replica:
-            self.intra_replica.decline(self.intra_replica.method.channel)
+            self.intra_replica.decline()
         self._decline()
         self._saves.check()
 
@@ -270,7 +281,7 @@ class Synchronizer(ABC):
         if self.intra_replica:
             used = self.intra_replica.average(gradients, used, scaled)
             # Every worker weighs the same in the end, also where replicas differ in size.
-            workers = self.intra_replica.method.channel.world_size * self.links.exchange.world_size
+            workers = self.intra_replica.channel.world_size * self.links.exchange.world_size
             if workers != self.links.world.world_size:
                 torch._foreach_mul_(list(gradients), workers / self.links.world.world_size)
         return used
