@@ -17,6 +17,13 @@ class BackgroundThread:
         self._executor = ThreadPoolExecutor(1, "gsbp-exchange")
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
+    def decline(self, row_bytes: int, steps: int) -> int:
+        """Answer this thread's next roll call as a rank that has stopped. Returns its bytes."""
+        channel = self.roll_call.channel
+        counted = channel.group_bytes
+        self.roll_call.decline_payload(row_bytes, steps)
+        return channel.group_bytes - counted
+
     def start(self, work: Callable[[RollCall], None]) -> Wait:
         """Returns what waits for the work's end, and raises its error.
 

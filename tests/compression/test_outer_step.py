@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gsbp_ray import SetupError
+from gsbp_ray import RankMismatchError, SetupError
 from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import Script, all_equal, flat, mlp
 
@@ -60,8 +60,9 @@ def streamed(rank, precision):
     assert whole.method.progress()["mean_change"] is not None
     resumed = start().load(copy.deepcopy(whole.state()))
     ends = [flat(s.train(rank, 120, saved_at).model) for s in (whole, resumed)]
+    loss = whole.test_loss()
     counted = whole.method._thread.roll_call.channel.bytes_sent
-    return ends, whole.test_loss(), whole.exchange.stats(), counted, whole.method.turn
+    return ends, loss, whole.exchange.stats(), counted, whole.method.turn
 
 
 @pytest.mark.parametrize(("precision", "turn"), [("bf16", 16), ("int4", 4)])
@@ -71,8 +72,19 @@ def test_streaming_diloco_resumes_with_a_fragment_in_flight_and_counts_it(precis
         assert loss < 0.35
         assert found_turn == turn
         assert stats.compression_ratio >= 60
-        roll_calls = stats.steps // turn * 2 * 6
-        assert stats.bytes_sent == pytest.approx(counted + roll_calls, abs=1)
+        declined = 2 * 6  # the roll call of each evaluation, which is no part of a step
+        assert stats.bytes_sent == pytest.approx(counted - 2 * declined, abs=1)
+
+
+def stopping_early_while_streaming(rank):
+    options = {"fragments": 2, "overlap": 2}
+    Script("optimizer", method="diloco", ratio=7.9, **options).train(rank, 5 + 9 * rank).weights()
+
+
+def test_streaming_diloco_tells_of_a_rank_that_has_stopped():
+    for error in outcomes(2, stopping_early_while_streaming):
+        assert isinstance(error, RankMismatchError)
+        assert "rank 0" in str(error)
 
 
 def overlapping_too_far(rank):

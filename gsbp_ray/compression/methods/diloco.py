@@ -16,8 +16,9 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.background import BackgroundThread
 from gsbp_ray.compression.method import HasProgress, Setup
-from gsbp_ray.compression.methods.periodic import PeriodicMethod
+from gsbp_ray.compression.methods.periodic import PeriodicMethod, call_roll
 from gsbp_ray.compression.parameters import to_host
+from gsbp_ray.compression.roll_call import HEADER_BYTES
 from gsbp_ray.compression.rounded_mean import group_bytes, rounded_mean
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import DilocoOptions
@@ -50,7 +51,6 @@ class Diloco(PeriodicMethod, HasProgress):
     def synchronize(self, weights: Sequence[Tensor], learning_rate: float) -> None:
         turns, since = divmod(self.steps + 1, self.turn)
         if since == 0:
-            self.call_roll()
             place, own = self._fragment(turns, weights)
             self._launch(self.state["global_weights"][place] - torch.cat(own))
         if since == self.options.overlap:
@@ -62,7 +62,10 @@ class Diloco(PeriodicMethod, HasProgress):
     def decline(self, channel: Channel) -> None:
         if self._in_flight:
             self._in_flight()
-        super().decline(channel)
+        if self._thread:
+            channel.group_bytes += self._thread.decline(0, self.steps)
+        else:
+            super().decline(channel)
 
     def progress(self) -> dict[str, Any]:
         return {"mean_change": to_host(self._in_flight()) if self._in_flight else None}
@@ -81,9 +84,10 @@ class Diloco(PeriodicMethod, HasProgress):
         return slice(start, stop), [w[max(start - at, 0) : max(stop - at, 0)] for w, at in views]
 
     def _launch(self, change: Tensor) -> None:
-        precision = self.options.precision
+        precision, steps, replicas = self.options.precision, self.steps, self.channel.world_size
 
         def average(channel: Channel) -> None:
+            call_roll(channel, steps)
             change.copy_(rounded_mean(channel, change, precision))
 
         def arrived() -> Tensor:
@@ -94,7 +98,9 @@ class Diloco(PeriodicMethod, HasProgress):
         if self._thread:
             wait = self._thread.start(lambda roll_call: average(roll_call.channel))
             # Counted here, so that the totals do not depend on how far the thread has come.
-            self.channel.group_bytes += group_bytes(len(change), precision, self.channel.world_size)
+            roll_call_bytes = replicas * (replicas - 1) * HEADER_BYTES
+            self.channel.group_bytes += roll_call_bytes
+            self.channel.group_bytes += group_bytes(len(change), precision, replicas)
             self._in_flight = arrived
         else:
             average(self.channel)

@@ -95,13 +95,12 @@ class Gsbp(WeightMethod, HasProgress):
             RollCall(channel).decline_payload(0, self.steps)
             return
         setting = self.schedule.setting_at(self._step_number)
+        row_bytes = self._budget.row_bytes(setting)
         if setting.delay:
-            roll_call = self._threads[self.steps % setting.delay].roll_call
-            counted = roll_call.channel.group_bytes
-            roll_call.decline_payload(self._budget.row_bytes(setting), self.steps)
-            channel.group_bytes += roll_call.channel.group_bytes - counted
+            thread = self._threads[self.steps % setting.delay]
+            channel.group_bytes += thread.decline(row_bytes, self.steps)
         else:
-            RollCall(channel).decline_payload(self._budget.row_bytes(setting), self.steps)
+            RollCall(channel).decline_payload(row_bytes, self.steps)
 
     def global_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """What is in flight lands for this view only, so that evaluating does not change a run."""

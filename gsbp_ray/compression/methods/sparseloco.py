@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.methods.periodic import PeriodicMethod
+from gsbp_ray.compression.methods.periodic import PeriodicMethod, call_roll
 from gsbp_ray.compression.sparse_coding import IndexCode, pack, packed_size, unpack
 from gsbp_ray.spec.methods import SparselocoOptions
 
@@ -38,7 +38,7 @@ class Sparseloco(PeriodicMethod):
     def synchronize(self, weights: Sequence[Tensor], learning_rate: float) -> None:
         if (self.steps + 1) % self.period:
             return
-        self.call_roll()
+        call_roll(self.channel, self.steps)
         shared, total = self.state["global_weights"], self.setup.zeros()
         error = torch.cat(list(weights)).sub_(shared).mul_(-self.options.outer_lr)
         error.add_(self.state["error"], alpha=self.options.error_decay)
