@@ -9,12 +9,15 @@ from gsbp_ray.spec.decisions import spell_setting
 RATIOS = (30, 50, 70, 100, 140, 200, 300, 500, 700, 1000)
 # With a delay, a lower ratio is no better than these: the more often a block is drawn, the more
 # its lateness hurts.
-LOWEST_RATIO = {0: 30, 1: 30, 2: 100}
+LOWEST_RATIO = {0: 30, 1: 30, 2: 100, 3: 100, 4: 100}
 # Both make an update land later. A step of delay costs about as much quality as this much ratio.
 DELAY_COST = 50
 # A setting may make the step this much longer than the fastest one would. The one in use may take
 # a little more, so that noise in the timings does not make it change back and forth.
 TOLERANCE, TOLERANCE_IN_USE = 0.025, 0.035
+# Past these, a run needs clearly more steps for the same quality: this share more for each unit
+# of ratio. So a setting there must shorten the step by as much.
+MILD_RATIO, MILD_DELAY, STEPS_PER_RATIO = 200, 2, 0.001
 # An exchange counts as hidden only within this share of a step, as both vary.
 HIDDEN_SHARE = 0.85
 
@@ -25,6 +28,12 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         return spell_setting(*self)
+
+    @property
+    def steps_needed(self) -> float:
+        """For the same quality, relative to a mild setting."""
+        excess = max(self.ratio - MILD_RATIO, 0) + DELAY_COST * max(self.delay - MILD_DELAY, 0)
+        return 1 + STEPS_PER_RATIO * excess
 
 
 class Load(NamedTuple):
@@ -65,7 +74,7 @@ def candidates(delay: int | None) -> list[Setting]:
         Setting(float(ratio), steps)
         for steps in delays
         for ratio in RATIOS
-        if ratio >= LOWEST_RATIO[min(steps, max(LOWEST_RATIO))]
+        if ratio >= LOWEST_RATIO[steps]
     ]
     return sorted(settings, key=lambda s: (s.ratio + DELAY_COST * s.delay, s.delay))
 
@@ -73,7 +82,10 @@ def candidates(delay: int | None) -> list[Setting]:
 def choose(
     measured: Measurement, loads: Mapping[Setting, Load], in_use: Setting | None = None
 ) -> tuple[Setting, str]:
-    """The first of `loads` whose step is nearly the fastest, and the reason in words."""
+    """The first of `loads` whose step is nearly the fastest, and the reason in words.
+
+    Where that one would lose more in steps than it gains in time, it is an earlier one.
+    """
     steps = {setting: measured.step_seconds(load, setting.delay) for setting, load in loads.items()}
     fastest, ranked = min(steps.values()), list(steps)
     chosen = next(
@@ -81,6 +93,9 @@ def choose(
         for setting in ranked
         if steps[setting] <= fastest * (1 + (TOLERANCE_IN_USE if setting == in_use else TOLERANCE))
     )
+    if chosen.steps_needed > 1:
+        up_to_it = ranked[: ranked.index(chosen) + 1]
+        chosen = min(up_to_it, key=lambda setting: steps[setting] * setting.steps_needed)
 
     def added(setting: Setting) -> str:
         return f"{steps[setting] / measured.compute - 1:.1%}"

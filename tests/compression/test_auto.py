@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gsbp_ray import RankMismatchError, SetupError
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.auto_ratio import Load, Measurement, Setting, candidates, choose
+from gsbp_ray.compression.auto_ratio import RATIOS, Load, Measurement, Setting, candidates, choose
 from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_mistakes import assert_all
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
@@ -33,6 +33,8 @@ def measured(mbit, latency_s=0.0001, compute_s=0.2, codec_s=1e-9):
         (measured(50), (100, 1)),
         (measured(10_000, latency_s=0.05), (30, 1)),
         (measured(10_000, latency_s=0.15), (100, 2)),
+        (measured(10_000, latency_s=0.25), (100, 3)),
+        (measured(10_000, latency_s=1), (100, 4)),
         (measured(1), (1000, 1)),
         (measured(100_000, codec_s=2e-7), (200, 0)),
     ],
@@ -48,7 +50,18 @@ def test_a_faster_link_never_gets_a_setting_of_lower_quality(mbit, factor, laten
         choose(measured(rate, latency_s, codec_s=codec_s), LOADS)[0]
         for rate in (mbit, factor * mbit)
     )
-    assert candidates(None).index(fast) <= candidates(None).index(slow)
+    if fast.ratio == slow.ratio == max(RATIOS) and fast.delay > slow.delay:
+        # On the slower link the bytes outlast the latency, so a longer delay hides nothing.
+        assert 8e-6 / mbit * LOADS[slow].bytes > latency_s / 2
+    else:
+        assert candidates(None).index(fast) <= candidates(None).index(slow)
+
+
+def test_a_long_round_trip_does_not_buy_a_few_percent_with_a_far_higher_ratio():
+    link = measured(100, latency_s=0.35)
+    step_s = {ratio: link.step_seconds(LOADS[Setting(ratio, 4)], 4) for ratio in (200, 1000)}
+    assert 1.03 < step_s[200] / step_s[1000] < 1.1
+    assert choose(link, LOADS)[0] == (200, 4)
 
 
 def test_noise_does_not_make_it_change_back_and_forth():
