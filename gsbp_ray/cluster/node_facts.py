@@ -79,7 +79,7 @@ def _interface(chosen: str | None) -> str:
     listing = ", ".join(f"{name} ({address})" for name, address in addresses.items())
     if chosen and chosen not in psutil.net_if_addrs():
         raise SetupError(f"there is no {chosen}, only {listing}")
-    return f"{chosen or 'none'} chosen, of {listing}"
+    return f"the spec names {chosen or 'none'}, and this node has {listing}"
 
 
 def _data(spec: JobSpec) -> str:
