@@ -80,7 +80,7 @@ def main(rehearse: bool) -> None:
         results = measure(devices, models, FULL, codec.ROUNDS)
         machine.save("gpu", results, torch.device("cuda"))
     else:
-        print("Skipped: the benchmarks need a GPU. --rehearse runs their code without one.")
+        print("Skipped: no GPU. `python -m benchmarks.gpu --rehearse` runs this code without one.")
         return
     for table in cost_tables.gpu_codec, cost_tables.gpu_training:
         print(machine.as_markdown(table(results)))

@@ -10,8 +10,8 @@ resnet18.safetensors.
 from pathlib import Path
 
 from benchmarks import arguments
-from benchmarks.accuracy import SEEDS, with_16_workers
-from benchmarks.trials import cifar_recipe, run_missing, without_shared_momentum
+from benchmarks.accuracy import SEEDS
+from benchmarks.trials import cifar_recipe, run_missing, with_16_workers, without_shared_momentum
 from gsbp_ray.spec.job import JobSpec
 
 

@@ -64,18 +64,22 @@ def trials() -> dict[str, Trial]:
     return {f"long/{k}": v for k, v in long.items()} | {f"sweep/{k}": v for k, v in sweep.items()}
 
 
-def read_text(folder: str) -> tuple[Tensor, Tensor]:
-    """The training bytes, and the held-out sequences."""
+def read_text(folder: str) -> tuple[Tensor, dict[str, Tensor]]:
+    """The training bytes, and the held-out sequences of "validation" and "test"."""
     content = bytearray(Path(folder, "python-docs.txt").read_bytes())
     pieces = torch.frombuffer(content, dtype=torch.uint8)[: len(content) // _PIECE * _PIECE]
     pieces = pieces.view(-1, _PIECE)
     place = torch.arange(len(pieces)) % _PIECES
-    held_out = pieces[place == 1].unfold(1, CONTEXT + 1, 4 * (CONTEXT + 1)).flatten(0, 1)
-    return pieces[place > 1].flatten(), held_out.long()
+    held_out = {
+        split: pieces[place == index].unfold(1, CONTEXT + 1, 4 * (CONTEXT + 1)).flatten(0, 1).long()
+        for index, split in enumerate(("validation", "test"))
+    }
+    return pieces[place > 1].flatten(), held_out
 
 
 def train(rank: int, folder: str, trial: Trial, seed: int) -> dict[str, Any]:
-    text, held_out = read_text(folder)
+    text, splits = read_text(folder)
+    held_out = splits["test"]
     torch.manual_seed(seed)
     module: nn.Module
     module = model = Transformer(layers=2, width=64, heads=4, context=CONTEXT)

@@ -11,7 +11,7 @@ from itertools import product
 from benchmarks import arguments, machine
 from harness.hosts import run_on, two_hosts
 
-MODELS = ("resnet18", "resnet50", "alexnet", "transformer")
+MODELS = ("resnet18", "resnet50", "transformer")
 # The rate, the token bucket's burst in KB, and the round trip in seconds.
 LINKS = {
     "1 Gbit": ("1gbit", 128, 0),

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/benchmarks.md, and its plots, from the saved results.
+"""Writes the tables of docs/benchmarks.md, and its picture, from the saved results.
 
 python -m benchmarks.report
 """
@@ -16,10 +16,16 @@ from benchmarks import (
     speed_tables,
 )
 from benchmarks.machine import Results, Rows
+from benchmarks.race import tables as race_tables
 
 DOCS = Path(__file__).parents[1] / "docs"
 # By the marker in the page: what makes the table, and from which results.
 TABLES = {
+    "race": (race_tables.arrivals, "race"),
+    "race_steps": (race_tables.steps, "race_steps"),
+    "race_settings": (race_tables.settings, "race_tuning"),
+    "race_long": (race_tables.long_run, "race"),
+    "race_others": (race_tables.other_methods, "race_others"),
     "language": (language_tables.language, "language"),
     "sweep": (language_tables.sweep, "language"),
     "trainers": (language_tables.trainers, "trainers"),
@@ -31,12 +37,11 @@ TABLES = {
     "speed": (speed_tables.speed, "speed"),
     "wire": (speed_tables.wire, "speed"),
     "replicas": (speed_tables.replicas, "replicas"),
-    "time_to_accuracy": (speed_tables.time_to_accuracy, "time_to_accuracy"),
     "projection": (speed_tables.projection, "projection"),
     "projection_latency": (speed_tables.projection_with_latency, "projection_latency"),
     "accuracy": (accuracy_tables.accuracy, "accuracy"),
     "restraint": (accuracy_tables.accuracy, "restraint"),
-    "rivals": (accuracy_tables.rivals, "rivals"),
+    "ratios": (accuracy_tables.accuracy, "ratios"),
     "models": (accuracy_tables.models, "models"),
     "detection": (accuracy_tables.detection, "detection"),
     "codec": (cost_tables.codec, "codec-cpu"),
@@ -48,10 +53,6 @@ TABLES = {
 GPU_TABLES = {
     "gpu_codec": (cost_tables.gpu_codec, "gpu"),
     "gpu_training": (cost_tables.gpu_training, "gpu"),
-}
-PLOTS = {
-    "speed.png": (speed_tables.plot_speed, "speed"),
-    "ratios.png": (accuracy_tables.plot_ratios, "accuracy"),
 }
 
 
@@ -85,8 +86,7 @@ def main(check: bool) -> None:
             sys.exit(f"{path.name} differs from the results: run python -m benchmarks.report")
         return
     path.write_text(page)
-    for name, (plot, suite) in PLOTS.items():
-        plot(measured(suite)[0]).savefig(DOCS / "images" / name, dpi=110)
+    race_tables.plot().savefig(DOCS / "images" / "race.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,7 @@ python -m benchmarks.restraint PATH/TO/cifar10-jpeg [TRIAL...]
 from typing import Any
 
 from benchmarks import arguments
-from benchmarks.accuracy import with_16_workers
-from benchmarks.trials import cifar_recipe, run_missing
+from benchmarks.trials import cifar_recipe, run_missing, with_16_workers
 
 SEED = 2
 TRIALS: dict[str, dict[str, Any]] = {

@@ -1,12 +1,9 @@
-"""The tables and the plot about time and bytes on a link."""
+"""The tables about time and bytes on a link."""
 
 from bisect import bisect_left
 from statistics import median
 
-from matplotlib.figure import Figure
-
 from benchmarks.machine import Results, Rows
-from benchmarks.time_to_accuracy import METHODS, arrival
 from gsbp_api.comparisons.projection import Link, project_step_ms
 from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.spec.records import Summary
@@ -58,20 +55,6 @@ def replicas(results: Results) -> Rows:
         reported, counted = row["reported"], row["counted"]
         ratio, excess = f"{row['dense'] / reported:.2f}x", f"{counted / reported - 1:+.1%}"
         yield [workers, f"{reported:,}", ratio, f"{counted:,}", excess]
-
-
-def time_to_accuracy(results: Results) -> Rows:
-    yield ["Method", "Ratio", "Final accuracy, %, by steps", "Seconds to the target", "Over `gsbp`"]
-    runs = {m: [name for name in results if name.startswith(f"{m}/")] for m in METHODS}
-    reached = {method: arrival(results, names[-1]) for method, names in runs.items()}
-    for method, names in runs.items():
-        finals = [results[name][-1] for name in names]
-        scores = "; ".join(f"{last['step']}: {100 * last['accuracy']:.2f}" for last in finals)
-        seconds = (reached[method] or finals[-1])["elapsed_s"]
-        over = "" if reached[method] else "over "
-        relative = f"{over}{seconds / ours['elapsed_s']:.2f}" if (ours := reached["gsbp"]) else ""
-        ratio = f"{finals[-1]['compression_ratio']:.1f}x"
-        yield [method, ratio, scores, f"{over}{seconds:.0f}", relative]
 
 
 def break_even() -> Rows:
@@ -131,22 +114,6 @@ def projection_with_latency(results: Results) -> Rows:
             real = Summary(**run).pace.step_ms
             error = f"{projected / real - 1:+.0%}"
             yield [label, mbit, latency_ms, f"{projected:,.1f}", f"{real:,.1f}", error]
-
-
-def plot_speed(results: Results) -> Figure:
-    figure = Figure(figsize=(9, 2.7), layout="constrained")
-    names = [title.replace("`", "") for title in CONTENDERS.values()]
-    colours = ["#2563eb" if name.startswith("gsbp") else "#94a3b8" for name in CONTENDERS]
-    rows = _at_one_gigabit(results).items()
-    for axes, (model, row) in zip(figure.subplots(1, 3, sharey=True), rows, strict=True):
-        bars = axes.barh(names, [row[name]["ms"] for name in CONTENDERS], color=colours)
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(title=model, xticks=[], xmargin=0.2, ylim=(len(names) - 0.5, -0.5))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(
-        "Milliseconds a step in fp32: two CPU workers, small images, an emulated 1 Gbit/s link"
-    )
-    return figure
 
 
 def _at_one_gigabit(results: Results) -> Results:

@@ -36,7 +36,8 @@ def measure(rank: int, framework: str, data: str) -> dict[str, Any]:
     """On each of the two hosts."""
     torch.set_num_threads(1)
     shape_own_link("100mbit", burst_kb=32)
-    text, held_out = read_text(data)
+    text, splits = read_text(data)
+    held_out = splits["test"]
     order = torch.Generator().manual_seed(1)
     starts = torch.randint(len(text) - CONTEXT - 1, (2 * STEPS * BATCH, 1), generator=order)
     rows, results = text[starts + torch.arange(CONTEXT + 1)].long(), {}

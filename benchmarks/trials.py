@@ -25,6 +25,10 @@ def cifar_recipe(data: str) -> JobSpec:
     return load_spec(_RECIPE).changed("data", path=data).changed("training", eval_every_steps=780)
 
 
+def with_16_workers(recipe: JobSpec) -> JobSpec:
+    return recipe.changed("cluster", workers=16).changed("training", batch_size=8)
+
+
 def without_shared_momentum(spec: JobSpec) -> JobSpec:
     if spec.compression.method != "gsbp":
         return spec
@@ -45,10 +49,9 @@ def run_missing(suite: str, specs: Mapping[str, JobSpec], shared_momentum: bool 
             )
 
 
-def evaluations(folder: RunFolder, *more_figures: str) -> Evaluations:
-    figures = _FIGURES.union(more_figures)
+def evaluations(folder: RunFolder) -> Evaluations:
     evaluated = (metric for metric in folder.metrics.read() if metric.score is not None)
-    return [metric.model_dump(include=figures, exclude_none=True) for metric in evaluated]
+    return [metric.model_dump(include=_FIGURES, exclude_none=True) for metric in evaluated]
 
 
 def _train(spec: JobSpec) -> Evaluations:
