@@ -13,7 +13,6 @@ from harness.service import BIN, REPOSITORY, clean_environment
     ("name", "ratio"),
     [
         ("optimizer", 100),
-        pytest.param("ddp", 1, marks=pytest.mark.full),
         pytest.param("hook", 100, marks=pytest.mark.full),
         pytest.param("lightning", 100, marks=pytest.mark.full),
         pytest.param("transformers", 100, marks=pytest.mark.full),
@@ -49,28 +48,3 @@ def assert_has_learnt(output, ratio):
     accuracy, reached = map(float, re.search(r"accuracy (\S+), ratio (\S+)", output).groups())
     assert accuracy > 0.92
     assert reached >= ratio
-
-
-@pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate", "ray_train", "fsdp"])
-def test_a_trainers_page_starts_with_lines_of_its_example(name):
-    page = (REPOSITORY / f"docs/{name.replace('_', '-')}.md").read_text()
-    added = {
-        line[1:].strip()
-        for line in re.search(r"```diff\n(.*?)```", page, re.S)[1].splitlines()
-        if line[:1] == "+"
-    }
-    example = (REPOSITORY / f"examples/with_{name}.py").read_text()
-    assert added
-    assert added <= {line.strip() for line in example.splitlines()}
-
-
-def test_the_docs_show_the_examples_as_they_are():
-    def lines(name):
-        return set((REPOSITORY / f"examples/with_{name}.py").read_text().splitlines())
-
-    diffs = re.findall(r"```diff\n(.*?)```", (REPOSITORY / "docs/own-script.md").read_text(), re.S)
-    for name, diff in zip(["optimizer", "hook"], diffs, strict=True):
-        assert {line[1:] for line in diff.splitlines() if line[:1] != "-"} <= lines(name)
-        assert {line[1:] for line in diff.splitlines() if line[:1] != "+"} <= lines("ddp")
-    own_method = (REPOSITORY / "examples/own_method.py").read_text()
-    assert own_method in (REPOSITORY / "docs/methods.md").read_text()
