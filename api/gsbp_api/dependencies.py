@@ -15,6 +15,7 @@ from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.schemas import Job
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import MAX_SPEC_BYTES, field_errors, parse_document
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -86,6 +87,12 @@ def describe_body(kind: type[BaseModel], required: bool = True) -> dict[str, Any
     schema = {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}
     content = {"application/json": schema, "application/yaml": schema}
     return {"requestBody": {"required": required, "content": content}}
+
+
+def require_still_allowed(spec: JobSpec, access: Access) -> None:
+    """The operator may allow less than when the spec was posted."""
+    for at, why in access.refusals(spec).items():
+        raise HTTPException(403, f"{'.'.join(at)}: {why}")
 
 
 def refuse(problems: Iterable[Problem]) -> NoReturn:

@@ -1,6 +1,6 @@
 """Results as tables in a terminal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.table import Column, Table
 from rich.text import Text
@@ -8,25 +8,17 @@ from rich.text import Text
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.comparisons.table import table_rows
 from gsbp_api.schemas import Job
+from gsbp_api.units import Spelling, cell, megabytes, milliseconds, ratio
 from gsbp_ray.spec.records import Summary
 from gsbp_ray.spec.tasks import SCORES
 
-Spelling = Callable[[float], str]
-
-_times, _milliseconds = "{:.1f}x".format, "{:,.1f} ms".format
-
-
-def _megabytes(count: float) -> str:
-    return f"{count / 1e6:,.2f} MB"
-
-
 _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {
     "loss": ("Training loss", "{:.4f}".format),
-    "bytes_sent": ("Sent by each worker", _megabytes),
-    "compression_ratio": ("Compression ratio", _times),
-    "step_ms": ("Step time", _milliseconds),
-    "data_ms": ("  waiting for data", _milliseconds),
-    "wait_ms": ("  waiting for the network", _milliseconds),
+    "bytes_sent": ("Sent by each worker", megabytes),
+    "compression_ratio": ("Compression ratio", ratio),
+    "step_ms": ("Step time", milliseconds),
+    "data_ms": ("  waiting for data", milliseconds),
+    "wait_ms": ("  waiting for the network", milliseconds),
     "tokens_per_s": ("Tokens a second", "{:,.0f}".format),
 }
 
@@ -42,7 +34,7 @@ def summary_table(summaries: Mapping[str, Summary]) -> Table:
     ]
     for label, spell, values in rows:
         if any(value is not None for value in values):
-            table.add_row(label, *(_cell(value, spell) for value in values))
+            table.add_row(label, *(cell(value, spell) for value in values))
     return table
 
 
@@ -59,8 +51,8 @@ def job_table(jobs: Sequence[Job]) -> Table:
             *(job.id, Text(job.name), shown_state(job)),
             f"{100 * job.progress.step // total}%" if total else "-",
             *(
-                _cell(summary.score, job.spec.task_facts.scores[0].spell),
-                _cell(summary.compression_ratio, _times),
+                cell(summary.score, job.spec.task_facts.scores[0].spell),
+                cell(summary.compression_ratio, ratio),
             ),
         )
     return table
@@ -72,7 +64,3 @@ def comparison_table(comparison: Comparison) -> Table:
     for row in rows:
         table.add_row(*map(Text, row))
     return table
-
-
-def _cell(value: float | None, spell: Spelling) -> str:
-    return "-" if value is None else spell(value)

@@ -1,8 +1,7 @@
 """A comparison's table as text, for the terminal and for its report."""
 
-from collections.abc import Callable
-
 from gsbp_api.comparisons.schemas import Comparison, Entry, Estimate
+from gsbp_api.units import cell, megabytes, milliseconds, ratio
 from gsbp_ray.spec.scores import ScoreKind
 
 
@@ -22,16 +21,12 @@ def _row(entry: Entry, kind: ScoreKind) -> list[str]:
         entry.label,
         _estimate(entry.score, kind, ""),
         _estimate(entry.difference, kind, "+"),
-        _cell(entry.compression_ratio, "{:.1f}x".format),
-        _cell(entry.bytes_sent, lambda count: f"{count / 1e6:,.2f} MB"),
-        _cell(entry.step_ms, "{:,.1f} ms".format),
-        _cell(entry.speedup, "{:.2f}x".format) + reach,
-        _cell(entry.time_to_target_s, "{:,.1f} s".format),
+        cell(entry.compression_ratio, ratio),
+        cell(entry.bytes_sent, megabytes),
+        cell(entry.step_ms, milliseconds),
+        cell(entry.speedup, "{:.2f}x".format) + reach,
+        cell(entry.time_to_target_s, "{:,.1f} s".format),
     ]
-
-
-def _cell(value: float | None, spell: Callable[[float], str]) -> str:
-    return "-" if value is None else spell(value)
 
 
 def _estimate(estimate: Estimate | None, kind: ScoreKind, sign: str) -> str:

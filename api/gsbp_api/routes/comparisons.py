@@ -24,6 +24,7 @@ from gsbp_api.dependencies import (
     body_of,
     describe_body,
     refuse,
+    require_still_allowed,
 )
 from gsbp_api.job_store import ConflictError
 from gsbp_api.schemas import Job
@@ -161,11 +162,9 @@ def _find(service: Service, comparison_id: str) -> Stored:
 
 
 def _allowed(service: Service, comparison_id: str) -> Stored:
-    """The operator may allow less than when it was posted."""
     found = _find(service, comparison_id)
     for variant in found.request.variants():
-        for at, why in service.access.refusals(found.request.spec_of(variant, 0)).items():
-            raise HTTPException(403, f"{'.'.join(at)}: {why}")
+        require_still_allowed(found.request.spec_of(variant, 0), service.access)
     return found
 
 

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi import APIRouter, Query, Response
 
 from gsbp_api.dependencies import (
     Cursor,
@@ -11,6 +11,7 @@ from gsbp_api.dependencies import (
     body_of,
     describe_body,
     refuse,
+    require_still_allowed,
 )
 from gsbp_api.schemas import Job, JobPage, Resumption
 from gsbp_ray.spec.job import JobSpec
@@ -76,7 +77,6 @@ def resume_job(
 ) -> Job:
     """Queue a stopped or failed job again. It continues from its last checkpoint."""
     spec = job.spec.with_workers(changes.workers or job.spec.cluster.workers)
-    for at, why in service.access.refusals(spec).items():
-        raise HTTPException(403, f"{'.'.join(at)}: {why}")
+    require_still_allowed(spec, service.access)
     service.store.resume(job.id, spec, service.access.data_roots)
     return service.store.get(job.id) or job
