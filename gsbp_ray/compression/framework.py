@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
 
@@ -75,32 +75,28 @@ def _mean_of_ranks(optimizer: Optimizer, state: State) -> State | None:
     return mean
 
 
+@contextmanager
+def _enter_all(contexts: Iterable[AbstractContextManager[None]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
 class Optimizers:
     """A trainer's compressed optimizers. A single process has none, and nothing to exchange."""
 
     def __init__(self, candidates: Sequence[object] = ()) -> None:
         self.all = [each for each in candidates if isinstance(each, CompressedOptimizer)]
 
-    @contextmanager
-    def global_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self.all:
-                stack.enter_context(optimizer.global_weights())
-            yield
+    def global_weights(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.global_weights() for optimizer in self.all)
 
-    @contextmanager
-    def shared_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self.all:
-                stack.enter_context(optimizer.shared_weights())
-            yield
+    def shared_weights(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.shared_weights() for optimizer in self.all)
 
-    @contextmanager
-    def overlap_backward(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self.all:
-                stack.enter_context(optimizer.overlap_backward())
-            yield
+    def overlap_backward(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.overlap_backward() for optimizer in self.all)
 
     @contextmanager
     def saving(self, everywhere: bool) -> Iterator[None]:

@@ -29,6 +29,7 @@ class NodeAverage:
         self.channel, self._parameters = channel, parameters
         self._dense = Dense(Setup(channel, parameters.shapes, ratio=1, seed=0))
         self._exchange, self._roll_call = GradientExchange(self._dense), RollCall(channel)
+        self._layout = list(_group_into_buckets(self._dense.setup.sizes))
         self._norms_agree = DeferredCheck()
         self._is_averaged = False
         # How often each parameter got a gradient in the last pass: reentrant checkpointing can
@@ -55,7 +56,7 @@ class NodeAverage:
         tensors = self._parameters.tensors
         # First, so that a worker that has stopped never takes a bucket for a roll call.
         self._call_roll([True] * len(tensors))
-        buckets = _Buckets(self._dense, self._parameters, self._expected)
+        buckets = _Buckets(self._dense, self._parameters, self._layout, self._expected)
 
         def wait(gradients: Sequence[Tensor], used: Sequence[bool]) -> Sequence[bool]:
             buckets.finish(gradients)
@@ -84,10 +85,16 @@ class NodeAverage:
 class _Buckets:
     """Those of one backward pass. All workers start the same ones, the last parameters first."""
 
-    def __init__(self, dense: Dense, parameters: Parameters, expected: Counter[int] | None) -> None:
+    def __init__(
+        self,
+        dense: Dense,
+        parameters: Parameters,
+        layout: Sequence[list[int]],
+        expected: Counter[int] | None,
+    ) -> None:
         self._dense, self._parameters, self._expected = dense, parameters, expected
         self.arrivals: Counter[int] = Counter()
-        self._waiting = deque(_group_into_buckets(dense.setup.sizes))
+        self._waiting = deque(layout)
         self._started: list[tuple[list[int], Tensor, Callable[[], None]]] = []
         self._ready = 0  # how many parameters of the next bucket, from its first on
 
