@@ -8,6 +8,7 @@ recipe/method/rate/seed. Every rank is a real process, with `CompressedOptimizer
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,15 +78,31 @@ def read_text(folder: str) -> tuple[Tensor, dict[str, Tensor]]:
     return pieces[place > 1].flatten(), held_out
 
 
+def draw_sequences(
+    text: Tensor, count: int, order: torch.Generator, rank: int = 0, ranks: int = 1
+) -> Tensor:
+    """This rank's share of `count` sequences that start at random places."""
+    starts = torch.randint(len(text) - CONTEXT - 1, (count, 1), generator=order)
+    return text[starts.tensor_split(ranks)[rank] + torch.arange(CONTEXT + 1)].long()
+
+
+def small_transformer() -> Transformer:
+    return Transformer(layers=2, width=64, heads=4, context=CONTEXT)
+
+
+def adamw(
+    parameters: Iterable[Tensor], lr: float = RATE, momentum: float = 0.9
+) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr, (momentum, 0.98), weight_decay=0.1, fused=True)
+
+
 def train(rank: int, folder: str, trial: Trial, seed: int) -> dict[str, Any]:
     text, splits = read_text(folder)
     held_out = splits["test"]
     torch.manual_seed(seed)
     module: nn.Module
-    module = model = Transformer(layers=2, width=64, heads=4, context=CONTEXT)
-    optimizer: Any = torch.optim.AdamW(
-        model.parameters(), trial.lr, (0.9, 0.98), weight_decay=0.1, fused=True
-    )
+    module = model = small_transformer()
+    optimizer: Any = adamw(model.parameters(), trial.lr)
     settings: dict[str, Any] = {"seed": seed, "timeout_s": _DAY_S, **trial.settings}
     if trial.hook:
         module = DistributedDataParallel(model)
@@ -95,11 +112,10 @@ def train(rank: int, folder: str, trial: Trial, seed: int) -> dict[str, Any]:
 
     schedule, order = OptimizerSpec(lr=trial.lr), torch.Generator().manual_seed(seed)
     for step in range(trial.steps):
-        starts = torch.randint(len(text) - CONTEXT - 1, (trial.batch, 1), generator=order)
-        sequences = text[starts.chunk(trial.replicas)[rank] + torch.arange(CONTEXT + 1)]
+        sequences = draw_sequences(text, trial.batch, order, rank, trial.replicas)
         optimizer.param_groups[0]["lr"] = schedule.rate_at(step, trial.steps)
         optimizer.zero_grad()
-        module(sequences.long()).backward()
+        module(sequences).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
         time.sleep(trial.pause_s)
         optimizer.step()

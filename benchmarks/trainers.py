@@ -10,7 +10,6 @@ import os
 import statistics
 import sys
 import tempfile
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import arguments, machine
-from benchmarks.language import CONTEXT, RATE, read_text
-from benchmarks.transformer import Transformer
+from benchmarks.language import adamw, draw_sequences, read_text, small_transformer
 from harness.hosts import INTERFACE, Host, bytes_on_the_link, run_on, shape_own_link, two_hosts
 from harness.ray_node import ADDRESS, TOKEN, ray_node
 from harness.service import REPOSITORY, wait_until
@@ -39,12 +37,11 @@ def measure(rank: int, framework: str, data: str) -> dict[str, Any]:
     text, splits = read_text(data)
     held_out = splits["test"]
     order = torch.Generator().manual_seed(1)
-    starts = torch.randint(len(text) - CONTEXT - 1, (2 * STEPS * BATCH, 1), generator=order)
-    rows, results = text[starts + torch.arange(CONTEXT + 1)].long(), {}
+    rows, results = draw_sequences(text, 2 * STEPS * BATCH, order), {}
     for name, compression in RUNS.items():
-        model = partial(Transformer, layers=2, width=64, heads=4, context=CONTEXT)
-        adamw = partial(torch.optim.AdamW, lr=RATE, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
-        recipe = Recipe(model, adamw, rows, held_out[::2], compression, batch_size=BATCH)
+        recipe = Recipe(
+            small_transformer, adamw, rows, held_out[::2], compression, batch_size=BATCH
+        )
         before = bytes_on_the_link()
         with tempfile.TemporaryDirectory() as folder:
             shown = train(framework, recipe, Path(folder))

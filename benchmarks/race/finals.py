@@ -39,11 +39,12 @@ def curve(model: str, name: str, link: str | None = None, folder: Path | None = 
     They get shorter while they reach the target, or else longer until they do.
     """
     scores: Curve = {}
+    goal = target(model, folder)
 
     def reaches(changes: int) -> bool:
         steps = round(WORKLOADS[model].steps * LENGTH_FACTOR**changes)
         scores[steps] = _mean_score(model, runs_of(model, name, steps, link, folder))
-        return _shortfall(model, scores[steps], target(model, folder)) <= 0
+        return _shortfall(model, scores[steps], goal) <= 0
 
     at_first = reaches(0)
     for changes in range(1, MOST_CHANGES + 1):

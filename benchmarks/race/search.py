@@ -10,7 +10,7 @@ _LADDER = range(-6, 7)
 _FURTHER = [2 ** (sign * halves / 2) for halves in range(2, TRIALS) for sign in (1, -1)]
 
 
-def _rounded(rate: float) -> float:
+def rounded_rate(rate: float) -> float:
     return float(f"{rate:.3g}")
 
 
@@ -48,7 +48,7 @@ def search(
                 return
 
     def rates(factor: float) -> list[float]:
-        return [_rounded(best()["lr"] * factor**power) for power in _LADDER]
+        return [rounded_rate(best()["lr"] * factor**power) for power in _LADDER]
 
     walk("lr", rates(2))
     for name, values in knobs.items():
@@ -56,5 +56,5 @@ def search(
     walk("lr", rates(2**0.5))
     rate = best()["lr"]
     for factor in _FURTHER:
-        improves("lr", _rounded(rate * factor))
+        improves("lr", rounded_rate(rate * factor))
     return best()

@@ -7,7 +7,7 @@ from pathlib import Path
 import gsbp_ray
 from benchmarks import machine
 from benchmarks.race.contenders import RACING, VARIANTS, Contender, Options
-from benchmarks.race.search import search
+from benchmarks.race.search import rounded_rate, search
 from benchmarks.race.training import train_and_score
 from benchmarks.race.workloads import WORKLOADS, Split
 from harness.ranks import run_ranks
@@ -33,7 +33,7 @@ class Trials:
             return scores.get("loss", math.inf)
 
         workload = WORKLOADS[self.model]
-        rate = float(f"{workload.rate * contender.rate_factor:.3g}")
+        rate = rounded_rate(workload.rate * contender.rate_factor)
         start = {"lr": rate, "momentum": workload.momentum}
         return search(start | contender.options, contender.knobs, loss_of)
 

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from benchmarks.language import CONTEXT, read_text
-from benchmarks.transformer import Transformer
+from benchmarks.language import adamw, draw_sequences, read_text, small_transformer
 from gsbp_ray.training.precision import uses_bf16
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 
@@ -66,17 +65,16 @@ class Text(Workload):
         self._text, self._held_out = read_text(str(folder))
 
     def model(self) -> nn.Module:
-        return Transformer(layers=2, width=64, heads=4, context=CONTEXT)
+        return small_transformer()
 
     def optimizer(self, model: nn.Module, lr: float, momentum: float) -> torch.optim.Optimizer:
-        betas = momentum, 0.98
-        return torch.optim.AdamW(model.parameters(), lr, betas, weight_decay=0.1, fused=True)
+        return adamw(model.parameters(), lr, momentum)
 
     def batches(self, seed: int) -> Iterator[Batch]:
-        order, last = torch.Generator().manual_seed(seed), len(self._text) - CONTEXT - 1
+        order = torch.Generator().manual_seed(seed)
+        rank, ranks = dist.get_rank(), dist.get_world_size()
         while True:
-            starts = _own_part(torch.randint(last, (self.batch_size, 1), generator=order))
-            yield (self._text[starts + torch.arange(CONTEXT + 1)].long(),)
+            yield (draw_sequences(self._text, self.batch_size, order, rank, ranks),)
 
     def backward(self, model: nn.Module, batch: Batch) -> None:
         model(*batch).backward()
