@@ -1,6 +1,7 @@
 """Collective operations that count what they hand to the transport."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,11 +53,18 @@ class Channel:
 
     def all_gather(self, sent: torch.Tensor) -> torch.Tensor:
         """Row i of the result is rank i's tensor."""
+        return self.start_all_gather(sent)()
+
+    def start_all_gather(self, sent: torch.Tensor) -> Callable[[], torch.Tensor]:
         self._count(sent, copies=self.world_size * (self.world_size - 1))
         received = sent.new_empty((self.world_size, *sent.shape))
-        with self.waiting.running():
-            self._transport.start_all_gather(received, sent)()
-        return received
+        wait = self._timed(self._transport.start_all_gather(received, sent))
+
+        def result() -> torch.Tensor:
+            wait()
+            return received
+
+        return result
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite the tensor with rank 0's, and return it."""

@@ -1,177 +1,110 @@
-"""Moves tensors between the ranks of a torch process group, with a time limit."""
+"""What compression asks of a network. `torch_transport` gives it over a torch process group."""
 
-import os
-import socket
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions
+from torch import Tensor
 
-from gsbp_ray.errors import ExchangeError, SetupError
+from gsbp_ray.collective.membership import Membership
 
 DEFAULT_TIMEOUT_S = 300.0
 Reduction = Literal["sum", "max"]
 Wait = Callable[[], None]
+# Takes a row of bytes from each replica, and returns one.
+Reduce = Callable[[Tensor], Tensor]
 
-_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
+class Arrival(NamedTuple):
+    """Both have a row of bytes from each replica."""
+
+    received: Tensor
+    reduced: Tensor | None
 
 
-class Transport:
-    """Each operation starts at once and returns a function that waits for its end."""
+class RoundLimits(NamedTuple):
+    """What a link must be ready for."""
 
-    def __init__(
-        self, group: dist.ProcessGroup | None = None, timeout_s: float = DEFAULT_TIMEOUT_S
-    ) -> None:
-        if group is None and not dist.is_initialized():
-            raise SetupError(
-                "there is no process group: call torch.distributed.init_process_group() first "
-                "(torchrun sets what it needs), or pass group="
-            )
-        self.process_group: Any = dist.group.WORLD if group is None else group
-        self.timeout_s = timeout_s
+    row_bytes: int  # the longest
+    in_flight: int
+    reduces: bool
+
+
+class RoundLink(ABC):
+    """Carries the rounds of one method between the replicas. All start them in the same order."""
+
+    # Whether a replica may answer with shorter rows than the others send.
+    takes_short_rows = False
+
+    @abstractmethod
+    def start(self, sent: Tensor, reduce: Reduce | None, at_once: bool) -> Callable[[], Arrival]:
+        """Start a round, and return what waits for it. That may be called more than once.
+
+        Args:
+            sent: Bytes: one row for all replicas, or a row for each.
+            reduce: If given, each replica passes what came through it, and all get the results.
+                It may run beside the training step.
+            at_once: The caller will wait before it computes anything more.
+        """
+
+
+class Transport(ABC):
+    """Each `start_` operation returns at once, with a function that waits for its end."""
+
+    timeout_s: float
 
     @property
-    def _timeout(self) -> timedelta:
-        return timedelta(seconds=self.timeout_s)
+    @abstractmethod
+    def rank(self) -> int: ...
 
     @property
-    def rank(self) -> int:
-        return self.process_group.rank()
+    @abstractmethod
+    def world_size(self) -> int: ...
 
     @property
-    def world_size(self) -> int:
-        return self.process_group.size()
-
-    @property
-    def store(self) -> dist.Store:
-        return dist.distributed_c10d._get_process_group_store(self.process_group)
-
-    @property
+    @abstractmethod
     def node(self) -> str:
         """The same text on all ranks of one machine."""
-        # Containers and network namespaces can share a host name; torchrun numbers its nodes.
-        return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
 
-    def await_setup(self, timeout_s: float) -> None:
-        """Wait for all ranks, through the group's store: NCCL ignores a single call's timeout."""
-        store = self.store
-        meeting, earlier = divmod(store.add("gsbp/set up", 1) - 1, self.world_size)
-        key = f"gsbp/all set up/{meeting}"
-        if earlier == self.world_size - 1:
-            store.set(key, "")
-        try:
-            store.wait([key], timedelta(seconds=timeout_s))
-        except RuntimeError as error:
-            raise ExchangeError(
-                f"rank {self.rank} waited {timeout_s:g} s for its peers to open the data and build "
-                f"the model, which is cluster.setup_timeout_s. ({error})"
-            ) from error
+    @abstractmethod
+    def start_all_reduce(self, tensor: Tensor, reduction: Reduction) -> Wait: ...
 
-    def start_all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
-        options = self._timed(dist.AllreduceOptions())
-        options.reduceOp = _REDUCTIONS[reduction]
-        return self._waiter(self.process_group.allreduce([tensor], options))
+    @abstractmethod
+    def start_all_to_all(self, received: Tensor, sent: Tensor) -> Wait: ...
 
-    def start_all_to_all(self, received: torch.Tensor, sent: torch.Tensor) -> Wait:
-        options = self._timed(dist.AllToAllOptions())
-        return self._waiter(self.process_group.alltoall_base(received, sent, [], [], options))
+    @abstractmethod
+    def start_all_gather(self, received: Tensor, sent: Tensor) -> Wait: ...
 
-    def start_all_gather(self, received: torch.Tensor, sent: torch.Tensor) -> Wait:
-        rows, options = list(received.unbind()), self._timed(AllgatherOptions())
-        return self._waiter(self.process_group.allgather([rows], [sent], options))
+    @abstractmethod
+    def start_broadcast(self, tensor: Tensor) -> Wait:
+        """From rank 0."""
 
-    def start_broadcast(self, tensor: torch.Tensor) -> Wait:
-        options = self._timed(dist.BroadcastOptions())  # from rank 0
-        return self._waiter(self.process_group.broadcast([tensor], options))
+    @abstractmethod
+    def start_send(self, tensor: Tensor, receiver: int, tag: int = 0) -> Wait: ...
 
-    def start_send(self, tensor: torch.Tensor, receiver: int) -> Wait:
-        return self._waiter(self.process_group.send([tensor], receiver, 0))
+    @abstractmethod
+    def start_receive(self, tensor: Tensor, sender: int, tag: int = 0) -> Wait: ...
 
-    def start_receive(self, tensor: torch.Tensor, sender: int) -> Wait:
-        return self._waiter(self.process_group.recv([tensor], sender, 0))
+    @abstractmethod
+    def open_round_link(self, device: torch.device, limits: RoundLimits) -> RoundLink:
+        """All ranks call it."""
 
+    @abstractmethod
     def split(self, groups: Sequence[Sequence[int]]) -> "Transport | None":
-        """Make a group of each list of ranks, and return this rank's. All ranks call it."""
-        if self.process_group is not dist.group.WORLD:
-            raise SetupError(
-                "workers can be joined into replicas only in torch's default process group: "
-                "leave out group=, or pass workers_per_replica=1"
-            )
-        made = [dist.new_group(list(ranks), self._timeout) for ranks in groups]
-        own = [group for group in made if isinstance(group, dist.ProcessGroup)]
-        return Transport(own[0], self.timeout_s) if own else None
+        """Join each list of ranks, and return this rank's transport. All ranks call it."""
 
-    def duplicate(self) -> "Transport":
-        """A new group of the same ranks, which all call this."""
-        group = self.process_group
-        made = dist.new_group(
-            dist.get_process_group_ranks(group),
-            self._timeout,
-            dist.get_backend(group),
-            # Or the ranks outside this group would have to take part.
-            use_local_synchronization=group is not dist.group.WORLD,
-        )
-        assert isinstance(made, dist.ProcessGroup)
-        return Transport(made, self.timeout_s)
+    @abstractmethod
+    def join_replicas(self, membership: Membership) -> tuple["Transport", "Transport"]:
+        """A transport whose ranks are the replicas, and one inside this worker's replica."""
 
-    def _timed(self, options: Any) -> Any:
-        options.timeout = self._timeout
-        return options
+    @abstractmethod
+    def set_flag(self, name: str) -> None:
+        """Leave word for the other ranks, which need not be listening."""
 
-    def _waiter(self, work: dist.Work) -> Wait:
-        def wait() -> None:
-            try:
-                work.wait()
-            except RuntimeError as error:
-                raise ExchangeError(
-                    f"rank {self.rank} lost its peers: one has ended, or has not joined this "
-                    f"exchange within {self.timeout_s:g} s. A rank that runs out of data early "
-                    f"does this too: all ranks must take the same number of steps. ({error})"
-                ) from error
+    @abstractmethod
+    def has_flag(self, name: str) -> bool: ...
 
-        return wait
-
-
-class NodeTransport(Transport):
-    """A transport whose ranks are whole nodes.
-
-    All workers of a node hold the same data. The first speaks for them, and passes on what it
-    hears, so that a payload crosses the node's link once.
-    """
-
-    def __init__(self, node: Transport, leaders: Transport | None, index: int, count: int) -> None:
-        super().__init__(node.process_group, node.timeout_s)
-        self.node_workers, self._leaders, self._index, self._count = node, leaders, index, count
-
-    @property
-    def rank(self) -> int:
-        return self._index
-
-    @property
-    def world_size(self) -> int:
-        return self._count
-
-    def start_all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> Wait:
-        return self._relay(tensor, lambda leaders: leaders.start_all_reduce(tensor, reduction))
-
-    def start_all_to_all(self, received: torch.Tensor, sent: torch.Tensor) -> Wait:
-        return self._relay(received, lambda leaders: leaders.start_all_to_all(received, sent))
-
-    def start_all_gather(self, received: torch.Tensor, sent: torch.Tensor) -> Wait:
-        return self._relay(received, lambda leaders: leaders.start_all_gather(received, sent))
-
-    def start_broadcast(self, tensor: torch.Tensor) -> Wait:
-        return self._relay(tensor, lambda leaders: leaders.start_broadcast(tensor))
-
-    def _relay(self, result: torch.Tensor, start: Callable[[Transport], Wait]) -> Wait:
-        wait_for_leaders = start(self._leaders) if self._leaders else None
-
-        def wait() -> None:
-            if wait_for_leaders:
-                wait_for_leaders()
-            self.node_workers.start_broadcast(result)()
-
-        return wait
+    @abstractmethod
+    def await_setup(self, timeout_s: float) -> None:
+        """Wait for all ranks, for longer than an exchange may."""
