@@ -107,7 +107,8 @@ class Files:
             raise OSError(error.errno, error.strerror, target) from error
 
     def write_record(self, name: str, record: BaseModel, durable: bool = False) -> None:
-        self.write(name, f"{record.model_dump_json(indent=2)}\n".encode(), durable)
+        text = record.model_dump_json(indent=2, round_trip=True)  # without computed fields
+        self.write(name, f"{text}\n".encode(), durable)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -9,11 +9,12 @@ from pyarrow import fs
 from pydantic import BaseModel, TypeAdapter
 
 from gsbp_ray.runs.checkpoint_store import CheckpointStore
-from gsbp_ray.runs.files import Files
+from gsbp_ray.runs.files import DamagedFileError, Files
 from gsbp_ray.runs.metric_log import MetricLog
 from gsbp_ray.spec.causes import STOPS, Cause, stop_named, strongest_stop
-from gsbp_ray.spec.data_report import DataReport
+from gsbp_ray.spec.data_report import DATA_REPORT_FORMAT, DataReport
 from gsbp_ray.spec.records import RUN_FORMAT, DecisionRecord, Layer, Run, Status
+from gsbp_ray.spec.stored import require_types
 
 WhichModel = Literal["last", "best"]
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
@@ -42,11 +43,17 @@ class RunFolder:
         return self.files.read_parsed("run.json", self._parse_run)
 
     def _parse_run(self, content: bytes) -> Run:
-        if not 1 <= (stored := _Versioned.model_validate_json(content).format) <= RUN_FORMAT:
-            raise ValueError(
-                f"{self.path} has format {stored}, and this release reads formats 1 to {RUN_FORMAT}"
+        self._require_format("run.json", content, RUN_FORMAT)
+        run = Run.model_validate_json(content)
+        require_types(run.spec)
+        return run
+
+    def _require_format(self, name: str, content: bytes, newest: int) -> None:
+        if not 1 <= (stored := _Versioned.model_validate_json(content).format) <= newest:
+            raise DamagedFileError(
+                f"{self.path}/{name} has format {stored}, "
+                f"and this release of gsbp-ray reads formats up to {newest}"
             )
-        return Run.model_validate_json(content)
 
     def require_run(self) -> Run:
         if run := self.read_run():
@@ -85,7 +92,11 @@ class RunFolder:
         self.files.write_record("data.json", report)
 
     def read_data_report(self) -> DataReport | None:
-        return self.files.read_record("data.json", DataReport)
+        return self.files.read_parsed("data.json", self._parse_data_report)
+
+    def _parse_data_report(self, content: bytes) -> DataReport:
+        self._require_format("data.json", content, DATA_REPORT_FORMAT)
+        return DataReport.model_validate_json(content)
 
     def request_stop(self, cause: Cause = Cause.REQUESTED) -> None:
         """A stronger request stays as it is."""

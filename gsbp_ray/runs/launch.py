@@ -2,6 +2,7 @@
 
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.records import RUN_FORMAT, Heartbeat, Result, Run
+from gsbp_ray.spec.upgrades import launch_prefix
 
 
 class ReplacedError(RuntimeError):
@@ -12,7 +13,7 @@ class Launch:
     def __init__(self, folder: RunFolder, run: Run) -> None:
         self.folder, self.run = folder, run
         self._files = folder.files
-        self._prefix = f"launches/{run.launch:04d}/" if run.format > 1 else ""
+        self._prefix = launch_prefix(run.format, run.launch)
 
     @classmethod
     def latest(cls, folder: RunFolder) -> "Launch":
@@ -29,8 +30,7 @@ class Launch:
         )
         self.folder.withdraw_stop()
         self.folder.write_run(run)
-        for name in ("result.json", "heartbeat.json"):
-            self._files.remove(name)
+        self._files.remove("result.json")
         return Launch(self.folder, run)
 
     def require_current(self) -> None:

@@ -57,7 +57,7 @@ def _from_lines(content: bytes) -> list[Metric]:
 
 def _as_lines(metrics: Iterable[Metric]) -> bytes:
     return "".join(
-        f"{metric.model_dump_json(exclude_defaults=True)}\n" for metric in metrics
+        f"{metric.model_dump_json(exclude_defaults=True, round_trip=True)}\n" for metric in metrics
     ).encode()
 
 

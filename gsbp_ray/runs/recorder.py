@@ -11,7 +11,7 @@ from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.outage import Outage, StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
 from gsbp_ray.spec.data_report import DataReport
-from gsbp_ray.spec.decisions import Decision, spell_setting
+from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.records import (
     DecisionRecord,
     Layer,
@@ -106,8 +106,7 @@ class Recorder:
         in_force = [DecisionRecord(**d) for d in decisions if d["step"] <= metric.step]
         for new in in_force[1:]:
             if new.step > before.progress.step:
-                setting = spell_setting(new.ratio, new.delay)
-                logger.info(f"From step {new.step} on: {setting}. {new.reason}")
+                logger.info(f"From step {new.step} on: {RoundPlan.of(dict(new))}. {new.reason}")
         summary = _summary(before, metric)
         if metric.step > before.progress.step > self._started_from[0]:
             summary.steady = _with_record(

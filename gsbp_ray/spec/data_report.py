@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+DATA_REPORT_FORMAT = 1
+
 
 class SplitReport(BaseModel):
     samples: int
@@ -19,7 +21,7 @@ class LeftOut(BaseModel):
 
 
 class DataReport(BaseModel):
-    format: int = 1
+    format: int = DATA_REPORT_FORMAT
     task: str
     description: str
     classes: list[str]

@@ -6,7 +6,14 @@ from typing import Any
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gsbp_ray.spec import methods
-from gsbp_ray.spec.decisions import AUTO, MAX_DELAY, parse_decisions, require_supported
+from gsbp_ray.spec.decisions import (
+    AUTO,
+    MAX_DELAY,
+    MAX_EVERY,
+    RoundPlan,
+    parse_decisions,
+    require_supported,
+)
 from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole, names_own_code
 from gsbp_ray.spec.recipe import CheckpointSpec, OptimizerSpec, TrainingSpec
 from gsbp_ray.spec.task_defaults import with_task_defaults
@@ -21,6 +28,7 @@ MOST_CPUS_PER_GPU = 8
 class DecisionSpec(Section):
     step: Whole = Field(ge=1, le=10**9)
     ratio: Number = Field(ge=1, le=methods.MAX_RATIO)
+    every: Whole = Field(1, ge=1, le=MAX_EVERY)
     delay: Whole = Field(ge=0, le=MAX_DELAY)
     reason: Line | None = Field(None, max_length=500)
 
@@ -30,6 +38,7 @@ class CompressionSpec(Section):
     ratio: Ratio = methods.DEFAULT_RATIO
     options: Options = Field({})
     workers_per_replica: Whole | None = Field(None, ge=1, le=1024)
+    every: Whole | None = Field(None, ge=1, le=MAX_EVERY)
     delay: Whole | None = Field(None, ge=0, le=MAX_DELAY)
     decisions: list[DecisionSpec] | None = None
 
@@ -46,30 +55,32 @@ class CompressionSpec(Section):
             methods.parse_options(info.data["method"], options)
         return options
 
-    @field_validator("ratio", "delay")
+    @field_validator("ratio", "every", "delay")
     @classmethod
     def _suits_method(cls, value: Any, info: ValidationInfo) -> Any:
         if "method" in info.data:
             require_supported(info.data["method"], **{str(info.field_name): value})
         return value
 
-    @field_validator("delay", mode="before")
+    @field_validator("every", "delay", mode="before")
     @classmethod
-    def _is_no_word(cls, delay: Any) -> Any:
-        if delay == AUTO:
-            raise ValueError("leave it out, and `ratio: auto` chooses the delay too")
-        return delay
+    def _is_no_word(cls, steps: Any) -> Any:
+        if steps == AUTO:
+            raise ValueError("leave it out, and `ratio: auto` chooses it too")
+        return steps
 
-    @field_validator("delay")
+    @field_validator("every", "delay")
     @classmethod
-    def _default_by_ratio(cls, delay: int | None, info: ValidationInfo) -> int | None:
-        return delay if info.data.get("ratio") == AUTO else delay or 0
+    def _default_by_ratio(cls, steps: int | None, info: ValidationInfo) -> int | None:
+        if steps is None and info.data.get("ratio") != AUTO:
+            return RoundPlan._field_defaults[str(info.field_name)]
+        return steps
 
     @field_validator("decisions")
     @classmethod
     def _can_be_replayed(cls, decisions: Any, info: ValidationInfo) -> Any:
-        if decisions is not None and {"ratio", "delay"} <= info.data.keys():
-            parse_decisions(map(dict, decisions), info.data["ratio"], info.data["delay"])
+        if decisions is not None and set(RoundPlan._fields) <= info.data.keys():
+            parse_decisions(map(dict, decisions), *(info.data[name] for name in RoundPlan._fields))
         return decisions
 
 

@@ -115,42 +115,50 @@ class SparselocoOptions:
 
 @dataclass(frozen=True)
 class MethodFacts:
-    implementation: str  # module:Class in gsbp_ray.compression.methods
+    implementation: str  # module:Class in gsbp_ray.compression
     options: Any = NoOptions
     on_gradients: str | None = None  # the class for DDP hooks, if the first one works on weights
     takes_ratio: bool = True
     overlaps_backward: bool = False  # it runs in DDP, bucket by bucket
-    takes_delay: bool = False  # and ratio="auto"
-    opens_channels: bool = False  # for exchanges in the background
-    # What a step waits for, one after the other. An all-reduce passes round the ring twice, and
-    # an all-gather once; a method on gradients also all-reduces its ranks' status.
+    takes_plan: bool = False  # `every`, `delay` and ratio="auto"
+    # A method on weights exchanges in rounds. In one phase, every payload goes to all replicas.
+    # In two, each replica reduces a share and sends the result back, unless there are only two.
+    round_phases: int = 0
+    # What a method on gradients waits for, one after the other. An all-reduce passes round the
+    # ring twice, and an all-gather once; the ranks' status takes an all-reduce of its own.
     ring_passes: int = 4
     all_to_alls: int = 0
 
 
 METHODS = {
     "gsbp": MethodFacts(
-        "gsbp:Gsbp",
+        "gsbp.on_weights:Gsbp",
         GsbpOptions,
-        "gsbp_hook:GsbpOnGradients",
-        takes_delay=True,
-        opens_channels=True,
-        ring_passes=1,
-        all_to_alls=1,
+        "gsbp.on_gradients:GsbpOnGradients",
+        takes_plan=True,
+        round_phases=2,
     ),
-    "gsbp-plain": MethodFacts("gsbp_plain:GsbpPlain", GsbpPlainOptions),
-    "dense": MethodFacts("cast:Dense", takes_ratio=False, overlaps_backward=True, ring_passes=2),
-    "fp16": MethodFacts("cast:Fp16", takes_ratio=False, overlaps_backward=True, ring_passes=2),
-    "bf16": MethodFacts("cast:Bf16", takes_ratio=False, overlaps_backward=True, ring_passes=2),
-    "topk": MethodFacts("topk:TopK", ring_passes=3),
-    "dgc": MethodFacts("dgc:Dgc", DgcOptions, ring_passes=3),
-    "randomk": MethodFacts("randomk:RandomK"),
-    "qsgd": MethodFacts("qsgd:Qsgd", ring_passes=3),
-    "signsgd": MethodFacts("signsgd:SignSgd", takes_ratio=False, ring_passes=3, all_to_alls=1),
-    "powersgd": MethodFacts("powersgd:PowerSgd", PrecisionOptions),
-    "local-sgd": MethodFacts("local_sgd:LocalSgd", PrecisionOptions, ring_passes=0),
-    "diloco": MethodFacts("diloco:Diloco", DilocoOptions, opens_channels=True, ring_passes=0),
-    "sparseloco": MethodFacts("sparseloco:Sparseloco", SparselocoOptions, ring_passes=0),
+    "gsbp-plain": MethodFacts("baselines.gsbp_plain:GsbpPlain", GsbpPlainOptions),
+    "dense": MethodFacts(
+        "baselines.cast:Dense", takes_ratio=False, overlaps_backward=True, ring_passes=2
+    ),
+    "fp16": MethodFacts(
+        "baselines.cast:Fp16", takes_ratio=False, overlaps_backward=True, ring_passes=2
+    ),
+    "bf16": MethodFacts(
+        "baselines.cast:Bf16", takes_ratio=False, overlaps_backward=True, ring_passes=2
+    ),
+    "topk": MethodFacts("baselines.topk:TopK", ring_passes=3),
+    "dgc": MethodFacts("baselines.dgc:Dgc", DgcOptions, ring_passes=3),
+    "randomk": MethodFacts("baselines.randomk:RandomK"),
+    "qsgd": MethodFacts("baselines.qsgd:Qsgd", ring_passes=3),
+    "signsgd": MethodFacts(
+        "baselines.signsgd:SignSgd", takes_ratio=False, ring_passes=3, all_to_alls=1
+    ),
+    "powersgd": MethodFacts("baselines.powersgd:PowerSgd", PrecisionOptions),
+    "local-sgd": MethodFacts("baselines.local_sgd:LocalSgd", PrecisionOptions, round_phases=2),
+    "diloco": MethodFacts("baselines.diloco:Diloco", DilocoOptions, round_phases=2),
+    "sparseloco": MethodFacts("baselines.sparseloco:Sparseloco", SparselocoOptions, round_phases=1),
 }
 
 

@@ -1,18 +1,18 @@
 """What a run's folder holds. docs/formats.md describes the format."""
 
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, computed_field, model_validator
 
 from gsbp_ray.spec.causes import Cause, stop_named
-from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.scores import ScoreKind
+from gsbp_ray.spec.stored import StoredSpec
 from gsbp_ray.spec.tasks import main_kind
+from gsbp_ray.spec.upgrades import with_scores
 
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 CHECKPOINT_FORMAT = 1
-_SCORE_FIELDS = "accuracy", "map", "ap50", "eval_loss"
 FinalState = Literal["succeeded", "failed", "stopped"]
 State = Literal["queued", "starting", "running", "succeeded", "failed", "stopped"]
 
@@ -23,7 +23,7 @@ def now() -> datetime:
 
 class Run(BaseModel):
     format: int = RUN_FORMAT
-    spec: JobSpec
+    spec: StoredSpec
     created_at: datetime = Field(default_factory=now)
     # If not null, the workers read data only from under these folders.
     data_roots: list[str] | None = None
@@ -52,31 +52,39 @@ class Sampling(BaseModel):
 
 
 class DecisionRecord(BaseModel):
-    """The ratio and the delay that `gsbp` had from `step` on."""
+    """The ratio, the period and the delay that `gsbp` had from `step` on."""
 
     step: int
     ratio: float
+    every: int = 1
     delay: int
     reason: str
 
 
 class Scored(BaseModel):
-    """An evaluation's figures by name. Those of the first release are fields of their own too."""
+    """An evaluation's figures by name. Answers repeat some as fields, and storage does not."""
 
     scores: dict[str, float] = {}
 
-    @model_validator(mode="after")
-    def _fill_in_either_form(self) -> Self:
-        fields = vars(self)
-        older = {name: fields[name] for name in _SCORE_FIELDS if fields.get(name) is not None}
-        if older or self.scores:
-            self.set_scores(self.scores or older)
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, record: Any) -> Any:
+        return with_scores(record) if isinstance(record, dict) else record
 
-    def set_scores(self, scores: dict[str, float]) -> None:
-        self.scores = scores
-        for name in vars(self).keys() & _SCORE_FIELDS:
-            setattr(self, name, scores.get(name))
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def accuracy(self) -> float | None:
+        return self.scores.get("accuracy")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def map(self) -> float | None:
+        return self.scores.get("map")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ap50(self) -> float | None:
+        return self.scores.get("ap50")
 
     @property
     def score_kind(self) -> ScoreKind | None:
@@ -107,22 +115,24 @@ class Metric(Scored):
     wait_ms: float
     residual_norm: float
     # Only where the step ended with an evaluation.
-    accuracy: float | None = None
-    eval_loss: float | None = None
-    map: float | None = None
-    ap50: float | None = None
     eval_samples: int | None = None
     # Each worker's step, less its waiting.
     worker_ms: list[float] = []
     sampling: Sampling | None = None
-    # Only with `gsbp`: what this step's exchange was set to, and why.
+    # Only with a method on weights: what this step's exchange was set to, and why.
     ratio: float | None = None
+    every: int | None = None
     delay: int | None = None
     reason: str | None = None
     workers: int | None = None
     replicas: int | None = None
     # Only for a language model: by all workers together.
     tokens_per_s: float | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def eval_loss(self) -> float | None:
+        return self.scores.get("eval_loss")
 
     def figures(self) -> dict[str, float]:
         """Each single number but the step, for an experiment tracker."""
@@ -145,9 +155,6 @@ class Pace(BaseModel):
 
 
 class Summary(Scored):
-    accuracy: float | None = None
-    map: float | None = None
-    ap50: float | None = None
     loss: float | None = None
     compression_ratio: float | None = None
     bytes_sent: int | None = None
@@ -196,7 +203,7 @@ class Result(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _infer_cause(cls, values: Any) -> Any:
-        """Format 1 had none, and neither has a driver's last line in Ray's log."""
+        """A driver's last line in Ray's log has none, and neither has a file of format 1."""
         if not isinstance(values, dict) or values.get("cause"):
             return values
         usual = {"succeeded": Cause.FINISHED, "stopped": Cause.REQUESTED}

@@ -2,15 +2,15 @@
 
 From the root of this repository:
 
-    release=fbc7a37 here=$PWD checkout=$(mktemp -d)
+    release=e02dd01 here=$PWD checkout=$(mktemp -d)
     git archive $release | tar -x -C $checkout
     cp -r tests/released $checkout/tests/ && cd $checkout
-    sed -i 's/^from harness/from tests.support/' tests/released/*.py  # where fbc7a37 has it
     PYTHONPATH=$PWD:$PWD/api $here/.venv/bin/python -m tests.released.generate \
         $here/tests/released/$release
 
 It needs no Ray. Unlike the tests, it may use the release's internals. Never write a release's
-fixtures again to make a test pass: users still hold files like the old ones.
+fixtures again to make a test pass: users still hold files like the old ones. The commit that added
+a release's fixtures has the generator that wrote them.
 """
 
 import dataclasses
@@ -30,20 +30,37 @@ from sklearn.datasets import load_digits
 
 import gsbp_api
 import gsbp_ray
+from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.methods import METHOD_OPTIONS
-from gsbp_ray.spec.records import ON_REQUEST, Heartbeat, Result
+from gsbp_ray.spec.causes import STOPS, Cause
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.methods import METHODS
+from gsbp_ray.spec.records import Heartbeat, Result
+from gsbp_ray.training.inspection import check_data
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from harness.local_run import continue_locally, create_run, load_model, run_locally
 from harness.ranks import run_ranks
 from harness.service import REPOSITORY, gsbp, wait_until
 from tests.released import interface
 from tests.released.answers import answer, serve_without_ray
-from tests.released.scripts import CASES, STRIDES, Script, cases_by_workers
+from tests.released.scripts import (
+    E02DD01_CASES,
+    LAST_STEP,
+    PORTABLE_CASE,
+    STRIDES,
+    Script,
+    cases_by_workers,
+)
 
 PYTHONPATH = f"{REPOSITORY}:{REPOSITORY / 'api'}"
 WORKLOAD = "tests.released.workload"
 HALFWAY = 20
+STOPPED = {
+    "gsbp-2": {},
+    "gsbp-3-delay-1": {"workers": 3, "delay": 1},
+    "gsbp-2-auto": {"ratio": "auto"},
+    "dense-2": {"method": "dense"},
+}
 
 
 def main(destination):
@@ -68,8 +85,9 @@ def write_json(path, value):
 
 
 def write_states(folder):
+    """For each case, each rank's state, and its weights at the save and at the last step."""
     expected = {}
-    for workers, names in cases_by_workers().items():
+    for workers, names in cases_by_workers(E02DD01_CASES).items():
         ranks = run_ranks(workers, _save_and_go_on, names, folder)
         expected |= {name: [results[name] for results in ranks] for name in names}
     write_json(folder / "expected.json", expected)
@@ -78,11 +96,24 @@ def write_states(folder):
 def _save_and_go_on(rank, names, folder):
     results = {}
     for name in names:
-        case = CASES[name]
+        case = E02DD01_CASES[name]
         script = Script(case, rank).train_to(case.saved_after)
         (folder / name).mkdir(parents=True, exist_ok=True)
-        (folder / name / f"rank-{rank}.pt").write_bytes(script.save())
-        results[name] = {"totals": script.totals(), "ending": script.ending()}
+        (folder / name / f"rank-{rank}.pt").write_bytes(saved := script.save())
+        results[name] = {"totals": script.totals()}
+        weights = {
+            "local": script.local_weights(),
+            # Of a copy, since it ends the exchanges in flight.
+            "global": Script(case, rank).load(saved).global_weights(),
+            "last_global": script.train_to(LAST_STEP).global_weights(),
+        }
+        safetensors.torch.save_file(weights, folder / name / f"weights-{rank}.safetensors")
+        if name == PORTABLE_CASE:
+            script = Script(case, rank).train_to(case.saved_after)
+            state = {"optimizer": script.optimizer.portable_state_dict()}
+            if rank == 0:
+                state["model"] = script.model.state_dict()
+                torch.save(state, folder / name / "portable.pt")
     return results
 
 
@@ -112,13 +143,13 @@ def write_export(folder, scratch):
     write_json(folder / "expected.json", [r["predictions"] for r in json.loads(printed.stdout)])
 
 
-def spec_of(name, method="gsbp", workers=2):
+def spec_of(name, method="gsbp", workers=2, **compression):
     """Rates and momentum are powers of two, which fused multiply-adds round as plain ones do."""
     return {
         "name": name,
         "model": {"name": f"{WORKLOAD}:RoundedLinear"},
         "data": {"name": f"{WORKLOAD}:noisy_patterns"},
-        "compression": {"method": method, "ratio": 25},
+        "compression": {"method": method, "ratio": 25} | compression,
         "optimizer": {
             "lr": 2**-7 / STRIDES.get(workers, 1),
             "momentum": 0.5,
@@ -152,29 +183,30 @@ def write_jobs(service, stored, scratch):
         with closing(sqlite3.connect(service.home / "jobs.db", timeout=30)) as database, database:
             database.execute("UPDATE jobs SET state = 'starting' WHERE id = ?", [job_id])
         folder = storage.folder(job_id)
-        folder.write_heartbeat(Heartbeat())
+        Launch.latest(folder).write_heartbeat(Heartbeat())
         folder.add_log("The first chunk of the log.\n")
         return folder
 
     def end(folder, state, reason=None):
         folder.add_log(f"Größe ≈ 1\nThe job {state}.\n")
-        folder.write_result(Result(state=state, reason=reason))
+        Launch.latest(folder).write_result(Result(state=state, reason=reason))
         service.wait(folder.id)
 
     requests, stopped = [], {}
     finished = post("/v1/jobs", spec_of("finished"), "a-job")["id"]
-    end(continue_locally(launch(finished)), "succeeded")
-    for method, workers in [("gsbp", 2), ("gsbp", 7), ("dense", 2)]:
-        name = f"{method}-{workers}"
-        spec = spec_of(f"stopped {name}", method, workers)
+    folder = launch(finished)
+    folder.write_data_report(check_data(JobSpec.model_validate(spec_of("finished")), None))
+    end(continue_locally(folder), "succeeded")
+    for name, settings in STOPPED.items():
+        spec = spec_of(f"stopped {name}", **settings)
         folder = continue_locally(launch(service.submit(spec)), last_step=HALFWAY)
         service.client.post(f"/v1/jobs/{folder.id}/stop").raise_for_status()
-        end(folder, "stopped", ON_REQUEST)
+        end(folder, "stopped", STOPS[Cause.REQUESTED])
         going_on = continue_locally(continue_locally(create_run(scratch, **spec), None, HALFWAY))
         safetensors.torch.save_file(load_model(going_on), stored / f"{name}.safetensors")
         stopped[name] = folder.id
 
-    request = {"spec": spec_of("compared"), "seeds": [0, 1]}
+    request = {"spec": spec_of("compared"), "seeds": [0, 1], "also": [{"ratio": 25, "delay": 1}]}
     comparison = post("/v1/comparisons", request, "a-comparison")
     for entry in comparison["entries"]:
         for job_id in entry["job_ids"]:
@@ -187,14 +219,15 @@ def write_jobs(service, stored, scratch):
     service.client.post(f"/v1/jobs/{service.submit(spec_of('never started'))}/stop")
     post("/v1/jobs", {"name": "queued, with every default"}, "a-queued-job")
     found = run_locally(storage.location, **spec_of("found in the storage", "topk"))
-    found.write_result(Result(state="succeeded"))
+    Launch.latest(found).write_result(Result(state="succeeded"))
     wait_until(lambda: service.named("found in the storage"))
     service.wait(found.id)
 
     paths = ["/v1/jobs", "/v1/jobs?state=stopped&name=gsbp", "/v1/jobs?limit=3", "/v1/comparisons"]
     paths.append(f"/v1/jobs?limit=3&cursor={answer(service, '/v1/jobs?limit=3')['next']}")
     paths += [f"/v1/comparisons/{comparison['id']}{query}" for query in ("", "?bandwidth_mbit=10")]
-    outputs = ["", "/metrics", "/layers", "/logs", "/model", "/model?which=best"]
+    outputs = ["", "/metrics", "/layers", "/decisions", "/data", "/logs"]
+    outputs += ["/model", "/model?which=best"]
     paths += [f"/v1/jobs/{job_id}{output}" for job_id in storage.run_ids() for output in outputs]
     views = ["metrics?format=csv", "metrics?after_step=20", "metrics?points=100", "logs?tail=1"]
     paths += [f"/v1/jobs/{finished}/{view}" for view in views]
@@ -212,7 +245,7 @@ def write_interface(service, destination):
         if not name.startswith("environment") or name.split()[-1] in documented
     ]
     (destination / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    methods = {name: dataclasses.asdict(options()) for name, options in METHOD_OPTIONS.items()}
+    methods = {name: dataclasses.asdict(facts.options()) for name, facts in METHODS.items()}
     write_json(destination / "methods.json", methods)
 
 

@@ -53,6 +53,7 @@ class Case:
     workers: int = 3
     hook: bool = False
     adamw: bool = False
+    betas: tuple[float, float] = (0.5, 0.5)
     momentum: float = 0.875
     dtype: torch.dtype = torch.float32
     saved_after: int = 6
@@ -98,10 +99,45 @@ CASES = {
     "optimizer-gsbp-10-in-pairs": Case(workers=10, options={"workers_per_replica": 2}),
 }
 
+_USUAL_ADAMW = {"adamw": True, "betas": (0.9, 0.99)}
+_DECISIONS = [
+    {"step": 1, "ratio": 25, "delay": 0},
+    {"step": 4, "ratio": 10, "delay": 1},
+    {"step": 12, "ratio": 20, "delay": 2},
+]
+# `CASES` are those of fbc7a37. Not all of these give the same bits on any processor.
+E02DD01_CASES = {
+    **{f"optimizer-gsbp-{n}": Case(ratio=100, workers=n) for n in (2, 3)},
+    **{f"optimizer-gsbp-{n}-adamw": Case(workers=n, **_USUAL_ADAMW) for n in (2, 5)},
+    **{
+        f"optimizer-gsbp-{n}-delay-{delay}": Case(options={"delay": delay}, workers=n)
+        for n in (2, 3)
+        for delay in (1, 2)
+    },
+    "optimizer-gsbp-2-adamw-delay-1": Case(options={"delay": 1}, workers=2, **_USUAL_ADAMW),
+    "optimizer-gsbp-auto-replayed": Case(ratio="auto", options={"decisions": _DECISIONS}),
+    "optimizer-gsbp-without-shared-momentum": Case(options={"shared_momentum": False}),
+    "optimizer-gsbp-bf16-parameters": Case(dtype=torch.bfloat16),
+    **{f"hook-gsbp-{n}": Case(workers=n, hook=True) for n in (2, 3)},
+    **{
+        f"optimizer-{name}": Case(name, 5, workers=2)
+        for name in ("powersgd", "topk", "dgc", "randomk", "gsbp-plain")
+    },
+    "optimizer-local-sgd": Case("local-sgd", 4, workers=2),
+    "optimizer-diloco": Case("diloco", 4, workers=2),
+    "optimizer-diloco-in-flight": Case(
+        "diloco", 6, {"fragments": 2, "overlap": 2}, workers=2, saved_after=9
+    ),
+    "optimizer-sparseloco": Case("sparseloco", 25, {"period": 4}, workers=2),
+    "optimizer-own-method": Case(TakeTurns, 5, {"gain": 0.5}, workers=2),
+}
+# The case whose `portable_state_dict()` is stored too.
+PORTABLE_CASE = "optimizer-gsbp-3"
 
-def cases_by_workers():
-    sizes = sorted({case.workers for case in CASES.values()})
-    return {n: [name for name, case in CASES.items() if case.workers == n] for n in sizes}
+
+def cases_by_workers(cases=CASES):
+    sizes = sorted({case.workers for case in cases.values()})
+    return {n: [name for name, case in cases.items() if case.workers == n] for n in sizes}
 
 
 class NoisyBowl(nn.Module):
@@ -133,7 +169,7 @@ class Script:
         parameters, rate = self.model.parameters(), case.rate_at(0)
         if case.adamw:
             # Fused, since the other kind takes its square root from MKL, which varies by processor.
-            inner = torch.optim.AdamW(parameters, rate, (0.5, 0.5), weight_decay=0, fused=True)
+            inner = torch.optim.AdamW(parameters, rate, case.betas, weight_decay=0, fused=True)
         else:
             inner = torch.optim.SGD(parameters, rate, momentum=case.momentum)
         arguments = case.method, case.ratio
@@ -182,9 +218,16 @@ class Script:
         with self.exchange.global_weights():
             return {"local": local, "global": self._weights()}
 
+    def local_weights(self):
+        return torch.cat([p.detach().float().flatten() for p in self.model.parameters()])
+
+    def global_weights(self):
+        with self.exchange.global_weights():
+            return self.local_weights()
+
     def _weights(self):
         """A checksum, or the values where they can only be compared within a tolerance."""
-        values = torch.cat([p.detach().float().flatten() for p in self.model.parameters()])
+        values = self.local_weights()
         return values.tolist() if self.case.method == "powersgd" else checksum(values.numpy())
 
 

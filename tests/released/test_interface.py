@@ -6,11 +6,10 @@ import pytest
 
 import gsbp_ray
 from gsbp_api.client import Client, JobSpec
-from tests.released.conftest import RELEASE
+from tests.released.conftest import FIXTURES
 from tests.released.interface import breaks, describe
 
-RELEASED = json.loads((RELEASE / "interface.json").read_text())
-METHODS = json.loads((RELEASE / "methods.json").read_text())
+RELEASED = json.loads((FIXTURES / "e02dd01" / "interface.json").read_text())
 
 RATIO = "python > gsbp_ray.register_ddp_hook > ratio"
 PORT = "command > gsbp > serve > --port"
@@ -23,6 +22,8 @@ STATE = f"{JOB} > 200 > application/json > state"
 NOT_PROMISED = (
     # It took the package's private types: only register_ddp_hook makes a handle.
     "python > gsbp_ray.HookHandle > __init__ > ",
+    # The training loop's own, which no page showed.
+    "python > gsbp_api.client.Metric > set_scores",
     # The service always refused ratios outside these bounds, but its schema left them out.
     *(
         f"route > POST /v1/comparisons > body application/{kind} > ratios > []: {bound}"
@@ -32,16 +33,17 @@ NOT_PROMISED = (
 )
 
 
-def test_nothing_public_is_gone_or_narrowed(service):
-    found = breaks(RELEASED, describe(service))
+def test_nothing_public_is_gone_or_narrowed(service, release):
+    released = json.loads((FIXTURES / release / "interface.json").read_text())
+    found = breaks(released, describe(service))
     assert [text for text in found if not text.startswith(NOT_PROMISED)] == []
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_method_still_takes_its_options(method):
-    spec = JobSpec(compression={"method": method, "options": METHODS[method]})
-    assert spec.compression.method == method
-    assert spec.compression.options.items() >= METHODS[method].items()
+def test_each_method_still_takes_its_options(release):
+    for method, options in json.loads((FIXTURES / release / "methods.json").read_text()).items():
+        spec = JobSpec(compression={"method": method, "options": options})
+        assert spec.compression.method == method
+        assert spec.compression.options.items() >= options.items()
 
 
 def test_changes_to_the_code_are_noticed(service, monkeypatch):

@@ -1,30 +1,38 @@
-"""The released service's database, run folders and exported models open whole."""
+"""Each released service's database, run folders and exported models open whole."""
 
 import json
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 import safetensors.torch
 import torch
 
 from gsbp_api.client import Client, ServiceError
+from gsbp_api.comparisons.request import ComparisonRequest
+from gsbp_ray.spec.fields import Section
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.stored import unchecked
 from harness.local_run import continue_locally, create_run, load_model
 from harness.service import gsbp, wait_until
 from tests.released.answers import answer, differences
+from tests.released.workload import CLASSES, RoundedLinear, noisy_patterns, squared_error
 
 pytestmark = pytest.mark.usefixtures("first_answers")
-# The release's intervals ignored the size of the evaluation set, and its verdicts quoted them.
+# fbc7a37's intervals ignored the size of the evaluation set, and its verdicts quoted them.
 CORRECTED = re.compile(r"\./v1/comparisons/[^.]*\.(verdict|entries\[\d\]\.\w+\.margin) was ")
 
 
-def test_the_service_answers_as_the_released_one_did(jobs, first_answers):
+def test_the_service_answers_as_the_released_one_did(release, jobs, first_answers):
     states = {job["state"] for job in first_answers["/v1/jobs"]["items"]}
     assert states == {"queued", "starting", "running", "succeeded", "failed", "stopped"}
     found = differences(jobs["answers"], first_answers)
-    assert [text for text in found if not CORRECTED.match(text)] == []
+    assert [text for text in found if not (release == "fbc7a37" and CORRECTED.match(text))] == []
 
 
+@pytest.mark.parametrize("release", ["fbc7a37"], indirect=True)
 def test_an_old_comparison_keeps_its_verdict_with_wider_intervals(jobs, first_answers):
     for path, then in jobs["answers"].items():
         if "verdict" in then:
@@ -34,8 +42,24 @@ def test_an_old_comparison_keeps_its_verdict_with_wider_intervals(jobs, first_an
                 assert new["score"]["margin"] > old["score"]["margin"]
 
 
-def test_an_old_job_is_found_by_its_name(service):
-    assert len(service.named("COMPARED: ")) == 4
+def test_an_old_job_is_found_by_its_name(service, jobs):
+    names = [job["name"] for job in jobs["answers"]["/v1/jobs"]["items"]]
+    compared = [name for name in names if name.startswith("compared: ")]
+    assert [job["name"] for job in service.named("COMPARED: ")] == compared != []
+
+
+def test_no_field_of_a_stored_spec_is_left_to_a_live_default(release, stored_by):
+    """If this fails for a new field, `upgrades.py` lacks its entry."""
+    with closing(sqlite3.connect(stored_by(release) / "home" / "jobs.db")) as database:
+        specs = [json.loads(text) for (text,) in database.execute("SELECT spec FROM jobs")]
+        (request,) = database.execute("SELECT request FROM comparisons").fetchone()
+    sections = [unchecked(JobSpec, spec, "spec") for spec in specs]
+    sections.append(unchecked(ComparisonRequest, json.loads(request), "request"))
+    for section in sections:
+        assert section.model_fields_set == set(type(section).model_fields)
+        for _, value in section:
+            parts = value if isinstance(value, list) else [value]
+            sections += [part for part in parts if isinstance(part, Section)]
 
 
 def test_only_new_keys_pass_for_the_same_answer():
@@ -64,9 +88,9 @@ def test_the_client_reads_an_old_job(service, jobs, monkeypatch):
     assert refusal.value.status == 409
 
 
-def test_a_run_folder_opens_without_its_row_in_the_database(service, stored, jobs):
+def test_a_run_folder_opens_without_its_row_in_the_database(service, release, stored_by, jobs):
     old_id, new_id = jobs["finished"], "20200101-000000-abcdef"
-    shutil.copytree(stored / "home" / "runs" / old_id, service.home / "arriving")
+    shutil.copytree(stored_by(release) / "home" / "runs" / old_id, service.home / "arriving")
     (service.home / "arriving").rename(service.home / "runs" / new_id)
     wait_until(lambda: answer(service, f"/v1/jobs/{new_id}").get("state") == "succeeded", 60)
     then = jobs["answers"][f"/v1/jobs/{old_id}"] | {"id": new_id}
@@ -92,17 +116,51 @@ def _metrics_after_the_stop(folder, jobs, job_id):
     return before, metrics[len(before) :]
 
 
-@pytest.mark.parametrize("name", ["gsbp-2", "gsbp-7", "dense-2"])
-def test_a_stopped_job_ends_with_the_released_weights(service, stored, jobs, tmp_path, name):
+def _loss_of(weights):
+    _, validation = noisy_patterns()
+    inputs, labels = validation.tensors
+    model = RoundedLinear(CLASSES)
+    model.load_state_dict(weights)
+    return squared_error()(model(inputs), labels).item()
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *(("fbc7a37", name) for name in ("gsbp-2", "gsbp-7", "dense-2")),
+        *(("e02dd01", name) for name in ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
+    ],
+    indirect=["release"],
+    scope="package",
+)
+def test_a_stopped_job_continues(service, release, stored_by, jobs, tmp_path, name):
+    """Under today's rule, so only dense must end with the released weights."""
     job_id = jobs["stopped"][name]
     workers = jobs["answers"][f"/v1/jobs/{job_id}"]["spec"]["cluster"]["workers"]
     folder = _resumed(service, job_id, tmp_path, workers=workers)
-    _metrics_after_the_stop(folder, jobs, job_id)
-    expected = safetensors.torch.load_file(stored / f"{name}.safetensors")
-    torch.testing.assert_close(load_model(folder), expected, rtol=0, atol=0)
+    before, after = _metrics_after_the_stop(folder, jobs, job_id)
+    assert after[-1]["dense_bytes"] == 2 * before[-1]["dense_bytes"]
+    assert after[0]["bytes_sent"] > before[-1]["bytes_sent"]
+    # With new weights, the loss would be back where it began.
+    assert after[0]["loss"] < (before[0]["loss"] + before[-1]["loss"]) / 2
+    released = safetensors.torch.load_file(stored_by(release) / f"{name}.safetensors")
+    if name.startswith("dense"):
+        torch.testing.assert_close(load_model(folder), released, rtol=0, atol=0)
+    else:
+        assert _loss_of(load_model(folder)) < 1.15 * _loss_of(released)
 
 
-@pytest.mark.parametrize(("name", "workers"), [("gsbp-2", 3), ("gsbp-7", 2), ("dense-2", 1)])
+@pytest.mark.parametrize(
+    ("release", "name", "workers"),
+    [
+        ("fbc7a37", "gsbp-2", 3),
+        ("fbc7a37", "gsbp-7", 2),
+        ("fbc7a37", "dense-2", 1),
+        ("e02dd01", "gsbp-3-delay-1", 2),
+    ],
+    indirect=["release"],
+    scope="package",
+)
 def test_a_stopped_job_resumes_with_other_workers(service, jobs, tmp_path, name, workers):
     job_id = jobs["stopped"][name]
     folder = _resumed(service, job_id, tmp_path, workers=workers)
@@ -112,8 +170,8 @@ def test_a_stopped_job_resumes_with_other_workers(service, jobs, tmp_path, name,
     assert after[0]["loss"] < (before[0]["loss"] + before[-1]["loss"]) / 2
 
 
-def test_an_exported_model_predicts_the_same(stored):
-    folder = stored / "export"
+def test_an_exported_model_predicts_the_same(release, stored_by):
+    folder = stored_by(release) / "export"
     images = sorted(folder.glob("*.png"))
     printed = gsbp("predict", folder / "model.safetensors", *images, "--top", 3, "--json")
     assert printed.returncode == 0, printed.stderr

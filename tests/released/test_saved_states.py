@@ -1,23 +1,44 @@
-"""A script's saved state continues as it would have in the release that saved it."""
+"""A state that an earlier release saved opens whole, and continues under today's rule."""
 
+import dataclasses
 import json
 from functools import cache
 
 import pytest
+import safetensors.torch
 import torch
 
+from gsbp_ray import SetupError
+from gsbp_ray.compression.state.portable_state import from_bytes
 from harness.ranks import run_ranks
-from tests.released.scripts import CASES, SAVED_AGAIN_AFTER, Script, cases_by_workers
+from tests.released.scripts import (
+    CASES,
+    E02DD01_CASES,
+    LAST_STEP,
+    PORTABLE_CASE,
+    SAVED_AGAIN_AFTER,
+    STRIDES,
+    Case,
+    NoisyBowl,
+    Script,
+    cases_by_workers,
+)
 
-# Its products and its QR round differently on each processor. The weights are about 1 in size.
-POWERSGD_TOLERANCE = 1e-5
+RELEASES = {"fbc7a37": CASES, "e02dd01": E02DD01_CASES}
+each_case = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release, cases in RELEASES.items() for name in cases]
+)
 
 
-def _continue(rank, names, folder):
+def _own(state):
+    return state.get("hook") or state["optimizer"]["gsbp"]
+
+
+def _continue(rank, cases, folder):
     results = {}
-    for name in names:
+    for name, case in cases.items():
         try:
-            results[name] = _continue_one(rank, CASES[name], folder / name / f"rank-{rank}.pt")
+            results[name] = _continue_one(rank, case, folder / name / f"rank-{rank}.pt")
         except Exception as error:
             error.add_note(f"In the case {name}")
             raise
@@ -26,50 +47,125 @@ def _continue(rank, names, folder):
 
 def _continue_one(rank, case, path):
     script = Script(case, rank).load(path.read_bytes())
+    opened = {"totals": script.totals(), "state": script.save(), "local": script.local_weights()}
     # Once before any step, and once after some.
-    again = Script(case, rank).load(script.save()).train_to(SAVED_AGAIN_AFTER)
-    return {
-        "totals": script.totals(),
+    again = Script(case, rank).load(opened["state"]).train_to(SAVED_AGAIN_AFTER)
+    return opened | {
+        "global": script.global_weights(),
         "ending": script.ending(),
+        "last_global": script.global_weights(),
         "saved again": Script(case, rank).load(again.save()).ending(),
+        "never saved": Script(case, rank).train_to(LAST_STEP).global_weights(),
     }
 
 
 @pytest.fixture(scope="module")
-def ranks_of(stored):
-    """For each rank of a case, the released code's results and today's."""
-    expected = json.loads((stored / "states" / "expected.json").read_text())
+def ranks_of(stored_by):
+    """For each rank of a case: the saved state, the totals then, and today's results."""
 
     @cache
-    def run(workers):
-        return run_ranks(workers, _continue, cases_by_workers()[workers], stored / "states")
+    def run(release, workers):
+        cases = {n: RELEASES[release][n] for n in cases_by_workers(RELEASES[release])[workers]}
+        return run_ranks(workers, _continue, cases, stored_by(release) / "states")
 
-    def pairs(name):
-        return zip(expected[name], [rank[name] for rank in run(CASES[name].workers)], strict=True)
+    def each_rank(release, name):
+        folder = stored_by(release) / "states"
+        expected = json.loads((folder / "expected.json").read_text())[name]
+        for rank, results in enumerate(run(release, RELEASES[release][name].workers)):
+            saved = torch.load(folder / name / f"rank-{rank}.pt", weights_only=True)
+            yield saved, expected[rank]["totals"], results[name]
 
-    return pairs
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_it_ends_with_the_released_local_and_global_weights(ranks_of, name):
-    for then, now in ranks_of(name):
-        for which, weights in then["ending"].items():
-            if CASES[name].method == "powersgd":
-                weights = pytest.approx(weights, abs=POWERSGD_TOLERANCE)
-            assert now["ending"][which] == weights, which
+    return each_rank
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_saving_it_again_changes_nothing(ranks_of, name):
-    for _, now in ranks_of(name):
+def _heading(state, stride, momentum):
+    """Where a replica's residual would take the global weights, besides what the momentum will."""
+    shared = state["method"]["global_weights"]
+    return shared + (torch.cat(state["weights"]) - shared) / (stride * (1 - momentum))
+
+
+@each_case
+def test_its_tensors_open_as_they_were_saved(ranks_of, release, name):
+    for saved, _, now in ranks_of(release, name):
+        opened = from_bytes(now["state"])
+        then, today = _own(saved), _own(opened)
+        torch.testing.assert_close(
+            opened["optimizer"]["state"], saved["optimizer"]["state"], rtol=0, atol=0
+        )
+        for key, tensor in then["method"].items():
+            is_warm_start = (release, key[0]) == ("fbc7a37", "q")  # of another rank of PowerSGD
+            if key != "last_mean" and not is_warm_start:
+                assert torch.equal(today["method"][key], tensor), key
+        if release == "fbc7a37" and today.get("notes", {}).get("outer_momentum") and then["steps"]:
+            stride = STRIDES.get(today["identity"]["place"]["replicas"], 1)
+            ours = _heading(today, 1, today["notes"]["outer_momentum"])
+            torch.testing.assert_close(ours, _heading(then, stride, 0))
+        else:
+            torch.testing.assert_close(today.get("weights"), then.get("weights"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", E02DD01_CASES)
+def test_its_global_weights_are_those_of_the_release(ranks_of, stored_by, name):
+    """With what was in flight."""
+    folder = stored_by("e02dd01") / "states" / name
+    for rank, (_, _, now) in enumerate(ranks_of("e02dd01", name)):
+        then = safetensors.torch.load_file(folder / f"weights-{rank}.safetensors")
+        assert torch.equal(now["local"], then["local"])
+        torch.testing.assert_close(now["global"], then["global"], rtol=0, atol=1e-6)
+
+
+@each_case
+def test_it_ends_near_a_run_of_todays_that_was_never_saved(ranks_of, release, name):
+    start = torch.cat([weight.detach().flatten() for weight in NoisyBowl().parameters()])
+    for _, _, now in ranks_of(release, name):
+        way = torch.dist(now["never saved"], start)
+        assert torch.dist(now["last_global"], now["never saved"]) < 0.5 * way
+
+
+@each_case
+def test_saving_it_again_changes_nothing(ranks_of, release, name):
+    for _, _, now in ranks_of(release, name):
         assert now["saved again"] == now["ending"]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_its_totals_carry_over(ranks_of, name):
-    for then, now in ranks_of(name):
-        for total, saved in then["totals"].items():
-            if total == "other_bytes" and "adamw" in name and torch.__version__ < "2.7":
-                continue  # ranks compare their optimizers at set-up, and its AdamW has a key less
-            expected = pytest.approx(saved, abs=1e-9) if total.endswith("seconds") else saved
-            assert now["totals"][total] == expected, total
+@each_case
+def test_its_totals_carry_over(ranks_of, release, name):
+    for _, then, now in ranks_of(release, name):
+        # Each process adds the bytes of its own set-up, in which the ranks compare their settings.
+        assert now["totals"] == pytest.approx(then | {"other_bytes": now["totals"]["other_bytes"]})
+        assert now["totals"]["other_bytes"] == pytest.approx(then["other_bytes"], rel=0.25)
+
+
+def _open_portable(rank, path, workers):
+    case = dataclasses.replace(E02DD01_CASES[PORTABLE_CASE], workers=workers)
+    script = Script(case, rank).load(path.read_bytes())
+    return script.local_weights(), script.train_to(LAST_STEP).global_weights()
+
+
+def test_a_portable_state_opens_on_its_own_ranks_and_on_fewer(stored_by):
+    folder = stored_by("e02dd01") / "states" / PORTABLE_CASE
+    same, fewer = (run_ranks(n, _open_portable, folder / "portable.pt", n) for n in (3, 2))
+    for rank, (local, _) in enumerate(same):
+        then = safetensors.torch.load_file(folder / f"weights-{rank}.safetensors")
+        assert torch.equal(local, then["local"])
+    states = [_own(torch.load(folder / f"rank-{rank}.pt", weights_only=True)) for rank in range(3)]
+    velocity = states[0]["method"]["velocity"].flatten()[: len(local)]  # the last block is short
+    heading = torch.stack([_heading(state, 1, 0.8) for state in states]).mean(0) - 3.2 * velocity
+    torch.testing.assert_close(fewer[0][0], heading, rtol=0, atol=1e-5)
+    assert torch.equal(fewer[0][1], fewer[1][1])
+
+
+def _load_with_other_options(rank, folder):
+    def load(**options):
+        content = (folder / "optimizer-gsbp" / f"rank-{rank}.pt").read_bytes()
+        return Script(Case(options=options), rank).load(content)
+
+    load(shared_momentum=False, temperature=0.3, every=1)
+    with pytest.raises(SetupError, match="saved with every=1, and is being loaded with every=2"):
+        load(every=2)
+    with pytest.raises(SetupError, match="with prior=True, and is being loaded with prior=False"):
+        load(prior=False)
+
+
+def test_options_are_compared_by_their_meaning(stored_by):
+    run_ranks(3, _load_with_other_options, stored_by("fbc7a37") / "states")

@@ -1,0 +1,1 @@
+"""Saved, portable and resized states, and the upgrades of earlier formats."""

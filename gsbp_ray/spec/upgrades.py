@@ -1,0 +1,63 @@
+"""All that is known of the earlier forms of runs and jobs. docs/formats.md has today's.
+
+Plain data in, and plain data out. Nothing here may follow a default or a rule of the live code.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+# A stored spec has every field that its release had, so one that it lacks was added later.
+# These values do what was done without the field. A new field of a spec needs an entry.
+_ADDED_FIELDS: dict[str, dict[str, Any]] = {
+    "model": {
+        **dict.fromkeys(("pretrained", "lora_rank", "lora_alpha", "lora_targets")),
+        "trust_remote_code": False,
+    },
+    "data": {
+        **dict.fromkeys(("white_level", "boxes_refer_to", "label_column", "text_column")),
+        "sequence_length": None,
+        "match_case": False,
+    },
+    "compression": {"delay": 0, "decisions": None, "every": 1},
+    "decisions": {"every": 1},
+    "optimizer": {
+        "milestones": [0.5, 0.75],
+        "gamma": 0.1,
+        "beta2": 0.999,
+        "decay_norms_and_biases": True,
+        "options": {},
+    },
+    "training": {
+        **dict.fromkeys(("mlflow", "wandb"), False),
+        **dict.fromkeys(("label_smoothing", "mixup", "cutmix"), 0.0),
+        **dict.fromkeys(("ema_decay", "loader_processes")),
+        "accumulation": 1,
+    },
+    "checkpoint": {"keep_best": False},
+    "cluster": {"min_workers": None, "stop_timeout_s": 300.0, "storage_timeout_s": 300.0},
+    # Of a comparison.
+    "request": {"also": []},
+    "also": {"every": None},
+}
+_SCORES_OF_FORMAT_1 = "accuracy", "map", "ap50", "eval_loss"
+
+
+def added_fields(section: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What a stored section means by the fields that it may lack."""
+    added = _ADDED_FIELDS.get(section, {})
+    if section == "compression" and stored.get("ratio") == "auto":
+        return added | {"every": None}  # it was left to choose whatever there is to choose
+    return added
+
+
+def with_scores(record: dict[str, Any]) -> dict[str, Any]:
+    """A metric or a summary. Format 1 had a field for each score, and no `scores`."""
+    if "scores" in record:
+        return record
+    scores = {name: record[name] for name in _SCORES_OF_FORMAT_1 if record.get(name) is not None}
+    return record | {"scores": scores}
+
+
+def launch_prefix(run_format: int, launch: int) -> str:
+    """Where a launch's own files are. Format 1 had them at the top of the run's folder."""
+    return f"launches/{launch:04d}/" if run_format > 1 else ""
