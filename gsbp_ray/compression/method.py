@@ -1,8 +1,8 @@
-"""What a compression method is. A method owns its communication, and its state is plain tensors."""
+"""What a compression method is. It says what is exchanged, and its state is plain tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,11 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel, ring_bytes
+from gsbp_ray.compression.checks.weight_edits import warn_of_edit
+from gsbp_ray.compression.model.parameters import distance, to_host
+from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.compression.timing import Timings
+from gsbp_ray.spec.decisions import RoundPlan
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Setup:
     def device(self) -> torch.device:
         return self.channel.device
 
+    @property
+    def replicas(self) -> int:
+        return self.channel.world_size
+
     @cached_property
     def sizes(self) -> list[int]:
         return [shape.numel() for shape in self.shapes]
@@ -49,7 +58,7 @@ class Setup:
     @property
     def dense_bytes(self) -> float:
         """What a replica would send in a step without compression."""
-        return ring_bytes(4 * self.size, self.channel.world_size)
+        return ring_bytes(4 * self.size, self.replicas)
 
     @property
     def budget(self) -> float:
@@ -91,18 +100,6 @@ class Method:
         return nullcontext()
 
 
-class HasProgress(ABC):
-    """For our own methods that save more than `state`. A user's may use these names freely."""
-
-    @abstractmethod
-    def progress(self) -> dict[str, Any]:
-        """Plain values, and tensors on the CPU."""
-
-    @abstractmethod
-    def load_progress(self, progress: dict[str, Any]) -> None:
-        """Comes before `state` is loaded, and may change which tensors that has."""
-
-
 class GradientMethod(Method, ABC):
     """Turns each replica's gradient into one gradient that they all apply."""
 
@@ -125,43 +122,75 @@ class GradientMethod(Method, ABC):
 
 
 class WeightMethod(Method, ABC):
-    """Lets each replica step on its own gradient, and then pulls the replicas' weights together."""
+    """Lets each replica step on its own gradient, and pulls the replicas' weights together.
+
+    It says what a round holds, and the pipeline says when one starts and lands. `weights` are
+    this replica's own, flat and in fp32.
+    """
+
+    # Where the method's options set the period and the delay. Otherwise the user's plan does.
+    own_plan: RoundPlan | None = None
+    # Whether the first step has a round whatever the period, which lands at once.
+    has_opening_round = False
+    # How far the global weights move in the end, for each unit that the local ones did.
+    residual_gain = 1.0
+    lowest_ratio = 1.0  # that `auto` may choose
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.state["global_weights"] = setup.zeros()
         self.shared = self.state["global_weights"].split(setup.sizes)
+        self.timings = Timings(setup.device)
 
-    @property
-    def residual_gain(self) -> float:
-        """How far the global weights move in the end, for each unit that the local ones did."""
-        return 1.0
+    @abstractmethod
+    def layout(self, plan: RoundPlan, step: int, span: int) -> Layout:
+        """Of a round that starts after `step`, and has `span` steps' bytes."""
 
-    def start(self, weights: Sequence[Tensor]) -> None:
-        """Take the weights that all replicas start from."""
-        torch._foreach_copy_(self.shared, list(weights))
+    @abstractmethod
+    def encode(self, round_: Round, weights: Sequence[Tensor], rate: float) -> None:
+        """Fill the round's payload. `rate` is the learning rate."""
+
+    def reduce(self, round_: Round, rows: Tensor) -> Tensor:
+        """One row from the replicas' `rows`, if the layout has shares. It touches no weights."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def apply(self, round_: Round, weights: Sequence[Tensor], later: Sequence[Round]) -> None:
+        """Land a round that has arrived. The `later` ones are still in flight."""
+
+    def configure(self, plan: RoundPlan) -> None:
+        """The next rounds follow this plan. Nothing is in flight."""
+
+    def blocks_in(self, plan: RoundPlan) -> int:
+        """How many units of work a round is, for `auto`."""
+        raise NotImplementedError
+
+    def mean_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """What to evaluate, where the global weights lag too far behind the replicas' own."""
+        return None
 
     def note_load(self, weights: Sequence[Tensor]) -> None:
         """The script has loaded these weights since the last step."""
+        warn_of_edit(self.residual_gain)
 
-    @abstractmethod
-    def synchronize(self, weights: Sequence[Tensor], learning_rate: float) -> None:
-        """Runs after each local step, and changes the flat fp32 `weights` in place."""
+    def notes(self) -> dict[str, Any]:
+        """What is saved besides `state`: plain values, and tensors on the CPU."""
+        return {}
 
-    def drain(self, weights: Sequence[Tensor]) -> None:
-        """Land every exchange that is in flight."""
+    def load_notes(self, saved: dict[str, Any], weights: Sequence[Tensor]) -> bool:
+        """Comes last in loading the `saved` state. Returns whether its rounds can still land."""
+        return True
 
-    @abstractmethod
-    def decline(self, channel: Channel) -> None:
-        """Answer the next exchange's roll call as a replica that has stopped."""
-
-    @abstractmethod
-    def global_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Follows `decline`. It may overwrite `weights`, but leaves no other trace."""
-
-    def continue_run(self, progress: dict[str, Any], steps: int) -> None:
-        """Before the first step: another set of replicas has taken `steps`, and saved this."""
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """What happens inside leaves no trace in the method."""
+        before = {name: to_host(tensor) for name, tensor in self.state.items()}
+        try:
+            yield
+        finally:
+            for name, tensor in self.state.items():
+                tensor.copy_(before[name])
 
     def residual_norm(self, weights: Sequence[Tensor]) -> float:
-        distances = [torch.dist(x, w) for x, w in zip(self.shared, weights, strict=True)]
+        distances = [distance(x, w) for x, w in zip(self.shared, weights, strict=True)]
         return float(torch.stack(distances).norm())

@@ -7,9 +7,9 @@ import warnings
 from typing import Any
 
 from gsbp_ray.collective.links import Links
+from gsbp_ray.compression.baselines.cast import Dense
+from gsbp_ray.compression.checks.status import flag_bytes
 from gsbp_ray.compression.method import GradientMethod, Method, Setup
-from gsbp_ray.compression.methods.cast import Dense
-from gsbp_ray.compression.roll_call import flag_bytes
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import (
@@ -33,21 +33,22 @@ def make_method(settings: Settings, setup: Setup, links: Links) -> Method:
             inspect.signature(method_class).bind(setup, **arguments)
         except TypeError as error:
             raise SetupError(f"{settings.name} cannot take these options: {error}") from error
-    replicas = setup.channel.world_size
+    replicas = setup.replicas
     if replicas == 1:
         # There is no link to spare, so compressing would only cost accuracy.
         return Dense(setup)
     if issubclass(method_class, GradientMethod):
         setup = dataclasses.replace(setup, reserved_bytes=flag_bytes(len(setup.shapes), replicas))
-    else:
-        arguments |= {"settings": settings} if facts.takes_delay else {}
-        arguments |= {"links": links} if facts.opens_channels else {}
+    elif facts.takes_plan:
+        arguments |= {"lowest_ratio": settings.lowest_ratio}
+    if facts.takes_plan:
+        arguments |= {"links": links}
     method = method_class(setup, **arguments)
 
     expects_ratio = settings.ratio is not None or facts.takes_ratio
     if expects_ratio and method.bytes_per_step and settings.method != "dense":
         reached = setup.ratio_at(method.bytes_per_step)
-        if isinstance(method, Dense):  # half the bits count as 2x, roll call or not
+        if isinstance(method, Dense):  # half the bits count as 2x, flags or not
             reached = setup.dense_bytes / method.bytes_per_step
         if reached < setup.ratio:
             warnings.warn(
@@ -63,7 +64,7 @@ def _find_class(settings: Settings, on_gradients: bool) -> Any:
     if found in METHODS:
         facts = METHODS[found]
         name = (on_gradients and facts.on_gradients) or facts.implementation
-        found = pkgutil.resolve_name(f"gsbp_ray.compression.methods.{name}")
+        found = pkgutil.resolve_name(f"gsbp_ray.compression.{name}")
         if on_gradients and not issubclass(found, GradientMethod):
             raise SetupError(
                 f"{settings.name} averages weights, which a DDP hook cannot see: "

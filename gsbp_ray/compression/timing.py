@@ -1,38 +1,65 @@
-"""Times the parts of a step, for `ratio="auto"`."""
+"""Times the parts of a step for `ratio="auto"`, on a GPU by its own clock."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 
 class Timings:
-    """Does nothing unless `active`, since it makes a GPU's host wait for the device."""
+    """Does nothing unless `active`. Only `take` makes a GPU's host wait."""
 
     def __init__(self, device: torch.device) -> None:
         self.active = False
         self._device = device
-        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
 
-    def now(self) -> float:
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
-        return time.perf_counter()
+    def mark(self) -> Any:
+        """This moment, for `add`."""
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
 
-    def add(self, part: str, seconds: float) -> None:
-        self._seconds[part].append(seconds)
+    def add(self, part: str, since: Any) -> None:
+        self._spans[part].append((since, self.mark()))
+
+    def count(self, part: str) -> int:
+        return len(self._spans[part])
 
     @contextmanager
     def of(self, part: str) -> Iterator[None]:
-        started = self.now() if self.active else None
+        started = self.mark() if self.active else None
         yield
         if started is not None:
-            self.add(part, self.now() - started)
+            self.add(part, started)
 
-    def take_medians(self) -> dict[str, float]:
-        """Of each part that was timed since the last call. A pause to evaluate drops out."""
-        seconds, self._seconds = self._seconds, defaultdict(list)
-        return {part: statistics.median(times) for part, times in list(seconds.items()) if times}
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_active, self.active = self.active, False
+        try:
+            yield
+        finally:
+            self.active = was_active
+
+    def take(self) -> dict[str, list[float]]:
+        """The seconds of each part, each time that it ran since the last call."""
+        spans, self._spans = self._spans, defaultdict(list)
+        return {part: [_seconds(*span) for span in own] for part, own in list(spans.items()) if own}
+
+
+def typical(seconds: list[float]) -> float:
+    """A pause, such as for an evaluation or for compiling, drops out."""
+    return statistics.median_low(seconds)
+
+
+def _seconds(start: Any, end: Any) -> float:
+    if isinstance(start, float):
+        return end - start
+    end.synchronize()
+    return start.elapsed_time(end) / 1000

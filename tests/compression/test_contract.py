@@ -19,6 +19,9 @@ CASES = [
     for form in ("optimizer", "hook")
     if form == "optimizer" or method not in ("local-sgd", "diloco", "sparseloco")
 ]
+# What a user gets: gsbp at 100x, under each of the rules that share momentum.
+USUAL = {"usual sgd": {}, "usual adamw": {}, "usual rounds": {"every": 3, "delay": 1}}
+CASES += [("optimizer", name) for name in USUAL]
 # What those that cannot reach RATIO do reach, with three workers.
 REACHED = {"dense": 1, "fp16": 2, "bf16": 2, "qsgd": 9.98}
 RATES = {"signsgd": 0.001, OWN_METHOD: 0.04}
@@ -31,6 +34,11 @@ def steps_of(method):
 
 def make_script(form, method, seed):
     model = mlp(seed)
+    if method in USUAL:
+        inner = torch.optim.AdamW(model.parameters(), 0.003) if "adamw" in method else None
+        script = Script(form, model, ratio=None, inner=inner, **USUAL[method])
+        assert script.method.rule.outer_momentum
+        return script
     takes_momentum = (form, method) == ("hook", "dgc")
     momentum, options = (0, {"momentum": 0.5}) if takes_momentum else (0.5, {})
     inner = torch.optim.SGD(model.parameters(), RATES.get(method, 0.1), momentum)
@@ -91,7 +99,7 @@ def test_it_reaches_the_ratio_or_says_what_it_reaches(case):
     if method in REACHED:
         assert ratio == pytest.approx(REACHED[method], rel=0.001)
     else:
-        assert ratio >= RATIO
+        assert ratio >= (100 if method in USUAL else RATIO)
     said = f"{method} cannot reach a ratio of 10 here; it reaches {REACHED.get(method)}"
     assert seen["warnings"] == ([said] if method in REACHED and method != "dense" else [])
 

@@ -1,7 +1,6 @@
 """The properties that the convergence argument rests on, over real processes."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import gsbp_ray
-from gsbp_ray.compression import block_exchange
-from gsbp_ray.compression.kernels import reference
+from gsbp_ray.compression.gsbp import codec
+from gsbp_ray.compression.gsbp.kernels import reference
 from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import CLASSES, INPUTS, Script, all_equal, flat, loss_of, mlp
 
@@ -41,7 +40,15 @@ def heading(script):
 
 
 def watch_training(rank, options, steps=80):
-    script = Script("optimizer", awkward_model(), ratio=100, **options)
+    """With AdamW, since a restart under SGD drops momentum on purpose."""
+    model = awkward_model()
+    script = Script(
+        "optimizer",
+        model,
+        ratio=100,
+        inner=torch.optim.AdamW(model.parameters(), 0.005, weight_decay=0),
+        **options,
+    )
     warmup = torch.optim.lr_scheduler.LambdaLR(script.optimizer, lambda step: min(step / 30, 1))
     seen = {"before": [], "after": [], "global": [], "oldest": 0}
     seen["unused_at_start"] = flat(script.model[0].unused)
@@ -53,8 +60,8 @@ def watch_training(rank, options, steps=80):
         seen["global"].append(script.weights())
         if dist.get_world_size() > 1:
             seen["oldest"] = max(seen["oldest"], int(script.method.state["age"].max()))
-            exchange = script.method.exchange
-            seen["cycle"] = exchange.blocks.count / (exchange.share * dist.get_world_size())
+            codec = script.method.codec
+            seen["cycle"] = codec.blocks.count / codec.blocks_in(codec.plan, codec.plan.every)
     with script.exchange.global_weights():
         seen["unused_at_end"] = flat(script.model[0].unused)
     seen["gain"] = getattr(script.method, "residual_gain", 1)
@@ -62,7 +69,7 @@ def watch_training(rank, options, steps=80):
 
 
 CASES = [(workers, {}) for workers in (*WORKERS, 5)]
-CASES += [(3, {"shared_momentum": False}), (5, {"delay": 1})]
+CASES += [(3, {"shared_momentum": False}), (5, {"delay": 1}), (2, {"every": 2})]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=str)
@@ -109,8 +116,8 @@ def test_the_ratio_is_met_and_the_budget_is_used(ranks):
 
 def train_with(rank, oracle):
     if oracle:
-        block_exchange.kernels_for = lambda device: reference
-    ratio = 20 if dist.get_world_size() < 5 else 100  # where one bit a value is sent
+        codec.kernels_for = lambda device: reference
+    ratio = 20 if dist.get_world_size() in (3, 4) else 100  # where SGD shares its momentum
     return Script("optimizer", awkward_model(), ratio=ratio).train(rank, 12).weights()
 
 
@@ -118,30 +125,6 @@ def train_with(rank, oracle):
 def test_training_with_the_oracle_gives_the_same_weights(workers):
     fused, oracle = (run_ranks(workers, train_with, oracle)[0] for oracle in (False, True))
     torch.testing.assert_close(fused, oracle)
-
-
-def count_traffic(rank, layers):
-    """Counts below the channel, where tensors go to torch."""
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(INPUTS, INPUTS) for _ in range(layers)))
-    script = Script("optimizer", model, ratio=30).train(rank, 1)
-    transport, handed = script.method.channel._transport, []
-
-    def spy(name, original, *tensors):
-        handed.append((name, tensors[1].nbytes))
-        return original(*tensors)
-
-    for name in ("start_all_to_all", "start_all_gather", "start_all_reduce", "start_broadcast"):
-        setattr(transport, name, partial(spy, name, getattr(transport, name)))
-    before = script.exchange.stats().bytes_sent
-    return handed, script.train(rank, 1).exchange.stats().bytes_sent - before
-
-
-@pytest.mark.parametrize("layers", [2, 40])
-def test_a_step_makes_two_calls_and_counts_their_bytes(layers):
-    (first, second), counted = run_ranks(4, count_traffic, layers)[0]
-    assert (first[0], second[0]) == ("start_all_to_all", "start_all_gather")
-    assert counted == first[1] * 3 // 4 + second[1] * 3
 
 
 def ratios_by_step(rank, form):

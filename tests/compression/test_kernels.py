@@ -3,9 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gsbp_ray.compression.kernels import cpu, reference, wire
-from gsbp_ray.compression.kernels.blocks import Blocks
-from gsbp_ray.compression.kernels.posterior import OCTAVE, Posterior, log_rate, step_salt
+from gsbp_ray.compression.gsbp.kernels import cpu, reference, wire
+from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
+from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, Posterior, log_rate, step_salt
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.model import masters
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 
@@ -34,6 +36,27 @@ def test_inf_and_nan_are_marked_and_never_reach_the_global_weights(kernels):
 )
 def test_numba_sampler_agrees_with_the_oracle(options):
     kernel_checks.check_sampler(cpu, "cpu", options=GsbpOptions(**options))
+
+
+def test_numba_rounds_masters_as_torch_does():
+    kernel_checks.check_masters(masters.absorber, "cpu")
+
+
+def test_a_block_whose_update_opposes_its_momentum_takes_plain_averages_for_a_while():
+    rule = UpdateRule(overshoot=1.25, outer_momentum=0.5, bits=1, restart_margin=32, cooldown=2)
+    shared, outer, blocks = torch.ones(128), Momentum.at_rest(2, CPU), Blocks([128], CPU)
+    outer.velocity.fill_(1)
+    outer.velocity[0, :47] = outer.velocity[1, :48] = -1
+    outer.velocity[0, 47] = -2  # opposed too, but too large to be reversed
+    sent, moves = encoded(shared, bits=1)[None], []
+    blocks.bind([shared], [torch.zeros(128)])
+    for _ in range(3):
+        cpu.apply(blocks, torch.arange(2), sent, sent[None], outer, rule)
+        moves.append(-shared[63::64] + 1)
+        shared.fill_(1)
+    mean = 0.7875
+    assert moves[0][0] == pytest.approx(1.25 * mean + 0.5 * (0.5 + 1.25 * mean))
+    assert [move[1] / mean for move in moves] == pytest.approx([1, 1, 1.25 + 0.5 * (0.5 + 1.25)])
 
 
 def encoded(residual, bits=2):

@@ -8,8 +8,8 @@ from torch import nn
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.links import Links
-from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression import shared_draws
+from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.compression.baselines import shared_draws
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.settings import Settings
 from harness.ranks import run_ranks
@@ -33,7 +33,7 @@ def zeros(rank, step):
 
 def drive(rank, name, steps, ratio=10, source=gradient, **options):
     """Feeds a method gradients directly."""
-    links = Links(Transport(), torch.device("cpu"), None)
+    links = Links(TorchTransport(), torch.device("cpu"), None)
     setup = Setup(links.exchange, SHAPES, ratio, seed=0)
     method = make_method(Settings(name, ratio, 0, None, options), setup, links)
     outputs, sent = [], []
@@ -258,7 +258,9 @@ def test_casts_keep_ddps_overlap(method):
 
 def strided_reduction(rank):
     with pytest.raises(ValueError, match="contiguous"):
-        Channel(Transport(dist.group.WORLD), torch.device("cpu")).all_reduce(torch.ones(8)[::2])
+        Channel(TorchTransport(dist.group.WORLD), torch.device("cpu")).all_reduce(
+            torch.ones(8)[::2]
+        )
 
 
 def test_a_strided_tensor_is_refused_before_gloo_reduces_it_wrongly():

@@ -55,25 +55,27 @@ def streamed(rank, precision):
         return Script("optimizer", method="diloco", ratio=60, **options)
 
     whole = start()
-    saved_at = whole.method.turn + 1
+    saved_at = whole.method.every + 1
     whole.train(rank, saved_at).weights()
-    assert whole.method.progress()["mean_change"] is not None
+    assert whole.pipeline.state_dict()["in_flight"]
     resumed = start().load(copy.deepcopy(whole.state()))
     ends = [flat(s.train(rank, 120, saved_at).model) for s in (whole, resumed)]
     loss = whole.test_loss()
-    counted = whole.method._thread.roll_call.channel.bytes_sent
-    return ends, loss, whole.exchange.stats(), counted, whole.method.turn
+    return ends, loss, whole.exchange.stats(), whole.method.every
 
 
-@pytest.mark.parametrize(("precision", "turn"), [("bf16", 16), ("int4", 4)])
-def test_streaming_diloco_resumes_with_a_fragment_in_flight_and_counts_it(precision, turn):
-    for ends, loss, stats, counted, found_turn in run_ranks(3, streamed, precision):
+@pytest.mark.parametrize(
+    ("precision", "turn", "share_bytes"), [("bf16", 16, 2 * 2145), ("int4", 4, 66 * 17)]
+)
+def test_streaming_diloco_resumes_with_a_fragment_in_flight_and_counts_it(
+    precision, turn, share_bytes
+):
+    for ends, loss, stats, found_turn in run_ranks(3, streamed, precision):
         assert all_equal(ends)
         assert loss < 0.35
         assert found_turn == turn
         assert stats.compression_ratio >= 60
-        declined = 2 * 6  # the roll call of each evaluation, which is no part of a step
-        assert stats.bytes_sent == pytest.approx(counted - 2 * declined, abs=1)
+        assert stats.bytes_sent == stats.steps // turn * 2 * (6 + 2 * share_bytes)
 
 
 def stopping_early_while_streaming(rank):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gsbp_ray import RankMismatchError, SetupError
-from gsbp_ray.compression import node_average
+from gsbp_ray.compression.sync import node_average
 from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import INPUTS, Script, all_equal, flat, loss_of, mlp
 

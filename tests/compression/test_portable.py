@@ -8,7 +8,7 @@ import schedulefree
 import torch
 
 from gsbp_ray import RankMismatchError, SetupError
-from gsbp_ray.compression.portable_state import from_bytes, to_bytes
+from gsbp_ray.compression.state.portable_state import from_bytes, to_bytes
 from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_mistakes import assert_all
 from tests.support.scripts import Script, all_equal, flat, mlp

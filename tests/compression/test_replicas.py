@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gsbp_ray.collective.links import group_workers
+from gsbp_ray.collective.membership import Membership
 from harness.ranks import run_ranks
 from tests.compression.test_script_loops import PATHS
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
@@ -24,7 +24,7 @@ from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
     ],
 )
 def test_grouping(nodes, setting, replicas):
-    assert group_workers(nodes, setting) == replicas
+    assert Membership.of(0, nodes, setting).groups == replicas
 
 
 def on_nodes(rank, form, method, nodes):

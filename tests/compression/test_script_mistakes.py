@@ -147,7 +147,7 @@ def load_wrongly(rank, form, mistake):
     if mistake == "step":
         fresh.load(early if rank else states[0])
     elif mistake == "format":
-        (states[rank].get("hook") or states[rank]["optimizer"]["gsbp"])["format"] = 3
+        (states[rank].get("hook") or states[rank]["optimizer"]["gsbp"])["format"] = 4
         fresh.load(states[rank])
     else:
         fresh.load(states[1 - rank if mistake == "rank" else rank])
@@ -162,7 +162,7 @@ def load_wrongly(rank, form, mistake):
     [
         ("rank", SetupError, "Each rank must load what it saved itself"),
         ("settings", SetupError, "saved with ratio=20, and is being loaded with ratio=30"),
-        ("format", SetupError, "has format 3"),
+        ("format", SetupError, "has format 4"),
         ("step", RankMismatchError, "rank 0 has step 6, rank 1 has step 3"),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gsbp_ray import SetupError
-from gsbp_ray.compression.ddp_hook import DDP_SYNCS_BUFFERS
+from gsbp_ray.compression.frontends.ddp_hook import DDP_SYNCS_BUFFERS
 from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_loops import every_path
 from tests.support.scripts import CLASSES, FORMS, INPUTS, Script, all_equal, batch, flat, mlp

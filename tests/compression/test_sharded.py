@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import gsbp_ray
 from gsbp_ray import SetupError
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, loss_of, mlp
 
@@ -125,7 +125,7 @@ def test_the_checkpoint_resumes_on_fewer_nodes_with_nothing_unsent_lost(ranks, f
 
 
 def refusals(rank):
-    class OnTwoNodes(Transport):
+    class OnTwoNodes(TorchTransport):
         node = property(lambda self: str(self.rank // 2))
 
     def refused(model, words, **options):

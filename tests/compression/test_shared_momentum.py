@@ -1,6 +1,7 @@
 """Momentum in the exchange, in place of most of each replica's own."""
 
 import copy
+import dataclasses
 import pickle
 import warnings
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from gsbp_ray.compression.update_rule import UpdateRule
+from gsbp_ray.compression.gsbp import update_rule
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
 from tests.compression.test_update_rule import stiff_descent
@@ -35,23 +37,50 @@ def test_only_optimizers_with_momentum_to_hand_over_share_it():
 
 
 @pytest.mark.parametrize("momentum", [0.85, 0.9, 0.99])
-def test_sgd_keeps_its_rate_and_hands_over_a_part_of_its_momentum(momentum):
+def test_sgd_hands_over_a_part_of_its_momentum_and_goes_as_far_in_all(momentum):
     sgd = torch.optim.SGD(mlp().parameters(), lr=0.1, momentum=momentum)
     with rule_for(sgd).local_step(sgd):
         [group] = sgd.param_groups
-        assert group["lr"] == pytest.approx(0.1)
-        assert (1 - group["momentum"]) * (1 - 0.8) == pytest.approx(1 - momentum)
+        assert (group["lr"], group["nesterov"]) == (pytest.approx(0.07), False)
+        in_all = group["lr"] / (1 - group["momentum"]) / (1 - 0.8)
+        assert in_all == pytest.approx(0.1 / (1 - momentum))
     assert UpdateRule.choose(4, sgd, GsbpOptions(), lowest_ratio=50) == UpdateRule()
 
 
-def stiff_descents(rank):
-    settings = {}, {"ratio": 70, "delay": 1, "nesterov": False}, {"ratio": 30}
-    return [stiff_descent(rank, **setting) for setting in settings]
+def stiff_descents(rank, plans):
+    """Dense SGD diverges past 3.8 with plain momentum, and past 1.36 with Nesterov's."""
+    edges = (False, 1.5), (False, 3.4), (True, 1.3)
+    return [
+        stiff_descent(rank, nesterov=nesterov, edge=edge, steps=300, **plan)
+        for plan in plans
+        for nesterov, edge in edges
+    ]
 
 
-@pytest.mark.parametrize("replicas", [2, 3])
-def test_sgd_converges_along_directions_nearly_as_stiff_as_dense_could_bear(replicas):
-    assert max(run_ranks(replicas, stiff_descents)[0]) < 0.1
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("replicas", "plans"),
+    [(2, [{}, {"every": 8}, {"ratio": 30}]), (3, [{}, {"ratio": 70, "delay": 1}])],
+)
+def test_sgd_converges_along_directions_nearly_as_stiff_as_dense_could_bear(replicas, plans):
+    assert max(run_ranks(replicas, stiff_descents, plans)[0]) < 0.1
+
+
+def least_squares(rank, share_of_limit):
+    """Each replica has samples of its own, whose stiff directions run across the blocks."""
+    torch.manual_seed(0)
+    inputs, truth = torch.randn(2, 512, 128), torch.randn(128, 100) / 16
+    curvature = torch.linalg.matrix_norm(inputs.flatten(0, 1), 2).item() ** 2 / 1024
+    model, own = nn.Linear(128, 100, bias=False), inputs[rank]
+    sgd = torch.optim.SGD(model.parameters(), share_of_limit * 3.8 / curvature, 0.9)
+    script = Script("optimizer", model, ratio=100, inner=sgd)
+    script.train(rank, 100, loss=lambda *_: (model(own) - own @ truth).square().sum(1).mean() / 2)
+    return float(torch.dist(script.weights(), truth.T.flatten()) / truth.norm())
+
+
+@pytest.mark.parametrize("share_of_limit", [0.4, 0.8])
+def test_least_squares_converges_near_the_rate_at_which_dense_diverges(share_of_limit):
+    assert run_ranks(2, least_squares, share_of_limit)[0] < 0.05
 
 
 def test_the_users_own_numbers_are_back_after_a_step():
@@ -66,8 +95,10 @@ def test_the_users_own_numbers_are_back_after_a_step():
     assert all(group[key] is value for key, value in before.items())
 
 
-def push_and_rest(rank, delay):
+def push_and_rest(rank, delay, may_restart):
     """Gradients that ignore the weights, and then none: dense SGD's end is known."""
+    if not may_restart:
+        update_rule._SGD = dataclasses.replace(update_rule._SGD, cooldown=0)
     model = nn.Linear(SIZE, 1, bias=False)
     nn.init.zeros_(model.weight)
     script = Script("optimizer", model, ratio=100, delay=delay)
@@ -82,12 +113,16 @@ def push_and_rest(rank, delay):
     return script.weights(), pushed, script.exchange.residual_norm()
 
 
+@pytest.mark.parametrize("may_restart", [False, True])
 @pytest.mark.parametrize(("replicas", "delay"), [(2, 0), (2, 2), (5, 1)])
-def test_sgd_ends_where_dense_sgd_would_and_the_residuals_die_away(replicas, delay):
-    weights, pushed, residuals = zip(*run_ranks(replicas, push_and_rest, delay), strict=True)
+def test_sgd_ends_where_dense_sgd_would_and_the_residuals_die_away(replicas, delay, may_restart):
+    weights, pushed, residuals = zip(
+        *run_ranks(replicas, push_and_rest, delay, may_restart), strict=True
+    )
     dense = -RATE / (1 - 0.9) * torch.stack(pushed).mean(0)
     assert all_equal(weights)
-    assert torch.dist(weights[0], dense) < 0.01 * dense.norm()
+    # Only a restart drops anything, which here is up to 5.2%.
+    assert torch.dist(weights[0], dense) < (0.06 if may_restart else 0.01) * dense.norm()
     assert max(residuals) < 0.01 * dense.norm()
 
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gsbp_ray.compression.sparse_coding import IndexCode, pack, packed_size, unpack
+from gsbp_ray.compression.baselines.sparse_coding import IndexCode, pack, packed_size, unpack
 
 QUICK = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

@@ -25,4 +25,12 @@ def test_the_interpreter_agrees_with_the_oracle():
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles(architecture, tmp_path):
     compiled = run(["compile", architecture], TRITON_CACHE_DIR=str(tmp_path))
-    assert set(compiled) == {"_keys", "_learn", "_encode", "_reduce", "_feed_back", "_apply"}
+    assert set(compiled) == {
+        "_keys",
+        "_learn",
+        "_encode",
+        "_reduce",
+        "_feed_back",
+        "_apply",
+        "_absorb",
+    }

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from gsbp_ray.compression.update_rule import UpdateRule
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat, mlp
@@ -52,15 +52,15 @@ def wander(rank, restraint):
     return seen | {"warnings": messages, "rate": script.inner.param_groups[0]["lr"]}
 
 
-def stiff_descent(rank, ratio=100, nesterov=True, **settings):
-    """Each value has its own curvature, up to nearly all that dense SGD could bear."""
-    curvature = torch.logspace(-2, 0, SIZE) / RATE
+def stiff_descent(rank, ratio=100, nesterov=True, edge=1, steps=175, **settings):
+    """Each value has its own curvature, and the rate times the largest is `edge`."""
+    curvature = edge * torch.logspace(-2, 0, SIZE) / RATE
     torch.manual_seed(0)
     model = nn.Linear(SIZE, 1, bias=False)
     inner = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=nesterov)
     script = Script("optimizer", model, ratio=ratio, inner=inner, **settings)
     start = script.weights().norm()
-    script.train(rank, 175, loss=lambda model, *_: (curvature * model.weight.square()).sum() / 2)
+    script.train(rank, steps, loss=lambda model, *_: (curvature * model.weight.square()).sum() / 2)
     return float(script.weights().norm() / start)
 
 

@@ -1,0 +1,50 @@
+"""What methods share whose replicas train alone for some steps between two exchanges."""
+
+import math
+from abc import ABC
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gsbp_ray.collective.channel import Channel
+from gsbp_ray.compression.baselines.rounded_mean import RoundedMean
+from gsbp_ray.compression.method import Setup, WeightMethod
+from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.errors import NonFiniteError
+from gsbp_ray.spec.decisions import RoundPlan
+
+
+class PeriodicMethod(WeightMethod, ABC):
+    def steps_to_afford(self, layout: Layout) -> int:
+        """The fewest steps whose budget pays for one round."""
+        return math.ceil(layout.bytes_sent(self.setup.replicas) / self.setup.budget)
+
+    def mean_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        last = self.state["global_weights"]
+        change = torch.cat(list(weights)).sub_(last).div_(self.setup.replicas)
+        return self.checked(channel.all_reduce(change).add_(last)).split(self.setup.sizes)
+
+    def checked(self, mean: Tensor) -> Tensor:
+        if not mean.sum().isfinite():
+            raise NonFiniteError(
+                f"the weights of a rank hold inf or NaN after {self.steps} steps: training has "
+                "diverged. A lower learning rate usually helps."
+            )
+        return mean
+
+
+class AveragingMethod(PeriodicMethod, ABC):
+    """Its round is the mean of so many values, as often as the ratio allows."""
+
+    def __init__(self, setup: Setup, values: int, precision: str, delay: int = 0) -> None:
+        super().__init__(setup)
+        self.code = RoundedMean(values, precision, setup.replicas)
+        self.every = self.steps_to_afford(self.code.layout)
+        self.own_plan = RoundPlan(setup.ratio, self.every, delay)
+
+    def layout(self, plan: RoundPlan, step: int, span: int) -> Layout:
+        return self.code.layout
+
+    def reduce(self, round_: Round, rows: Tensor) -> Tensor:
+        return self.code.reduce(rows)

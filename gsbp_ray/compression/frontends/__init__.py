@@ -1,0 +1,1 @@
+"""What scripts and trainers call: the optimizer, the DDP hook, and what adapters share."""

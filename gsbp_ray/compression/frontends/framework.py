@@ -1,0 +1,142 @@
+"""What the adapters for other trainers share: their options, and their optimizers as one."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from operator import itemgetter
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S
+from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.model.parameters import Parameters
+from gsbp_ray.compression.state import portable_state
+from gsbp_ray.compression.state.portable_state import State
+from gsbp_ray.compression.state.resizing import fold_in_unsent, mean_of_portable
+from gsbp_ray.compression.state.upgrades import upgrade
+from gsbp_ray.compression.stats import Stats
+
+# The arguments of `CompressedOptimizer` that adapters take beside their framework's own.
+OPTIONS = (
+    "method",
+    "ratio",
+    "every",
+    "delay",
+    "decisions",
+    "seed",
+    "workers_per_replica",
+    "timeout_s",
+)
+
+
+class _FrameworkTransport(TorchTransport):
+    @property
+    def node(self) -> str:
+        """Lightning and Ray Train number their nodes under another name than torchrun."""
+        return f"{super().node}/{os.environ.get('NODE_RANK', '')}"
+
+
+class FrameworkOptimizer(CompressedOptimizer):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also continues from a checkpoint that the framework wrote without compression."""
+        if "gsbp" in state_dict or portable_state.is_portable(state_dict):
+            super().load_state_dict(state_dict)
+        else:
+            self._inner.load_state_dict(state_dict)
+
+
+def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Removes ours from a framework's keywords. The method's own come as `options`."""
+    return {name: keywords.pop(name) for name in OPTIONS if name in keywords} | dict(
+        keywords.pop("options", None) or {}
+    )
+
+
+def compress(
+    optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, options: Mapping[str, Any]
+) -> CompressedOptimizer:
+    options = dict(options)
+    transport = _FrameworkTransport(timeout_s=options.pop("timeout_s", DEFAULT_TIMEOUT_S))
+    return FrameworkOptimizer(optimizer, model, group=transport, **options)
+
+
+def has_peers() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def accept_portable_states(optimizer: Optimizer) -> None:
+    """Lets a single process, whose optimizer stays plain, continue the run of several."""
+    optimizer.register_load_state_dict_pre_hook(_mean_of_ranks)
+
+
+def _mean_of_ranks(optimizer: Optimizer, state: State) -> State | None:
+    if not portable_state.is_portable(state):
+        return None
+    mean = mean_of_portable(portable_state.ranks_of(state), itemgetter("gsbp"))
+    own = upgrade(mean.pop("gsbp"))
+    if own["weights"]:  # only methods on weights have any that the checkpoint's model lacks
+        fold_in_unsent(own["weights"], own)
+        tensors = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
+        Parameters([("a parameter", tensor) for tensor in tensors]).assign(own["weights"])
+    return mean
+
+
+@contextmanager
+def _enter_all(contexts: Iterable[AbstractContextManager[None]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+class Optimizers:
+    """A trainer's compressed optimizers. A single process has none, and nothing to exchange."""
+
+    def __init__(self, candidates: Sequence[object] = ()) -> None:
+        self.all = [each for each in candidates if isinstance(each, CompressedOptimizer)]
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.global_weights() for optimizer in self.all)
+
+    def shared_weights(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.shared_weights() for optimizer in self.all)
+
+    def overlap_backward(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.overlap_backward() for optimizer in self.all)
+
+    @contextmanager
+    def saving(self, everywhere: bool) -> Iterator[None]:
+        """Inside, the framework's own code finds the global weights and the portable states."""
+        with self.global_weights(), ExitStack() as stack:
+            for optimizer in self.all:
+                state = optimizer.portable_state_dict(everywhere)
+                vars(optimizer)["state_dict"] = state.copy
+                stack.callback(vars(optimizer).pop, "state_dict")
+            yield
+
+    def finish(self) -> None:
+        for optimizer in self.all:
+            optimizer.finish()
+
+    def stats(self) -> Stats:
+        each = [dataclasses.asdict(optimizer.stats()) for optimizer in self.all]
+        names = [field.name for field in dataclasses.fields(Stats)]
+        totals = {name: sum(stats[name] for stats in each) for name in names}
+        totals["steps"] = max((stats["steps"] for stats in each), default=0)
+        return Stats(**totals | {"replicas": each[0]["replicas"] if each else 1})
+
+    def metrics(self) -> dict[str, float]:
+        """For the framework's logger."""
+        stats = self.stats()
+        if stats.compression_ratio is None:
+            return {}
+        return {
+            "gsbp/compression_ratio": stats.compression_ratio,
+            "gsbp/bytes_sent": stats.bytes_sent,
+            "gsbp/wait_seconds": stats.wait_seconds,
+        }

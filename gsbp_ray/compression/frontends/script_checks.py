@@ -1,0 +1,73 @@
+"""Notices scripts whose ranks would drift apart, or lose a state, without any error."""
+
+import functools
+import warnings
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gsbp_ray.compression.model.sharding import reshard
+from gsbp_ray.compression.sync.base import Synchronizer
+
+_NAMES_SHOWN = 5
+_exchanging: WeakSet[Synchronizer] = WeakSet()
+_fresh_hooks: WeakSet[Synchronizer] = WeakSet()
+
+
+def is_schedule_free(optimizer: Optimizer) -> bool:
+    named = "ScheduleFree" in type(optimizer).__name__
+    return named or any("train_mode" in group for group in optimizer.param_groups)
+
+
+def note_exchange(synchronizer: Synchronizer) -> None:
+    _exchanging.add(synchronizer)
+
+
+def warn_of_unexchanged(model: nn.Module) -> None:
+    """At the first step, when the script has made all its optimizers."""
+    exchanged = {p for synchronizer in _exchanging for p in synchronizer.parameters.all}
+    reshard(model)
+    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and p.numel())
+    if names := [name for name, parameter in trained if parameter not in exchanged]:
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        warnings.warn(
+            f"nothing keeps these trainable parameters in step between the ranks: "
+            f"{', '.join(names[:_NAMES_SHOWN])}{more}. If another optimizer trains them, pass "
+            "both, as in CompressedOptimizer([first, second], model). Otherwise freeze them.",
+            stacklevel=1,
+        )
+
+
+def watch_for_resumed_optimizer(synchronizer: Synchronizer) -> None:
+    """A hook is never shown the optimizer, so this looks at the first that steps its parameters."""
+    if synchronizer.method.state:
+        _fresh_hooks.add(synchronizer)
+        _look_at_all_optimizers()
+
+
+def stop_watching(synchronizer: Synchronizer) -> None:
+    _fresh_hooks.discard(synchronizer)
+
+
+@functools.cache
+def _look_at_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_a_step)
+
+
+def _before_a_step(optimizer: Optimizer, *_: Any) -> None:
+    for synchronizer in list(_fresh_hooks):
+        stepped = {p for group in optimizer.param_groups for p in group["params"]}
+        if stepped.isdisjoint(synchronizer.parameters.tensors):
+            continue
+        _fresh_hooks.discard(synchronizer)
+        has_stepped = any(state and state.get("step", 1) for state in optimizer.state.values())
+        if has_stepped and synchronizer.steps == 1:
+            warnings.warn(
+                "the optimizer has a state from earlier steps, but the hook starts afresh. If this "
+                "run was resumed, what the hook had not sent yet is lost: save and load "
+                "handle.state_dict() on each rank, or handle.portable_state_dict() on rank 0.",
+                stacklevel=1,
+            )

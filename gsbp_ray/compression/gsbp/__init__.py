@@ -1,0 +1,1 @@
+"""`gsbp`: its sampler, its codec and its update rule. docs/algorithm.md has the formulas."""

@@ -1,0 +1,162 @@
+"""How a replica steps, and how an exchange moves the weights. See docs/algorithm.md."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gsbp_ray.compression.model.optimizer_chain import members_of
+from gsbp_ray.spec.decisions import RoundPlan
+from gsbp_ray.spec.methods import DEFAULT_RATIO, GsbpOptions
+
+FEW_REPLICAS, MANY_REPLICAS = 4, 16
+SHORTEST_STRIDE, LARGEST_OVERSHOOT = 0.5, 1.4
+LEAST_MOMENTUM_TO_SHARE = 0.8
+# Under this ratio, blocks are drawn so often that one bit a value and an overshoot gain nothing.
+LOW_RATIO = 70.0
+
+_LEAST_MOMENTUM = 0.01  # at 0, SGD would leave its buffer stale
+_NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """The defaults are plain error feedback."""
+
+    stride: float = 1.0  # the share of its own step that a replica takes at once
+    overshoot: float = 1.0  # how many times over an exchange delivers a residual
+    outer_momentum: float = 0.0
+    bits: int = 2  # for each value on the wire
+    # These count only with an outer momentum.
+    lowest_ratio: float = 1.0  # at which the rule is stable
+    least_age: int = 1  # the steps from one draw of a block to its next
+    # A block restarts when twice its update would reverse so many more values of its momentum
+    # than it would not. Its landings are then plain averages, `cooldown` times.
+    restart_margin: int = 24
+    cooldown: int = 0
+    sgd_rate: float = 1.0  # the share of the user's rate; the inner momentum makes up for it
+    adam_beta1: float = 0.5
+    adam_gain: float = 1.0  # makes up for Adam dividing by one replica's noise, not the mean's
+
+    @property
+    def shared_gain(self) -> float:
+        """The global weights make up for the short strides."""
+        return self.overshoot / self.stride
+
+    @property
+    def residual_gain(self) -> float:
+        """How far the global weights move in the end, for each unit of the mean residual."""
+        return 1 / (self.stride * (1 - self.outer_momentum))
+
+    @classmethod
+    def choose(
+        cls,
+        replicas: int,
+        optimizer: Optimizer | None,
+        options: GsbpOptions,
+        lowest_ratio: float = DEFAULT_RATIO,
+    ) -> "UpdateRule":
+        """`lowest_ratio` is the lowest that the run is bound to use."""
+        if not options.restraint:
+            return cls()
+        if options.shared_momentum and _has_momentum_to_share(optimizer):
+            if isinstance(optimizer, torch.optim.SGD):
+                rule = _SGD
+            else:
+                rule = _ADAM_ON_FEW if replicas <= FEW_REPLICAS else _ADAM_ON_MANY
+            if lowest_ratio >= rule.lowest_ratio:
+                return rule
+        strength = min(max(replicas - FEW_REPLICAS, 0) / (MANY_REPLICAS - FEW_REPLICAS), 1)
+        stride = 1 + strength * (SHORTEST_STRIDE - 1) if _follows_its_rate(optimizer) else 1.0
+        return cls(stride, 1 + strength * (LARGEST_OVERSHOOT - 1))
+
+    def at(self, plan: RoundPlan) -> "UpdateRule":
+        """The rule under one plan. Its gains stay, so a run can change between them."""
+        if self.cooldown and plan.delay:  # a late landing overshoots by itself
+            return dataclasses.replace(self, overshoot=1.0)
+        if not self.outer_momentum or plan.ratio >= LOW_RATIO:
+            return self
+        # A delay acts as more momentum, the more so the more often a block is drawn.
+        beta1 = 0.2 if plan.delay else self.adam_beta1
+        # The larger level of the two-bit code overshoots by itself; with more, residuals can grow.
+        return dataclasses.replace(self, adam_beta1=beta1, bits=2, overshoot=1.0)
+
+    @contextmanager
+    def local_step(self, optimizer: Optimizer) -> Iterator[None]:
+        """Inside, the optimizer has a replica's settings; outside, the user's own."""
+        groups = optimizer.param_groups
+        with overridden(groups, [self._local_settings(optimizer, group) for group in groups]):
+            yield
+
+    def _local_settings(self, optimizer: Optimizer, group: Group) -> Group:
+        if not self.outer_momentum:
+            return {"lr": self.stride * group["lr"]} if self.stride < 1 else {}
+        # The exchange multiplies each step by 1 / (1 - outer momentum).
+        share = 1 - self.outer_momentum
+        if isinstance(optimizer, torch.optim.SGD):
+            # Rate / (1 - momentum) is the user's in all. A higher rate could make the local steps
+            # diverge, so it falls further if a scheduler leaves too little momentum to hand over.
+            kept = (1 - group["momentum"]) / share
+            momentum = max(1 - self.sgd_rate * kept, _LEAST_MOMENTUM)
+            return {"lr": group["lr"] * (1 - momentum) / kept, "momentum": momentum}
+        beta1, beta2 = group["betas"]
+        settings = {
+            "lr": share * self.adam_gain * group["lr"],
+            "betas": (beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2),
+        }
+        if group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
+            # That decay has no noise to make up for.
+            settings["weight_decay"] = group["weight_decay"] / self.adam_gain
+        return settings
+
+
+_ADAM_ON_FEW = UpdateRule(outer_momentum=0.7, adam_gain=1.7)
+_ADAM_ON_MANY = UpdateRule(outer_momentum=0.8, bits=1, overshoot=1.4, adam_gain=2.0)
+# Unlike Adam's, SGD's steps grow with an oscillation. So it cannot bear the two-bit code, whose
+# larger level overshoots, nor two momenta that both act on a block in every step.
+_SGD = UpdateRule(
+    outer_momentum=0.8,
+    bits=1,
+    overshoot=1.3,
+    lowest_ratio=LOW_RATIO,
+    least_age=2,
+    cooldown=8,
+    sgd_rate=0.7,
+)
+
+
+@contextmanager
+def overridden(groups: Sequence[Group], settings: Sequence[Group]) -> Iterator[None]:
+    """Each parameter group has its entry of `settings`, until the exit."""
+    before = [{key: group[key] for key in new} for group, new in zip(groups, settings, strict=True)]
+    for group, new in zip(groups, settings, strict=True):
+        group.update(new)
+    try:
+        yield
+    finally:
+        for group, old in zip(groups, before, strict=True):
+            group.update(old)
+
+
+def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
+    if isinstance(optimizer, torch.optim.SGD):
+        momenta = [0 if g["dampening"] else g["momentum"] for g in optimizer.param_groups]
+    elif isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        momenta = [float(group["betas"][0]) for group in optimizer.param_groups]
+    else:
+        return False
+    return all(LEAST_MOMENTUM_TO_SHARE <= momentum < 1 for momentum in momenta)
+
+
+def _follows_its_rate(optimizer: Optimizer | None) -> bool:
+    if optimizer is None:
+        return False
+    if any(isinstance(member, _NOT_PROPORTIONAL_TO_RATE) for member in members_of(optimizer)):
+        return False
+    return all(group.get("lr") is not None for group in optimizer.param_groups)

@@ -1,1 +1,0 @@
-"""One file for each method. docs/methods.md compares them."""

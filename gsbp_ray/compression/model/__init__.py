@@ -1,0 +1,1 @@
+"""The user's parameters, gradients, buffers and optimizers, as methods see them."""

@@ -1,0 +1,67 @@
+"""What keeps replicas in step: by their gradients, or by their weights.
+
+`CompressedOptimizer` and the DDP hook are adapters over these two kinds.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from gsbp_ray.collective.channel import Channel
+from gsbp_ray.collective.links import Links
+from gsbp_ray.collective.transport import Transport
+from gsbp_ray.compression.checks.agreement import require_same
+from gsbp_ray.compression.method import GradientMethod, Setup, WeightMethod
+from gsbp_ray.compression.model.buffers import saved_buffers
+from gsbp_ray.compression.model.parameters import Parameters, describe
+from gsbp_ray.compression.registry import make_method
+from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sync.base import Synchronizer
+from gsbp_ray.compression.sync.gradients import GradientSynchronizer
+from gsbp_ray.compression.sync.weights import WeightSynchronizer
+
+
+def make_synchronizer(
+    model: nn.Module,
+    named: Sequence[tuple[str, nn.Parameter]],
+    settings: Settings,
+    transport: Transport,
+    optimizer: torch.optim.Optimizer | None,
+) -> Synchronizer:
+    """All ranks call it. Without an optimizer, as in a DDP hook, it synchronises gradients."""
+    # Agree first: a refusal that only one rank reached would leave the others waiting.
+    first_contact = Channel(transport, named[0][1].device)
+    require_same(first_contact, _describe(model, named, settings, optimizer))
+    settings.check()
+    parameters = Parameters(named)
+    links = Links(transport, parameters.device, settings.workers_per_replica)
+    links.setup_bytes = first_contact.bytes_sent
+
+    setup = Setup(
+        links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer
+    )
+    method = make_method(settings, setup, links)
+    if isinstance(method, WeightMethod):
+        return WeightSynchronizer(model, parameters, settings, links, method)
+    assert isinstance(method, GradientMethod)
+    return GradientSynchronizer(model, parameters, settings, links, method)
+
+
+def _describe(
+    model: nn.Module,
+    named: Sequence[tuple[str, nn.Parameter]],
+    settings: Settings,
+    optimizer: torch.optim.Optimizer | None,
+) -> dict[str, list[str]]:
+    tensors = [*model.named_parameters(), *saved_buffers(model).items()]
+    optimizers = [type(optimizer).__name__]
+    for group in optimizer.param_groups if optimizer else []:
+        plain = (bool, int, float, tuple)
+        optimizers += [f"{key}={value}" for key, value in group.items() if isinstance(value, plain)]
+    return {
+        "settings": settings.describe(),
+        "models": [f"{name} {describe(tensor)}" for name, tensor in tensors],
+        "trained parameters": [name for name, parameter in named if parameter.requires_grad],
+        "optimizers": optimizers,
+    }

@@ -1,0 +1,34 @@
+"""A step makes no temporary of the model's size, which an ordinary allocator would page in."""
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import gsbp_ray
+from harness.ranks import run_ranks
+
+OPTIMIZERS = {
+    "sgd": lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+    "adamw": lambda weights: torch.optim.AdamW(weights, fused=True),  # torch's other kind has some
+}
+
+
+def allocated_share(rank, name, dtype):
+    """What torch allocates in one step, over the model's size in fp32."""
+    model = nn.Linear(1024, 1024, bias=False, dtype=dtype)
+    model.weight.grad = torch.randn_like(model.weight)
+    optimizer = gsbp_ray.CompressedOptimizer(OPTIMIZERS[name](model.parameters()), model)
+    for _ in range(3):
+        optimizer.step()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        optimizer.step()
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in recorded.events())
+    return allocated / (4 * model.weight.numel())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("sgd", torch.float32), ("adamw", torch.float32), ("sgd", torch.bfloat16)]
+)
+def test_a_step_allocates_only_the_buffers_of_its_round(name, dtype):
+    assert 0.01 < run_ranks(2, allocated_share, name, dtype)[0] < 0.06
