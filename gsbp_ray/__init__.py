@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gsbp_ray.compression.ddp_hook import HookHandle, register_ddp_hook
+    from gsbp_ray.compression.frontends.ddp_hook import HookHandle, register_ddp_hook
+    from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
     from gsbp_ray.compression.method import GradientMethod, Setup
-    from gsbp_ray.compression.optimizer import CompressedOptimizer
     from gsbp_ray.compression.stats import Stats
     from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
 
@@ -28,16 +28,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "CompressedOptimizer": "compression.optimizer",
+    "CompressedOptimizer": "compression.frontends.optimizer",
     "ExchangeError": "errors",
     "GradientMethod": "compression.method",
-    "HookHandle": "compression.ddp_hook",
+    "HookHandle": "compression.frontends.ddp_hook",
     "NonFiniteError": "errors",
     "RankMismatchError": "errors",
     "Setup": "compression.method",
     "SetupError": "errors",
     "Stats": "compression.stats",
-    "register_ddp_hook": "compression.ddp_hook",
+    "register_ddp_hook": "compression.frontends.ddp_hook",
 }
 
 

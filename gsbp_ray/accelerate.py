@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.framework import (
+from gsbp_ray.compression.frontends.framework import (
     Optimizers,
     accept_portable_states,
     compress,
@@ -27,7 +27,8 @@ class CompressedAccelerator(Accelerator):
         *arguments: Those of `Accelerator`.
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. Every rank must then call `backward` equally often.
-        **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `delay`,
+        **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `every`,
+            `delay`,
             `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
             the mapping `options`.
     """

@@ -15,15 +15,15 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.framework import (
+from gsbp_ray.compression.frontends.framework import (
     Optimizers,
     accept_portable_states,
     compress,
     has_peers,
     take_options,
 )
-from gsbp_ray.compression.optimizer import CompressedOptimizer
-from gsbp_ray.compression.portable_state import on_the_host
+from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 
@@ -43,7 +43,8 @@ class CompressedStrategy(DDPStrategy):
     Args:
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. No rank may then skip a backward pass that the others take.
-        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `delay`, `decisions`, `seed`,
+        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `every`,
+            `delay`, `decisions`, `seed`,
             `workers_per_replica` and `timeout_s`; the method's own as the mapping `options`; and
             those of `DDPStrategy` that concern its processes, such as `start_method`.
     """

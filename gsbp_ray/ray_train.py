@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.framework import Optimizers, compress
-from gsbp_ray.compression.optimizer import CompressedOptimizer
+from gsbp_ray.compression.frontends.framework import Optimizers, compress
+from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.errors import SetupError
 
 __all__ = ["prepare", "report", "restore"]

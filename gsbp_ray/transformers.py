@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from gsbp_ray.accelerate import CompressedAccelerator
-from gsbp_ray.compression.framework import take_options
+from gsbp_ray.compression.frontends.framework import take_options
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 
@@ -24,7 +24,8 @@ class CompressionMixin(_Trainer):
     Args:
         *arguments: Those of the trainer.
         overlap_backward: A node's workers average their gradients beside the backward pass.
-        **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `delay`,
+        **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `every`,
+            `delay`,
             `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
             the mapping `options`.
     """

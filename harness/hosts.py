@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gsbp_ray.training.allocator import allocator_environment
 from harness.delay_line import MTU, delay_line, open_tun
 
 INTERFACE = "eth0"
@@ -97,7 +96,6 @@ def run_on(hosts: Sequence[Host], workers_per_host: int, *python_arguments: str)
     for rank in range(len(hosts) * workers_per_host):
         node = rank // workers_per_host
         environment = os.environ | {
-            **allocator_environment(),
             "MASTER_ADDR": hosts[0].address,
             "MASTER_PORT": str(_RENDEZVOUS_PORT),
             "WORLD_SIZE": str(len(hosts) * workers_per_host),

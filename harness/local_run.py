@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run
@@ -28,12 +28,12 @@ def create_run(storage, **spec):
 
 
 def continue_locally(folder, workers=None, last_step=None, deadline_s=DEADLINE_S):
-    """With `last_step`, which must be a recorded one, the workers are killed after it."""
+    """With `last_step`, the workers are killed after it."""
     run = folder.read_run()
     arguments = run, folder, folder.begin_attempt(), last_step
     workers, killing = workers or run.spec.cluster.workers, last_step is not None
     ends = run_ranks(workers, _work, *arguments, deadline_s=deadline_s, may_be_killed=killing)
-    assert ends == [KILLED if killing else None] * workers, f"step {last_step} is not recorded"
+    assert ends == [KILLED if killing else None] * workers, f"step {last_step} is not reached"
     return folder
 
 
@@ -42,11 +42,11 @@ def load_model(folder, which="last"):
 
 
 def _work(rank, run, folder, attempt, last_step):
-    trainer = Trainer(run, folder, Transport(), torch.device("cpu"), attempt)
-    pause = trainer._pause
+    trainer = Trainer(run, folder, TorchTransport(), torch.device("cpu"), attempt)
+    after_step = trainer._after_step
 
-    def pause_or_die(step, meter):
-        left = pause(step, meter)
+    def go_on_or_die(step, meter):
+        left = after_step(step, meter)
         if step == last_step:
             try:
                 dist.barrier()  # fails where a peer has passed it, and is dead already
@@ -54,5 +54,5 @@ def _work(rank, run, folder, attempt, last_step):
                 os.kill(os.getpid(), signal.SIGKILL)
         return left
 
-    trainer._pause = pause_or_die
+    trainer._after_step = go_on_or_die
     trainer.train()

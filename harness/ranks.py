@@ -20,9 +20,9 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "torch._dynamo",
-        "gsbp_ray.compression.optimizer",
-        "gsbp_ray.compression.ddp_hook",
-        "gsbp_ray.compression.kernels.cpu",
+        "gsbp_ray.compression.frontends.optimizer",
+        "gsbp_ray.compression.frontends.ddp_hook",
+        "gsbp_ray.compression.gsbp.kernels.cpu",
         "gsbp_ray.training.loop",
         "harness.frozen_heap",
     ]

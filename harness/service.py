@@ -27,7 +27,7 @@ def wait_until(condition, seconds=400):
 
 def clean_environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GSBP_", "RAY_"))}
-    return inherited | {"PYTHONPATH": str(REPOSITORY)} | extra
+    return inherited | {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'api'}"} | extra
 
 
 def gsbp(*arguments, **environment):

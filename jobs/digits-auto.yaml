@@ -1,3 +1,3 @@
-# The demo job, with a ratio and a delay that follow the link. The job's page says what they were.
+# The demo job, with a ratio, a period and a delay that follow the link. The job's page shows them.
 name: digits-auto
 compression: {method: gsbp, ratio: auto}

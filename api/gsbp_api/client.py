@@ -19,6 +19,7 @@ from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.records import DecisionRecord, Metric
+from gsbp_ray.spec.stored import as_document
 
 __all__ = ["Client", "Comparison", "Job", "JobSpec", "Metric", "ServiceError"]
 
@@ -137,7 +138,7 @@ class Client:
         return MetricSeries.model_validate(document).items
 
     def decisions(self, job_id: str) -> list[DecisionRecord]:
-        """Each ratio and delay that the job `job_id` has had with `gsbp`, and why."""
+        """Each ratio, period and delay that the job `job_id` has had with `gsbp`, and why."""
         return DecisionList.model_validate(self._json("GET", f"{_job(job_id)}/decisions")).items
 
     def logs(self, job_id: str) -> str:
@@ -218,7 +219,7 @@ class Client:
             ratios: Numbers or "auto"; by default, the spec's.
             seeds: By default, the spec's and the next two.
             target: The score to time, from 0 to 1 or a loss; by default, just short of dense's.
-            also: Further entries, each a `method` with its `ratio`, `delay` and `options`.
+            also: Further entries, each a `method` with its `ratio`, `every`, `delay` and `options`.
         """
         lists = {"methods": methods, "ratios": ratios, "seeds": seeds, "also": also}
         body = {name: list(values) for name, values in lists.items() if values}
@@ -329,7 +330,7 @@ def _segment(text: str) -> str:
 def _document(spec: Spec) -> dict[str, Any]:
     if isinstance(spec, str | Path):
         spec = load_spec(Path(spec))
-    return spec.model_dump(mode="json") if isinstance(spec, JobSpec) else dict(spec)
+    return as_document(spec) if isinstance(spec, JobSpec) else dict(spec)
 
 
 def _explain(response: httpx.Response) -> str:

@@ -19,6 +19,7 @@ from gsbp_api.service_lock import AdvisoryLock, FileLock, ServiceLock
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.job import ClusterSpec
+from gsbp_ray.spec.stored import unchecked
 
 
 class UtcDateTime(sa.TypeDecorator[datetime]):
@@ -51,7 +52,8 @@ class CauseText(sa.TypeDecorator[Cause]):
     cache_ok = True
 
     def process_result_value(self, value: str | None, dialect: Any) -> Cause | None:
-        return Cause(value) if value else None
+        # Another release's cause reads as none. The job's `reason` still says it in words.
+        return next((cause for cause in Cause if cause == value), None)
 
     def process_bind_param(self, value: Cause | None, dialect: Any) -> str | None:
         return value.value if value else None
@@ -92,7 +94,7 @@ class JobRow(Base):
 
     @cached_property
     def cluster(self) -> ClusterSpec:
-        return ClusterSpec.model_validate(self.spec["cluster"])
+        return unchecked(ClusterSpec, self.spec["cluster"], "cluster")
 
 
 class ComparisonRow(Base):

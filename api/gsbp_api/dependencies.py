@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
 from gsbp_api.access import Access
-from gsbp_api.job_store import JobStore
+from gsbp_api.job_store import ConflictError, JobStore
 from gsbp_api.monitor import Monitor
 from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.schemas import Job
@@ -17,6 +17,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import MAX_SPEC_BYTES, field_errors, parse_document
+from gsbp_ray.spec.stored import Kind, checked
 
 Body = TypeVar("Body", bound=BaseModel)
 Problem = tuple[tuple[int | str, ...], str, str]  # the place, the kind and the message
@@ -87,6 +88,14 @@ def describe_body(kind: type[BaseModel], required: bool = True) -> dict[str, Any
     schema = {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}
     content = {"application/json": schema, "application/yaml": schema}
     return {"requestBody": {"required": required, "content": content}}
+
+
+def still_runnable(stored: Kind) -> Kind:
+    """The rules may be others than when it was posted."""
+    try:
+        return checked(stored)
+    except SetupError as error:
+        raise ConflictError(str(error)) from error
 
 
 def require_still_allowed(spec: JobSpec, access: Access) -> None:

@@ -12,7 +12,8 @@ from gsbp_ray.runs.duration import Duration
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Action, Observed, decide
 from gsbp_ray.spec.causes import Cause, Reason
-from gsbp_ray.spec.job import ClusterSpec, total_of
+from gsbp_ray.spec.job import ClusterSpec, JobSpec, total_of
+from gsbp_ray.spec.stored import refusal, unchecked
 
 # How long a head that has just come up is given to gather its nodes.
 GATHERING_S = 30
@@ -24,9 +25,11 @@ class Dispatcher:
         self._reached_at: float | None = None
         self._largest: Nodes = []
         self._durations: dict[tuple[str, str], Duration] = defaultdict(Duration)
+        self._runnable: set[str] = set()
 
     def tick(self) -> None:
-        queued = self._store.in_states("queued")
+        queued = [row for row in self._store.in_states("queued") if self._admit(row)]
+        self._runnable = {row.id for row in queued}
         for key in self._durations.keys() - {(r.id, k) for r in queued for k in ("nodes", "run")}:
             del self._durations[key]
         try:
@@ -38,6 +41,13 @@ class Dispatcher:
             self._reached_at = None
             for row in queued:
                 self._act(row, as_queued(row, waiting=Reason(Cause.NO_RAY, str(error))))
+
+    def _admit(self, row: JobRow) -> bool:
+        """Ends a job that another release queued, and that this one cannot run."""
+        if row.id in self._runnable or not (why := refusal(unchecked(JobSpec, row.spec, "spec"))):
+            return True
+        self._act(row, as_queued(row, ending=Reason(Cause.JOB_ERROR, why)))
+        return False
 
     def _start_what_fits(self, queued: Sequence[JobRow], nodes: Nodes) -> None:
         started = self._store.in_states("starting", "running") if queued else []

@@ -18,6 +18,7 @@ from gsbp_ray.runs.storage import RUN_ID, Storage, new_run_id
 from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Result, Run, now
+from gsbp_ray.spec.stored import as_document, unchecked
 
 MAX_QUEUE_LENGTH = 1000
 
@@ -69,7 +70,7 @@ class JobStore:
         with self.adding() as session:
             known = select(JobRow).where(JobRow.idempotency_key == idempotency_key)
             if idempotency_key and (row := session.scalar(known)):
-                if JobSpec.model_validate(row.spec) != run.spec:
+                if unchecked(JobSpec, row.spec, "spec") != run.spec:
                     raise ConflictError("this Idempotency-Key was used for another spec")
             else:
                 row = self.enqueue(session, run, idempotency_key=idempotency_key)
@@ -165,7 +166,7 @@ class JobStore:
             except ValueError as error:
                 raise ConflictError(str(error)) from error
             launch.next(spec=spec, data_roots=data_roots, losses=0, queued_by=self.service_id)
-            values = {"state": "queued", "spec": spec.model_dump(mode="json"), "posted": True}
+            values = {"state": "queued", "spec": as_document(spec), "posted": True}
             cleared = dict.fromkeys(("cause", "reason", "notice", "stop", "finished_at"))
             self.change(job_id, job.state, queued_at=now(), **values, **cleared)
 
@@ -205,7 +206,7 @@ def _new_row(run_id: str, run: Run, **values: Any) -> JobRow:
         id=run_id,
         name=run.spec.name,
         searchable=searchable(run.spec.name),
-        spec=run.spec.model_dump(mode="json"),
+        spec=as_document(run.spec),
         progress={},
         summary={},
         created_at=run.created_at,

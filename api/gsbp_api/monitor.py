@@ -109,7 +109,7 @@ def _news_of(watch: LaunchWatch, is_over: bool) -> dict[str, Any]:
     notices = filter(None, [heartbeat.notice if heartbeat else None, status and status.notice])
     values: dict[str, Any] = {"notice": text} if (text := "; ".join(map(str, notices))) else {}
     if status:
-        values |= status.model_dump(include={"progress", "summary"})
+        values |= status.model_dump(include={"progress", "summary"}, round_trip=True)
         if is_over and status.progress.step != status.progress.total_steps:
             values["progress"]["eta_s"] = None
     return values

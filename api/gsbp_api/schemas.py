@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.fields import Section, Whole
-from gsbp_ray.spec.job import MAX_WORKERS, JobSpec
+from gsbp_ray.spec.job import MAX_WORKERS
 from gsbp_ray.spec.records import DecisionRecord, Layer, Metric, Progress, State, Summary
+from gsbp_ray.spec.stored import StoredSpec
 
 ACTIVE_STATES = ("queued", "starting", "running")
 
@@ -23,7 +24,7 @@ class Job(BaseModel):
     cause: Cause | None = None
     reason: str | None
     notice: str | None
-    spec: JobSpec
+    spec: StoredSpec
     progress: Progress
     summary: Summary
     created_at: datetime

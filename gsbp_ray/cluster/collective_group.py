@@ -13,18 +13,18 @@ from ray.util.collective import types
 from ray.util.collective.backend_registry import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 
 BACKEND = "GSBP_TORCH"
 GROUP_NAME = "gsbp"
 
 
-class TorchGroup(BaseGroup, Transport):
+class TorchGroup(BaseGroup, TorchTransport):
     """Our operations, on the process group that Ray Train has connected."""
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         BaseGroup.__init__(self, world_size, rank, group_name)
-        Transport.__init__(self)
+        TorchTransport.__init__(self)
 
     @property
     def node(self) -> str:

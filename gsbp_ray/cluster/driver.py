@@ -24,6 +24,7 @@ from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.causes import Cause, Interruption, Reason, strongest_stop
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.spec.records import Heartbeat, Result
+from gsbp_ray.spec.stored import checked
 
 logger = logging.getLogger("gsbp_ray.cluster.driver")
 
@@ -54,6 +55,7 @@ class Driver:
     def run(self) -> NoReturn:
         with periodically(self._records.keep, 0.5):
             try:
+                checked(self._launch.run.spec)  # another release may have accepted it
                 join_cluster(self._cluster)
                 for number in signal.SIGTERM, signal.SIGINT:  # after Ray has set its own
                     signal.signal(number, self._note_signal)

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 PRELOADED = (
     "gsbp_ray.cluster.ray_train",
     "gsbp_ray.cluster.worker",
-    "gsbp_ray.compression.kernels.cpu",
+    "gsbp_ray.compression.gsbp.kernels.cpu",
 )
 
 

@@ -14,6 +14,7 @@ from gsbp_ray.collective.transport import Transport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.check_up import Finding
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.job import JobSpec
 
 _LARGEST_PROBE = 2**24  # values
@@ -62,7 +63,7 @@ def _auto(spec: JobSpec | None, group: Transport, device: torch.device) -> Findi
         return Finding(topic="auto", ok=True, text=f"cannot be tried for {job}: {error}")
     if decision is None:
         return Finding(topic="auto", ok=True, text="one replica has nothing to exchange")
-    chosen = f"ratio {decision['ratio']:g} and delay {decision['delay']}"
+    chosen = RoundPlan.of(decision)
     return Finding(
         topic="auto", ok=True, text=f"would choose {chosen} for {job}. {decision['reason']}"
     )

@@ -5,7 +5,8 @@ from itertools import islice
 import torch
 
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.schedule import EARLY_REVIEWS
+from gsbp_ray.compression.sync.auto import FIRST_PERIOD
+from gsbp_ray.compression.sync.schedule import FIRST_GAP
 from gsbp_ray.spec.decisions import AUTO, MAX_DELAY, Decision
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.training.batches import Sampler, load_batches
@@ -21,14 +22,17 @@ def first_decision(spec: JobSpec, transport: Transport, device: torch.device) ->
     """All workers call it. None where they make one replica, which exchanges nothing."""
     own = spec.compression
     options = own.options if own.method == "gsbp" else {}
-    delay = own.delay if own.ratio == AUTO else None
+    # At a fixed ratio they have defaults, which would leave `auto` no choice.
+    unset = {} if own.ratio == AUTO else {"every": None, "delay": None}
     spec = spec.changed(
-        "compression", method="gsbp", ratio=AUTO, options=options, delay=delay, decisions=None
+        "compression", method="gsbp", ratio=AUTO, options=options, decisions=None, **unset
     )
     task, bf16 = open_task(spec, device), uses_bf16(spec.training.precision, device)
     parallel = parallelize(spec, task.build_model(), transport)
     sampler = Sampler.of(spec, len(task.data.train), transport.rank, transport.world_size)
-    steps, weights = EARLY_REVIEWS[0] + MAX_DELAY, sampler.weights
+    every = spec.compression.every or FIRST_PERIOD
+    # The first review comes with the round after two that were timed have landed.
+    steps, weights = FIRST_GAP + MAX_DELAY + 3 * every, sampler.weights
     batches = load_batches(task.training_batch, sampler.steps(0, steps), processes=0)
     for _ in range(steps):
         parts = list(zip(islice(batches, len(weights)), weights, strict=True))

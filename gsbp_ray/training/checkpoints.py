@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.resizing import mean_state
+from gsbp_ray.compression.state.resizing import mean_state
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import (
     CheckpointStore,

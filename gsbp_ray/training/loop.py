@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.agreement import require_same
+from gsbp_ray.compression.checks.agreement import require_same
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.runs.folder import RunFolder, WhichModel
 from gsbp_ray.runs.launch import Launch
@@ -26,17 +26,15 @@ from gsbp_ray.training.batches import Loaders, Sampler, derive_seed, load_batche
 from gsbp_ray.training.checkpoints import Checkpoints
 from gsbp_ray.training.evaluation import CALIBRATION_BATCHES, calibrate_batch_norm, evaluate
 from gsbp_ray.training.inspection import inspect, spell_findings
-from gsbp_ray.training.meter import Meter
+from gsbp_ray.training.meter import Meter, Reading
 from gsbp_ray.training.parallel import parallelize
 from gsbp_ray.training.plan import Plan
+from gsbp_ray.training.polls import POLL_EVERY_STEPS, Polls, Wishes
 from gsbp_ray.training.precision import uses_bf16
 from gsbp_ray.training.step import take_step
 from gsbp_ray.workloads.tasks import open_task
 
 logger = logging.getLogger(__name__)
-
-# However seldom a job records, its workers ask each other this often whether to leave.
-INTERRUPTIBLE_EVERY_STEPS = 10
 
 
 class _ValidationCutShortError(Exception):
@@ -85,12 +83,15 @@ class Trainer:
         self._resumed, self._notice = self._checkpoints.restore()
         self._plan = Plan(spec, self._sampler, self._resumed)
         self._best_score = self._resumed.best_score if self._resumed else None
+        self._polls = Polls(channel, lambda: Wishes(interruption(), self._checkpoints.is_overdue()))
+        self._is_save_wished = False
 
     def train(self) -> Interruption:
         """Returns what kept the job from finishing, which is the same on all workers."""
         plan, recorder = self._plan, self._recorder
         last = self._resumed.last if self._resumed else None
-        meter = Meter(self.parallel, self._channel, last)
+        tokens_per_step = (self._task.tokens_per_sample or 0) * self._sampler.per_step
+        meter = Meter(self.parallel, self._channel, last, tokens_per_step)
         with ExitStack() as stack:
             if self._leads:
                 self._announce()
@@ -98,6 +99,7 @@ class Trainer:
                 recorder.describe(self._report, self._task.model_files())
                 recorder.begin(plan.total, meter.layers, self._resumed, self._notice)
                 stack.enter_context(recorder.recording())
+                stack.callback(self._record_what_is_left)
             is_cut_short = last and plan.evaluates(last.step) and last.score is None
             if last and is_cut_short and (left := self._conclude(last, meter, Interruption.NONE)):
                 return left
@@ -110,20 +112,45 @@ class Trainer:
                     parts = list(zip(islice(batches, len(weights)), weights, strict=True))
                 meter.add(take_step(self._task, self.parallel, parts, plan.rate(step), self._bf16))
                 self.parallel.update_average(step)
-                if self._pauses_after(step) and (left := self._pause(step, meter)):
+                if left := self._after_step(step, meter):
                     return left
         return Interruption.NONE
 
-    def _pauses_after(self, step: int) -> bool:
-        asks = step % INTERRUPTIBLE_EVERY_STEPS == 0
-        return self._plan.records(step) or (asks and bool(self._agreed_interruption()))
+    def _after_step(self, step: int, meter: Meter) -> Interruption:
+        """An ordinary record waits for no other worker. Returns why to leave now, if so."""
+        plan, polls = self._plan, self._polls
+        records = plan.records(step)
+        if step % POLL_EVERY_STEPS == 0 and not records:
+            polls.start(step, meter.step_ms())
+        is_asked_to_leave = self._take_answers(step)
+        # A save by the clock waits for a record, so that timing does not decide which steps record.
+        waits = plan.evaluates(step) or plan.saves(step) or self._is_save_wished or not polls.lag
+        if is_asked_to_leave or (records and waits):
+            return self._pause(step, meter)
+        if records:
+            polls.start(step, meter.step_ms(), self._read(step, meter))
+            meter.restart()
+        return Interruption.NONE
+
+    def _take_answers(self, due_by: float) -> bool:
+        """Returns whether any worker has asked to leave."""
+        is_asked_to_leave = False
+        for wishes, metric in self._polls.answers(due_by):
+            self._record(metric)
+            is_asked_to_leave |= bool(wishes.interruption)
+            self._is_save_wished |= wishes.checkpoint
+        return is_asked_to_leave
+
+    def _read(self, step: int, meter: Meter) -> Reading:
+        return meter.read(epoch=self._plan.epoch(step), lr=self._plan.rate(step))
 
     def _pause(self, step: int, meter: Meter) -> Interruption:
-        plan, wishes = self._plan, [self._interruption(), self._checkpoints.is_overdue()]
-        metric, (asked, overdue) = meter.read(wishes, epoch=plan.epoch(step), lr=plan.rate(step))
-        if tokens := self._task.tokens_per_sample:
-            metric.tokens_per_s = 1000 * tokens * self._sampler.per_step / metric.step_ms
-        return self._conclude(metric, meter, Interruption(asked), bool(overdue) or plan.saves(step))
+        self._take_answers(math.inf)  # a checkpoint covers all records up to its step
+        self._polls.start(step, meter.step_ms(), self._read(step, meter))
+        [(wishes, metric)] = self._polls.answers(math.inf)
+        assert metric
+        self._is_save_wished, saves = False, wishes.checkpoint or self._plan.saves(step)
+        return self._conclude(metric, meter, wishes.interruption, saves)
 
     def _conclude(
         self, metric: Metric, meter: Meter, asked: Interruption, saves: bool = False
@@ -138,9 +165,7 @@ class Trainer:
             except _ValidationCutShortError as cut:
                 [asked] = cut.args
             metric.elapsed_s = meter.elapsed_s()
-        if self._leads:
-            self._recorder.add(metric, self.parallel.decisions())
-            self._track(metric)
+        self._record(metric)
         is_done = is_last and metric.score is not None
         if keeps or (not is_done and (asked or saves)):
             self._save(metric, may_wait=not (asked or is_done))
@@ -152,6 +177,16 @@ class Trainer:
                 self._export("last", metric)
         meter.restart()
         return asked
+
+    def _record(self, metric: Metric | None) -> None:
+        if metric and self._leads:
+            self._recorder.add(metric, self.parallel.decisions())
+            self._track(metric)
+
+    def _record_what_is_left(self) -> None:
+        """After a failure, the last records may show why."""
+        with suppress(Exception):  # or it would hide the first cause
+            self._take_answers(math.inf)
 
     def _agreed_interruption(self) -> Interruption:
         own = torch.tensor([int(self._interruption())], device=self._channel.device)
@@ -181,7 +216,7 @@ class Trainer:
                     f"the validation loss is {loss} at step {metric.step}: training has "
                     "diverged. A lower learning rate usually helps."
                 )
-            metric.set_scores(found.scores)
+            metric.scores = found.scores
             metric.eval_samples, kind = found.samples, self._spec.task_facts.scores[0]
             score, best = found.scores[kind.name], self._best_score
             if is_best := best is None or kind.gain(score - best) > 0:

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +17,20 @@ from gsbp_ray.spec.records import Metric
 from gsbp_ray.training.parallel import Parallel
 
 
+class Reading(NamedTuple):
+    """One worker's part of a record."""
+
+    figures: list[float]
+    combine: Callable[[Tensor], Metric]  # takes a row of figures from each worker
+
+
 class Meter:
-    def __init__(self, parallel: Parallel, channel: Channel, earlier: Metric | None) -> None:
+    def __init__(
+        self, parallel: Parallel, channel: Channel, earlier: Metric | None, tokens_per_step: int
+    ) -> None:
         """Totals go on from `earlier`, the last record before a checkpoint."""
         self._parallel, self._exchange, self._channel = parallel, parallel.exchange, channel
+        self._tokens_per_step = tokens_per_step
         self._sampling = parallel.watch_sampling() if channel.rank == 0 else None
         self.layers = self._sampling.layers if self._sampling else []
         self._began = time.perf_counter() - (earlier.elapsed_s if earlier else 0)
@@ -32,10 +43,15 @@ class Meter:
         self._before = self._exchange.stats()
         self._since = time.perf_counter()
         self._loss = torch.zeros((), device=self._channel.device)
-        self._data_seconds = 0.0
+        self._steps, self._data_seconds = 0, 0.0
+        self._waited_for_polls = self._channel.waiting.seconds()
 
     def elapsed_s(self) -> float:
         return time.perf_counter() - self._began
+
+    def step_ms(self) -> float:
+        """This worker's mean in the interval so far."""
+        return 1000 * (time.perf_counter() - self._since) / self._steps
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -45,39 +61,46 @@ class Meter:
 
     def add(self, loss: Tensor) -> None:
         self._loss += loss.detach()
+        self._steps += 1
 
-    def read(self, wishes: list[int], **known: Any) -> tuple[Metric, list[int]]:
-        """All workers call it. Also tells them all the highest value of each of the `wishes`."""
+    def read(self, **known: Any) -> Reading:
+        """Ends the interval. It waits for no other worker."""
         loss = float(self._loss)  # first, as it waits for a GPU to finish these steps
-        seconds, stats = time.perf_counter() - self._since, self._exchange.stats()
-        steps = stats.steps - self._before.steps
-        times = [
-            seconds,
+        step_ms, stats, steps = self.step_ms(), self._exchange.stats(), self._steps
+        for_polls = self._channel.waiting.seconds() - self._waited_for_polls
+        parts = [
             self._data_seconds,
             stats.codec_seconds - self._before.codec_seconds,
-            stats.wait_seconds - self._before.wait_seconds,
+            stats.wait_seconds - self._before.wait_seconds + for_polls,
         ]
-        own = [loss / steps, self._exchange.residual_norm(), *(1000 * t / steps for t in times)]
-        gathered = self._channel.all_gather(torch.tensor(own + wishes, device=self._channel.device))
-        rows, all_wishes = gathered.cpu().split([len(own), len(wishes)], 1)
-        totals = {name: count + self._offsets[name] for name, count in _totals(stats).items()}
-        totals["other_bytes"] += self._channel.bytes_sent
+        parts_ms = [1000 * seconds / steps for seconds in parts]
+        figures = [loss / steps, self._exchange.residual_norm(), step_ms, *parts_ms]
+        known |= {name: count + self._offsets[name] for name, count in _totals(stats).items()}
+        known["other_bytes"] += self._channel.bytes_sent
+        if in_force := [d for d in self._parallel.decisions() if d["step"] <= known["step"]]:
+            known |= {name: value for name, value in in_force[-1].items() if name != "step"}
+        elif plan := self._parallel.own_plan():
+            known |= plan._asdict()
+        sent = known["bytes_sent"]
+        known |= {
+            "elapsed_s": self.elapsed_s(),
+            "compression_ratio": known["dense_bytes"] / sent if sent else None,
+            "replicas": stats.replicas,
+            "sampling": self._sampling.read(steps) if self._sampling else None,
+        }
+        return Reading(figures, partial(self._combine, known))
+
+    def _combine(self, known: dict[str, Any], rows: Tensor) -> Metric:
         for rank, (worker_loss, residual_norm, *_) in enumerate(rows.tolist()):
             if not math.isfinite(worker_loss + residual_norm):
                 what = "the residual" if math.isfinite(worker_loss) else "the loss"
                 raise NonFiniteError(
                     f"{what} of rank {rank} is {worker_loss + residual_norm} by step "
-                    f"{totals['step']}: training has diverged. A lower learning rate usually helps."
+                    f"{known['step']}: training has diverged. A lower learning rate usually helps."
                 )
         loss, residual_norm, step_ms, data_ms, codec_ms, wait_ms = rows.double().mean(0).tolist()
-        sent = totals["bytes_sent"]
-        in_force = [d for d in self._parallel.decisions() if d["step"] <= totals["step"]]
-        if in_force:
-            known |= {name: value for name, value in in_force[-1].items() if name != "step"}
-        metric = Metric(
-            elapsed_s=self.elapsed_s(),
+        return Metric(
             loss=loss,
-            compression_ratio=totals["dense_bytes"] / sent if sent else None,
             step_ms=step_ms,
             data_ms=data_ms,
             compute_ms=max(step_ms - data_ms - codec_ms - wait_ms, 0),
@@ -86,12 +109,9 @@ class Meter:
             residual_norm=residual_norm,
             worker_ms=[round(step - wait, 2) for _, _, step, _, _, wait in rows.tolist()],
             workers=len(rows),
-            replicas=stats.replicas,
-            sampling=self._sampling.read(steps) if self._sampling else None,
-            **totals,
+            tokens_per_s=1000 * self._tokens_per_step / step_ms or None,
             **known,
         )
-        return metric, all_wishes.amax(0).int().tolist()
 
 
 def _totals(stats: Stats) -> dict[str, int]:

@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.ddp_hook import DDP_SYNCS_BUFFERS, HookHandle, register_ddp_hook
-from gsbp_ray.compression.methods.gsbp import Gsbp
-from gsbp_ray.compression.optimizer import CompressedOptimizer
-from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.compression.frontends.ddp_hook import DDP_SYNCS_BUFFERS, HookHandle, register_ddp_hook
+from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.gsbp.on_weights import Gsbp
+from gsbp_ray.compression.method import WeightMethod
+from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import facts_of
 from gsbp_ray.spec.workload import is_own_model
@@ -86,11 +87,16 @@ class Parallel:
     def decisions(self) -> list[Decision]:
         return self.exchange.decisions() if isinstance(self.exchange, CompressedOptimizer) else []
 
+    def own_plan(self) -> RoundPlan | None:
+        """Of a method such as DiLoCo, whose period follows from its ratio and its options."""
+        method = self.exchange._synchronizer.method
+        return method.own_plan if isinstance(method, WeightMethod) else None
+
     def watch_sampling(self) -> SamplingWatch | None:
         synchronizer = self.exchange._synchronizer
         if not isinstance(synchronizer.method, Gsbp):
             return None
-        return SamplingWatch(synchronizer.method.exchange, synchronizer.parameters.names)
+        return SamplingWatch(synchronizer.method.codec, synchronizer.parameters.names)
 
 
 def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parallel:
@@ -109,8 +115,8 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
         return WeightAverage(model, decay) if (decay := spec.training.ema_decay) else None
 
     facts = facts_of(compression.method)
-    if facts.takes_delay:
-        settings |= compression.model_dump(include={"delay", "decisions"})
+    if facts.takes_plan:
+        settings |= compression.model_dump(include={"every", "delay", "decisions"})
     if not facts.overlaps_backward:
         options: dict[str, Any] = compression.options
         compressed = CompressedOptimizer(optimizer, model, **settings, **options)
@@ -119,7 +125,6 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
     local_buffers: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
     ddp = DistributedDataParallel(
         model,
-        process_group=transport.process_group,
         gradient_as_bucket_view=True,
         find_unused_parameters=is_own_model(spec.model.name) or _has_experts(model),
         **local_buffers,

@@ -2,7 +2,7 @@
 
 import torch
 
-from gsbp_ray.compression.block_exchange import BlockExchange
+from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.spec.records import Layer, Sampling
 
 MOST_LAYERS = 40
@@ -19,19 +19,23 @@ def layer_names(parameter_names: list[str]) -> list[str]:
 
 
 class SamplingWatch:
-    def __init__(self, exchange: BlockExchange, parameter_names: list[str]) -> None:
-        self._exchange = exchange
+    def __init__(self, codec: Codec, parameter_names: list[str]) -> None:
+        self._codec, self._drawn_before = codec, codec.drawn_before.clone()
         names = layer_names(parameter_names)
         distinct = list(dict.fromkeys(names))
         self._layer_of = torch.tensor([distinct.index(name) for name in names])
-        self._blocks = self._by_layer(torch.tensor(exchange.blocks.counts))
+        self._blocks = self._by_layer(torch.tensor(codec.blocks.counts))
         pairs = zip(distinct, self._blocks.tolist(), strict=True)
         self.layers = [Layer(name=name, blocks=blocks) for name, blocks in pairs]
 
     def read(self, steps: int) -> Sampling:
         """Of the `steps` since the last call."""
-        rates = self._by_layer(self._exchange.take_draw_counts()) / self._blocks / steps
-        up_to = self._exchange.posterior.age.bincount().cumsum(0).cpu()
+        codec = self._codec
+        earlier, self._drawn_before = self._drawn_before, codec.drawn_before.clone()
+        rates = self._by_layer((self._drawn_before - earlier).diff()) / self._blocks / steps
+        # A block in flight has a negative age, and has just been sent.
+        waits = codec.posterior.age.clamp(min=0) * codec.plan.every
+        up_to = waits.bincount().cumsum(0).cpu()
         median, p90 = torch.searchsorted(up_to, up_to[-1] * torch.tensor([0.5, 0.9])).tolist()
         return Sampling(
             draw_rates=[round(rate, 4) for rate in rates.tolist()],

@@ -5,7 +5,7 @@ import sys
 
 import torch.distributed as dist
 
-from gsbp_ray.compression.agreement import digest
+from gsbp_ray.compression.checks.agreement import digest
 from harness.hosts import bytes_on_the_link
 from tests.support.scripts import Script, mlp
 

@@ -1,5 +1,7 @@
 """What the fault tests share."""
 
+from itertools import pairwise
+
 import safetensors.torch
 import torch
 
@@ -22,8 +24,22 @@ def assert_as_if_undisturbed(service, job_id, control):
     undisturbed = run_locally(control / "undisturbed", **job["spec"])
     model = safetensors.torch.load(service.client.get(f"/v1/jobs/{job_id}/model").content)
     torch.testing.assert_close(model, load_model(undisturbed), rtol=0, atol=0)
-    recorded = [(m["step"], m["loss"], m["bytes_sent"]) for m in service.metrics(job_id)]
-    assert recorded == [(m.step, m.loss, m.bytes_sent) for m in undisturbed.metrics.read()]
+    metrics, calm = service.metrics(job_id), list(undisturbed.metrics.read())
+    recorded = among(metrics, calm)
+    assert [(m["step"], m["bytes_sent"]) for m in recorded] == [
+        (m.step, m.bytes_sent) for m in calm
+    ]
+    # A loss is the mean since the record before.
+    shortened = [after for before, after in pairwise(metrics) if before not in recorded]
+    assert all(
+        m["loss"] == own.loss for m, own in zip(recorded, calm, strict=True) if m not in shortened
+    )
+
+
+def among(metrics, calm):
+    """The records of the steps that a calm run records. Workers also record where they leave."""
+    steps = {metric.step for metric in calm}
+    return [metric for metric in metrics if metric["step"] in steps]
 
 
 def await_new_checkpoint(service, job_id):

@@ -45,7 +45,7 @@ def test_a_job_from_the_form_to_a_comparison(service):
         wait_until(lambda: points() > early)
         expect(page.locator(".heat canvas")).to_have_count(13)
         expect(page.locator("#decisions tbody tr").nth(1)).to_contain_text("Mbit/s")
-        for title in ("Ratio in use", "Delay in use"):
+        for title in ("Ratio in use", "Period in use", "Delay in use"):
             expect(page.get_by_label(f"Chart: {title}").locator("canvas")).to_be_visible()
         press(page, "Stop")
         expect(page.locator("h1 .state")).to_have_text("stopped")

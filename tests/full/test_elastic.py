@@ -8,7 +8,7 @@ from harness.hosts import INTERFACE
 from harness.local_run import run_locally
 from harness.service import wait_until
 from harness.spot_cluster import spot_cluster
-from tests.full.scenarios import await_new_checkpoint, steerable_spec
+from tests.full.scenarios import among, await_new_checkpoint, steerable_spec
 
 pytestmark = pytest.mark.full
 
@@ -73,7 +73,7 @@ def test_a_job_trains_on_while_nodes_are_lost_come_back_and_are_preempted(cluste
 
     metrics, calm = service.metrics(job_id), list(run_locally(tmp_path, **spec).metrics.read())
     assert [workers for workers, _ in groupby(m["workers"] for m in metrics)] == [4, 3, 4, 3]
-    schedule = [(m["step"], m["epoch"], m["lr"]) for m in metrics]
+    schedule = [(m["step"], m["epoch"], m["lr"]) for m in among(metrics, calm)]
     assert schedule == [(m.step, m.epoch, m.lr) for m in calm]
     assert job["summary"]["accuracy"] == pytest.approx(calm[-1].accuracy, abs=0.02)
     assert job["summary"]["compression_ratio"] >= 100

@@ -28,5 +28,5 @@ def test_a_node_sends_one_payload_over_its_link(form):
 def test_told_to_stay_flat_each_worker_sends_its_own():
     report = traffic("optimizer", workers_per_replica=1)
     assert report["replicas"] == 4
-    # A worker sends 6 rows. A node's link carries 4 of the all-to-all, and 3 of gloo's ring gather.
-    assert report["counted"] / report["reported"] == pytest.approx(7 / 6, rel=0.03)
+    # A worker sends 6 rows. In each of two phases, a node's link carries 4.
+    assert report["counted"] / report["reported"] == pytest.approx(8 / 6, rel=0.03)

@@ -49,7 +49,7 @@ def test_the_doctor_measures_the_link_and_finds_what_a_node_lacks(cluster, tmp_p
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) Mbit/s .* on 2 nodes", done.stdout)[1]) <= 55
     assert "the workers agree" in done.stdout
-    assert re.search(r"auto +would choose ratio \d+ and delay \d for this job", done.stdout)
+    assert re.search(r"auto +would choose \d+x.* with (no|a) delay.* for this job", done.stdout)
 
     spec.write_text(json.dumps({"cluster": {"network_interface": "eth7"}}))
     done = gsbp("doctor", spec, "--ray-address", ADDRESS, "--storage", private, "--json", **TOKEN)

@@ -6,10 +6,16 @@ import torch
 
 from gsbp_ray import NonFiniteError, Setup
 from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.block_exchange import BlockExchange
-from gsbp_ray.compression.kernels import kernels_for
-from gsbp_ray.compression.roll_call import RollCall
+from gsbp_ray.collective.stream_link import StreamLink
+from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.compression.checks.status import Status
+from gsbp_ray.compression.gsbp.codec import Codec
+from gsbp_ray.compression.gsbp.kernels import kernels_for, wire
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.model import masters
+from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.compression.timing import Timings
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import METHODS, GsbpOptions
 from harness.ranks import run_ranks
 from tests.support import kernel_checks
@@ -17,28 +23,33 @@ from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
 
 
 def exchange_alone(rank, device="cuda:0"):
-    """A lone rank would skip the exchange, so this drives it by hand."""
+    """A lone rank would skip the exchange, so this drives gsbp's rounds by hand."""
     device = torch.device(device)
     model = mlp().to(device)
     inner = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     local = [parameter.detach().view(-1) for parameter in model.parameters()]
     shared = [tensor.clone() for tensor in local]
-    setup = Setup(Channel(Transport(), device), [t.shape for t in local], 100, seed=0)
-    exchange = BlockExchange(setup, GsbpOptions())
-    exchange.configure(kernel_checks.RULES["stride"], share=30)
-    roll_call = RollCall(setup.channel)
-    for step in range(100):
+    setup = Setup(Channel(TorchTransport(), device), [t.shape for t in local], 100, seed=0)
+    rule = UpdateRule.choose(1, inner, GsbpOptions())
+    codec, link = (
+        Codec(setup, GsbpOptions(), rule, Timings(device)),
+        StreamLink(TorchTransport(), device),
+    )
+    codec.blocks_in = lambda plan, span: 60
+    codec.configure(RoundPlan(100))
+    for step in range(2, 102):
         inner.zero_grad()
         loss_of(model, rank, step).backward()
-        inner.step()
-        if device.type == "cuda" and step > 2:
+        with rule.local_step(inner):
+            inner.step()
+        if device.type == "cuda" and step > 4:
             torch.cuda.set_sync_debug_mode("error")  # any wait for the device now raises
-        message = exchange.encode(shared, local, step, 0.05)
-        exchange.communicate(message, roll_call)
-        exchange.land(message, shared, local)
+        round_ = Round.blank(Layout(1, 60 * wire.record_size(rule.bits)), device, step)
+        codec.encode(round_, shared, local, 0.05, Status.STEPPING)
+        round_.start(link, setup.channel, codec.reduce)
+        codec.apply(round_, shared, local)
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    roll_call.decline_payload(exchange.row_bytes, 100)
     torch._foreach_copy_(local, shared)
     return float(loss_of(model, 999, 999, 1000).detach())
 
@@ -50,6 +61,16 @@ def train(rank, form, method, device="cuda:0", momentum=0.5, ratio=10, **setting
     return script.weights().cpu(), script.test_loss()
 
 
+def train_as_usual(rank, devices, dtype, **settings):
+    """With the rule that a user gets, which shares momentum."""
+    device = torch.device(devices[rank])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    script = Script("optimizer", mlp(seed=rank).to(device, dtype), **{"ratio": 100} | settings)
+    assert script.method.rule.outer_momentum
+    return script.train(rank, 120).weights().cpu(), script.test_loss()
+
+
 def diverge(rank, device="cuda:0"):
     script = Script("optimizer", mlp().to(device)).train(rank, 3)
     try:
@@ -59,9 +80,10 @@ def diverge(rank, device="cuda:0"):
     return "no error", bool(flat(script.model).isfinite().all())
 
 
-def check_overlap(device):
-    for settings in ({"ratio": 100, "delay": 1}, {"ratio": "auto"}):
-        ranks = run_ranks(2, train, "optimizer", "gsbp", device, momentum=0.8, **settings)
+def check_usual_runs(devices, backend="gloo"):
+    plans = {}, {"delay": 1}, {"every": 3, "delay": 2}, {"ratio": "auto"}
+    for dtype, plan in [*((torch.float32, plan) for plan in plans), (torch.bfloat16, {})]:
+        ranks = run_ranks(len(devices), train_as_usual, devices, dtype, backend=backend, **plan)
         assert all_equal([weights for weights, _ in ranks])
         assert ranks[0][1] < 0.7  # from 1.39
 
@@ -74,13 +96,14 @@ class OnGpu(unittest.TestCase):
             kernel_checks.check_codec(kernels, "cuda:0", rule, replicas=replicas, seed=replicas)
         kernel_checks.check_non_finite(kernels, "cuda:0")
         kernel_checks.check_sampler(kernels, "cuda:0")
+        kernel_checks.check_masters(masters.absorber, "cuda:0")
 
     def test_one_nccl_rank_exchanges_without_waiting_for_the_device(self):
         assert run_ranks(1, exchange_alone, backend="nccl")[0] < 0.35
 
-    def test_one_nccl_rank_trains(self):
-        for form in ("optimizer", "hook"):
-            assert run_ranks(1, train, form, "gsbp", backend="nccl")[0][1] < 0.35
+    @unittest.skipUnless(torch.cuda.device_count() > 1, "NCCL needs a GPU for each rank")
+    def test_two_nccl_ranks_train(self):
+        check_usual_runs(["cuda:0", "cuda:1"], "nccl")
 
     def test_two_gloo_ranks_share_the_card(self):
         cases = [("optimizer", method) for method in METHODS]
@@ -90,8 +113,9 @@ class OnGpu(unittest.TestCase):
                 assert all_equal(weights)
                 assert losses[0] < 0.35
 
-    def test_two_gloo_ranks_exchange_on_a_stream_of_their_own(self):
-        check_overlap("cuda:0")
+    def test_gloo_ranks_train_with_the_usual_rule(self):
+        check_usual_runs(["cuda:0"] * 2)
+        check_usual_runs(["cuda:0"] * 3)
 
     def test_nan_is_reported_a_step_later(self):
         for message, finite in run_ranks(2, diverge):
@@ -106,4 +130,4 @@ class OnCpu(unittest.TestCase):
         assert run_ranks(1, exchange_alone, "cpu")[0] < 0.35
         assert run_ranks(2, train, "optimizer", "gsbp", "cpu")[0][1] < 0.35
         assert "at step 4" in run_ranks(2, diverge, "cpu")[0][0]
-        check_overlap("cpu")
+        check_usual_runs(["cpu"] * 2)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -5,7 +6,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.compression.gsbp import update_rule
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import step_of
 from gsbp_ray.training.loop import Trainer
@@ -54,6 +56,17 @@ def test_a_continued_run_equals_an_undisturbed_one(tmp_path, spec, changes):
     assert_same_run(continue_locally(folder), run_locally(tmp_path, **spec | changes))
 
 
+@pytest.mark.parametrize("saved", [5, 7], ids=["in flight", "between rounds"])
+def test_a_run_continues_exactly_from_the_middle_of_a_round(tmp_path, spec, saved):
+    spec = spec | {"compression": {"every": 4, "delay": 2}, "checkpoint": {"every_steps": saved}}
+    folder = continue_locally(create_run(tmp_path, **spec), last_step=saved + 1)
+    assert list(map(step_of, folder.checkpoints.committed())) == [saved]
+    assert_same_run(continue_locally(folder), run_locally(tmp_path, **spec))
+    last = list(folder.metrics.read())[-1]
+    assert (last.step, last.every, last.delay, last.accuracy) == (18, 4, 2, 1)
+    assert [(d.every, d.delay) for d in folder.read_decisions()] == [(4, 2)]
+
+
 def test_only_the_latest_are_kept(interrupted):
     assert list(map(step_of, interrupted.checkpoints.committed())) == [12, 8]
     assert len(list(Path(interrupted.path, "checkpoints").iterdir())) == 2
@@ -95,13 +108,14 @@ def test_a_newer_format_is_refused(interrupted):
 
 
 def restored_weights(rank, folder):
-    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 1)
+    trainer = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 1)
     return trainer.model.fc.weight.detach()
 
 
 def drained_weights(rank, folder):
     """Where the global weights end if the workers learn nothing more, and send all that is left."""
-    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 1)
+    update_rule._SGD = dataclasses.replace(update_rule._SGD, cooldown=0)  # which drops momentum
+    trainer = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 1)
     local = trainer.model.fc.weight.detach().clone()
     for _ in range(400):
         trainer.parallel.optimizer.step()
@@ -120,7 +134,7 @@ def test_other_workers_start_where_the_saved_ones_were_heading(tmp_path, spec, d
 
 
 def local_and_global_weights(rank, folder):
-    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 1)
+    trainer = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 1)
     local = trainer.model.fc.weight.detach().clone()
     with trainer.parallel.exchange.global_weights():
         return local, trainer.model.fc.weight.detach().clone()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gsbp_ray import ExchangeError
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.runs.checkpoint_store import step_of
 from gsbp_ray.runs.files import Files
 from gsbp_ray.runs.launch import Launch, ReplacedError
@@ -36,7 +36,9 @@ def undisturbed(tmp_path_factory, spec):
 
 
 def trainer_of(folder, *interruption):
-    return Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0, *interruption)
+    return Trainer(
+        folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0, *interruption
+    )
 
 
 def steps_of(trainer):
@@ -136,7 +138,7 @@ def test_workers_whose_launch_was_replaced_write_nothing_more(tmp_path, spec):
 
 def set_up_late(rank, limit_s):
     time.sleep(2 * rank)
-    Transport(timeout_s=0.1).await_setup(limit_s)
+    TorchTransport(timeout_s=0.1).await_setup(limit_s)
 
 
 def test_the_set_up_has_a_time_limit_of_its_own():

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs import trackers
 from gsbp_ray.runs.checkpoint_store import step_of
@@ -74,7 +74,7 @@ def test_accumulated_batches_are_one_larger_batch(tmp_path):
 
 
 def average_and_global_weights(rank, folder):
-    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0)
+    trainer = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0)
     parallel, update = trainer.parallel, type(trainer.parallel).update_average
     seen = [trainer.model.fc.weight.detach().clone()]
 
@@ -99,7 +99,7 @@ def test_the_export_is_the_average_of_the_global_weights(tmp_path):
 
 def train_to_given_scores(rank, folder, scores):
     trainer, given = (
-        Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0),
+        Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0),
         iter(scores),
     )
     trainer._task.score = lambda *_: Evaluation(1, {"accuracy": next(given)})
@@ -162,7 +162,7 @@ def train_with(rank, folder, variables, stops=False):
     os.environ.update(variables)
     answers = iter([Interruption.NONE] + [Interruption.STOP if stops else Interruption.NONE] * 99)
     device = torch.device("cpu")
-    Trainer(folder.read_run(), folder, Transport(), device, 0, answers.__next__).train()
+    Trainer(folder.read_run(), folder, TorchTransport(), device, 0, answers.__next__).train()
 
 
 def test_mlflow_gets_one_run_with_each_step_once(tmp_path):

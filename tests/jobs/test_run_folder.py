@@ -7,7 +7,7 @@ from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.runs.thinning import thin
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Heartbeat, Result, Run
+from gsbp_ray.spec.records import Heartbeat, Result, Run, Status, Summary
 from harness.records import metric
 
 
@@ -33,7 +33,7 @@ def test_a_chunk_that_seemed_to_fail_and_was_written_again_counts_once(folder):
     assert [m.step for m in folder.metrics.read()] == [10, 20]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_replaced_launch_cannot_speak_for_the_next(folder, version):
     folder.write_run(Run(format=version, spec=JobSpec()))
     old = Launch.latest(folder)
@@ -66,6 +66,15 @@ def test_the_overview_stays_small_and_keeps_spikes(folder):
     assert len(list(folder.metrics.read())) == 10_000
 
 
+def test_a_score_is_stored_once(folder):
+    scores = {"accuracy": 0.5}
+    folder.metrics.add(0, [metric(10, scores=scores)])
+    folder.write_status(Status(summary=Summary(scores=scores)))
+    for name in ("overview.jsonl", "status.json"):
+        assert folder.files.read(name).count(b"accuracy") == 1
+    assert folder.read_status().summary.model_dump()["accuracy"] == 0.5
+
+
 def test_the_end_of_the_log(folder):
     for text in ("one\ntw", "o\n", "three\n"):
         folder.add_log(text)
@@ -80,9 +89,12 @@ def test_a_file_uri_is_the_same_storage_as_its_path(tmp_path):
 
 
 def test_a_newer_format_is_refused(folder):
-    folder.write_run(Run(format=3, spec=JobSpec()))
-    with pytest.raises(ValueError, match="has format 3, and this release reads formats 1 to 2"):
+    folder.write_run(Run(format=4, spec=JobSpec()))
+    with pytest.raises(ValueError, match=r"has format 4, and this .* formats up to 3"):
         folder.read_run()
+    folder.files.write("data.json", b'{"format": 2}')
+    with pytest.raises(ValueError, match=r"data\.json has format 2"):
+        folder.read_data_report()
 
 
 def test_an_id_cannot_leave_the_storage(tmp_path):

@@ -39,9 +39,10 @@ def test_a_name_stays_as_it_was_written(tmp_path, name):
     assert read(tmp_path, f"name: {name}").name == name
 
 
-def test_the_delay_is_zero_unless_auto_is_to_choose_it(tmp_path):
-    texts = "{}", "{ratio: auto}", "{ratio: auto, delay: 0}"
-    assert [read(tmp_path, f"compression: {t}").compression.delay for t in texts] == [0, None, 0]
+def test_the_period_and_the_delay_have_defaults_unless_auto_is_to_choose_them(tmp_path):
+    texts = "{}", "{ratio: auto}", "{ratio: auto, delay: 0}", "{ratio: auto, every: 1}"
+    found = [read(tmp_path, f"compression: {text}").compression for text in texts]
+    assert [(c.every, c.delay) for c in found] == [(1, 0), (None, None), (None, 0), (1, None)]
 
 
 def test_a_heading_without_lines_means_the_defaults(tmp_path):
@@ -60,7 +61,14 @@ def test_a_heading_without_lines_means_the_defaults(tmp_path):
         ("compression: {ratio: true}", "compression.ratio: expected a number"),
         ("compression: {method: topk, ratio: auto}", "compression.ratio: topk cannot choose"),
         ("compression: {method: dense, delay: 1}", "compression.delay: dense cannot delay"),
-        ("compression: {delay: 9}", "compression.delay: .*less than or equal to 4"),
+        ("compression: {method: topk, every: 2}", "compression.every: topk cannot exchange"),
+        ("compression: {every: 0}", "compression.every: .*greater than or equal to 1"),
+        ("compression: {every: auto}", "compression.every: leave it out"),
+        (
+            "compression: {ratio: auto, every: 2, decisions: [{step: 1, ratio: 30, delay: 0}]}",
+            "compression.decisions: .*every is 1, but every is 2",
+        ),
+        ("compression: {delay: 9}", "compression.delay: .*less than or equal to 8"),
         ("compression: {delay: auto}", "compression.delay: leave it out"),
         (
             "compression: {decisions: [{step: 1, ratio: 30, delay: 0}]}",

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from gsbp_ray import NonFiniteError
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import METHODS
+from gsbp_ray.training.auto_trial import first_decision
 from gsbp_ray.training.loop import Trainer
 from harness.local_run import create_run, last_metric, load_model, run_locally
 from harness.ranks import run_ranks
@@ -42,6 +44,27 @@ def test_every_method_runs_in_a_job(tmp_path, colours, method):
     assert metric.compression_ratio == 1 if method == "dense" else metric.compression_ratio >= 2
 
 
+def test_a_method_with_a_period_of_its_own_records_it(tmp_path, colours):
+    """A projection would otherwise count the link's latency in each of its steps."""
+    compression = {"method": "sparseloco", "options": {"period": 6}}
+    training = {"batch_size": 8, "max_steps": 2}
+    metric = last_metric(tmp_path, data=colours, compression=compression, training=training)
+    assert (metric.ratio, metric.every, metric.delay) == (100, 6, 0)
+
+
+def tried(rank, spec):
+    return first_decision(JobSpec(**spec), TorchTransport(), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("compression", [{}, {"ratio": "auto", "every": 16, "delay": 1}])
+def test_a_trial_of_auto_lasts_until_its_first_review(colours, compression):
+    spec = {"data": colours, "compression": compression, "training": {"batch_size": 2}}
+    decision, other = run_ranks(2, tried, spec)
+    assert decision == other
+    assert decision["step"] > 10
+    assert all(decision[name] == compression[name] for name in compression.keys() - {"ratio"})
+
+
 def test_adamw_in_bf16_on_one_worker(tmp_path, colours):
     spec = {"data": colours, "optimizer": {"name": "adamw"}, "cluster": {"workers": 1}}
     half, full = (
@@ -54,7 +77,7 @@ def test_adamw_in_bf16_on_one_worker(tmp_path, colours):
 
 
 def own_weights_after_training(rank, folder):
-    trainer = Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0)
+    trainer = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0)
     trainer.train()
     return torch.nn.utils.parameters_to_vector(
         weight.detach().contiguous() for weight in trainer.model.parameters()

@@ -292,7 +292,7 @@ def test_the_migrations_make_the_schema_that_the_code_expects(tmp_path):
     [
         ("gsbp_ray.cli.serve", "torch"),
         ("gsbp_ray.cli.main", "pydantic"),
-        ("gsbp_ray.compression.ddp_hook", "ray"),
+        ("gsbp_ray.compression.frontends.ddp_hook", "ray"),
     ],
 )
 def test_imports_stay_light(module, absent):

@@ -28,15 +28,23 @@ def test_dense_runs_on_every_seed_and_fixed_methods_once(service):
     assert service.client.get("/v1/comparisons").json()["items"][0]["runs_ended"] == 12
 
 
-def test_only_gsbp_gets_auto_and_the_specs_delay():
+def test_only_gsbp_gets_auto_and_the_specs_period_and_delay():
     def settings(compression, **lists):
         request = ComparisonRequest(spec={"compression": compression}, seeds=[0], **lists)
-        return [(c.method, c.ratio, c.delay) for c in (s.compression for s in request.specs())]
+        found = (spec.compression for spec in request.specs())
+        return [(c.method, c.ratio, c.every, c.delay) for c in found]
 
-    dense, topk = ("dense", 1, 0), ("topk", 100, 0)
-    assert settings({"delay": 1}, methods=["gsbp", "topk"]) == [dense, ("gsbp", 100, 1), topk]
-    assert settings({}, methods=["gsbp", "topk"], ratios=["auto", 100]) == [
-        *(dense, ("gsbp", "auto", None), ("gsbp", 100, 0), topk)
+    dense, topk, methods = ("dense", 1, 1, 0), ("topk", 100, 1, 0), ["gsbp", "topk"]
+    assert settings({"every": 4, "delay": 1}, methods=methods) == [dense, ("gsbp", 100, 4, 1), topk]
+    assert settings({}, methods=methods, ratios=["auto", 100]) == [
+        *(dense, ("gsbp", "auto", None, None), ("gsbp", 100, 1, 0), topk)
+    ]
+
+
+def test_entries_that_differ_only_in_their_period_are_told_apart():
+    also = [{"every": 1}, {"every": 4, "delay": 1}, {"ratio": "auto", "every": 1}]
+    assert [variant.label for variant in ComparisonRequest(also=also).variants()] == [
+        *("dense", "gsbp at 100x", "gsbp at 100x (every 4, delay 1)", "gsbp at auto (every 1)")
     ]
 
 

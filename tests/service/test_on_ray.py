@@ -103,12 +103,13 @@ def test_a_job_chooses_its_ratio_and_its_decisions_replay_it(service, tmp_path):
     assert job["state"] == "succeeded"
     with Client(str(service.client.base_url)) as client:
         decisions = [decision.model_dump() for decision in client.decisions(job["id"])]
-    assert [decision["step"] for decision in decisions[:2]] == [1, 11]
+    assert decisions[0]["step"] == 1
+    assert 10 < decisions[1]["step"] <= 20
     assert "Mbit/s" in decisions[1]["reason"]
     assert service.logs(job["id"]).count(decisions[1]["reason"]) == 1
     for metric in service.metrics(job["id"]):
         in_force = [decision for decision in decisions if decision["step"] <= metric["step"]][-1]
-        assert all(metric[name] == in_force[name] for name in ("ratio", "delay", "reason"))
+        assert all(metric[name] == in_force[name] for name in in_force.keys() - {"step"})
 
     spec["compression"]["decisions"] = decisions
     model = safetensors.torch.load(service.client.get(f"/v1/jobs/{job['id']}/model").content)

@@ -11,6 +11,7 @@ from gsbp_api.comparisons.request import ComparisonRequest
 from gsbp_api.comparisons.schemas import ComparisonHead
 from gsbp_api.comparisons.verdict import verdict
 from gsbp_api.schemas import Job
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.records import Summary, now
 from harness.records import metric
 
@@ -18,7 +19,9 @@ DENSE, CLOSE = [0.8, 0.82, 0.84], [0.799, 0.82, 0.841]
 MEGABYTE_A_SECOND = 8 * 1538 / 1448
 
 
-def compare(scores, step_ms=25, link=None, samples=50_000, dense=DENSE, spec=None, **others):
+def compare(
+    scores, step_ms=25, link=None, samples=50_000, dense=DENSE, spec=None, plan=None, **others
+):
     """Dense takes 100 steps of 100 ms, after 2 s of warm-up, and sends 1 MB in each.
 
     In place of a score, a text is the reason of a failure.
@@ -48,8 +51,10 @@ def compare(scores, step_ms=25, link=None, samples=50_000, dense=DENSE, spec=Non
 
     def evaluations(job):
         early, pace_s = 0.5 if name == "accuracy" else 9, job.summary.pace.step_ms / 1000
+        known = plan._asdict() if plan and job.spec.compression.method == "gsbp" else {}
+        known["eval_samples"] = samples
         return [
-            metric(step, scores={name: score}, elapsed_s=2 + step * pace_s, eval_samples=samples)
+            metric(step, scores={name: score}, elapsed_s=2 + step * pace_s, **known)
             for step, score in {50: early, 100: job.summary.score}.items()
         ]
 
@@ -182,12 +187,35 @@ def test_ddp_hides_some_of_a_large_models_transfer():
 
 
 @pytest.mark.parametrize(
-    ("latency_ms", "delay", "expected"),
-    [(0, 0, 130), (0, 1, 100), (50, 0, 230), (50, 1, 130), (50, 2, 100)],
+    ("latency_ms", "every", "delay", "replicas", "expected"),
+    [
+        (0, 1, 0, 2, 130),
+        (0, 1, 1, 2, 100),
+        (100, 1, 0, 2, 180),
+        (100, 1, 0, 4, 230),
+        (100, 1, 1, 4, 130),
+        (100, 1, 2, 4, 100),
+        (100, 4, 0, 4, 155),
+        (100, 4, 1, 4, 130),
+    ],
 )
-def test_a_delay_hides_transfer_and_latency(latency_ms, delay, expected):
+def test_a_period_divides_the_latency_and_a_delay_hides_the_exchange(
+    latency_ms, every, delay, replicas, expected
+):
     run, link = (
         Summary(step_ms=100, busy_ms=100, bytes_sent=30_000),
         Link(MEGABYTE_A_SECOND, latency_ms),
     )
-    assert project_step_ms("gsbp", run, run, 1, link, delay) == pytest.approx(expected)
+    plan = RoundPlan(100, every, delay)
+    assert project_step_ms("gsbp", run, run, 1, link, plan, replicas) == pytest.approx(expected)
+
+
+def test_the_plan_that_auto_came_to_is_named_and_projected():
+    def with_auto(link):
+        spec, plan = {"compression": {"ratio": "auto"}}, RoundPlan(50, every=5, delay=1)
+        return compare(CLOSE, link=link, spec=spec, plan=plan)
+
+    assert "which chose 50x every 5 steps with a delay of 1" in with_auto(Link())[1].text
+    # One step of 25 ms hides that much of a round's way, and of its five steps' bytes.
+    stall_ms = 200 / 2 + 5 * 0.8 - 25
+    assert with_auto(Link(None, 200))[0].entries[1].step_ms == pytest.approx(25 + stall_ms / 5)

@@ -2,10 +2,11 @@
 
 import torch
 
-from gsbp_ray.compression.kernels import reference, wire
-from gsbp_ray.compression.kernels.blocks import Blocks
-from gsbp_ray.compression.kernels.posterior import IN_FLIGHT, Posterior, step_salt
-from gsbp_ray.compression.update_rule import UpdateRule
+from gsbp_ray.compression.gsbp.kernels import reference, wire
+from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
+from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, step_salt
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.model.masters import absorb_in_chunks
 from gsbp_ray.spec.methods import GsbpOptions
 
 AWKWARD_SIZES = [1, 63, 64, 65, 10, 1000, 128, 7, 640, 300]
@@ -15,6 +16,7 @@ RULES = {
     "stride": UpdateRule(stride=0.6, overshoot=1.3),
     "momentum": UpdateRule(overshoot=1.2, outer_momentum=0.7),
     "one bit": UpdateRule(overshoot=1.4, outer_momentum=0.8, bits=1),
+    "restarts": UpdateRule(overshoot=1.3, outer_momentum=0.8, bits=1, restart_margin=4, cooldown=3),
 }
 
 
@@ -69,12 +71,16 @@ def check_codec(kernels, device, rule, sizes=AWKWARD_SIZES, replicas=3, seed=0):
     kernels.feed_back(ours, drawn[-share:].to(device), sent, reduced, rule)
     reference.feed_back(oracle, drawn[-share:], expected_sent, expected_reduced, rule)
 
-    gathered = expected_sent.flip(0).contiguous()
-    expected_velocity = torch.randn(ours.count, wire.BLOCK, generator=torch.Generator())
-    velocity = expected_velocity.to(device, copy=True)
-    kernels.apply(ours, drawn.to(device), sent, gathered.to(device), velocity, rule)
-    reference.apply(oracle, drawn, expected_sent, gathered, expected_velocity, rule)
-    assert torch.equal(velocity.cpu(), expected_velocity), "u must agree to the bit"
+    expected = Momentum.at_rest(ours.count, "cpu")
+    expected.velocity.normal_(generator=torch.Generator())
+    outer = Momentum(*(tensor.to(device, copy=True) for tensor in expected))
+    # The owners' means, and then the records that two replicas have swapped.
+    both = torch.stack([expected_sent.flip(0), expected_sent.flip(1)])
+    for terms in both[:1], both:
+        kernels.apply(ours, drawn.to(device), sent, terms.to(device), outer, rule)
+        reference.apply(oracle, drawn, expected_sent, terms, expected, rule)
+    assert torch.equal(outer.velocity.cpu(), expected.velocity), "u must agree to the bit"
+    assert torch.equal(outer.cooldown.cpu(), expected.cooldown)
     assert torch.equal(our_buffer[0].cpu(), oracle_buffer[0]), "x must agree to the bit"
     torch.testing.assert_close(our_buffer[1].cpu(), oracle_buffer[1], rtol=1e-5, atol=0)
     assert (our_buffer == GUARD).sum() == 2 * len(sizes)
@@ -89,10 +95,29 @@ def check_non_finite(kernels, device):
     sent = strided_records(1, 3, device)
     kernels.encode(blocks, drawn, sent)
     assert sent[0, :, 0].tolist() == [wire.NON_FINITE, wire.NON_FINITE, wire.UNIT]
-    velocity = torch.zeros(3, wire.BLOCK, device=device)
-    kernels.apply(blocks, drawn, sent, sent, velocity, RULES["momentum"])
-    assert not velocity[:2].any()
+    outer = Momentum.at_rest(3, device)
+    kernels.apply(blocks, drawn, sent, sent[None], outer, RULES["momentum"])
+    assert not outer.velocity[:2].any()
     assert not shared[0][: 2 * wire.BLOCK].any()
+
+
+def check_masters(absorber, device):
+    """Halves that have stepped, among them to inf and NaN, and masters that lie on a tie."""
+    generator = torch.Generator().manual_seed(0)
+    masters, halves = [], []
+    for size, dtype in [(5000, torch.bfloat16), (7, torch.float16), (65, torch.bfloat16)]:
+        master = torch.randn(size, generator=generator)
+        master[2:4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])
+        half = master.to(dtype) + 0.01 * torch.randn(size, generator=generator).to(dtype)
+        half[:2], half[2:4] = torch.tensor([torch.inf, torch.nan]), master[2:4]
+        masters.append(master)
+        halves.append(half)
+    ours = [[tensor.to(device, copy=True) for tensor in own] for own in (masters, halves)]
+    absorber(*ours)()
+    absorb_in_chunks(masters, halves)
+    torch.testing.assert_close(
+        ours, [masters, halves], rtol=0, atol=0, equal_nan=True, check_device=False
+    )
 
 
 def check_sampler(kernels, device, blocks=1500, count=60, steps=100, options=None, seed=0):

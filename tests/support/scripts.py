@@ -93,3 +93,7 @@ class Script:
     @property
     def method(self):
         return self.exchange._synchronizer.method
+
+    @property
+    def pipeline(self):
+        return self.exchange._synchronizer.pipeline

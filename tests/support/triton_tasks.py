@@ -5,19 +5,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gsbp_ray.compression.kernels import cuda
-from gsbp_ray.compression.kernels.posterior import Posterior
+from gsbp_ray.compression.gsbp.kernels import cuda
+from gsbp_ray.compression.gsbp.kernels.blocks import Momentum
+from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
+from gsbp_ray.compression.model import masters_cuda
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 
 POINTERS = {torch.uint8: "*u8", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}
-POINTERS[torch.float32] = "*fp32"
+POINTERS |= {torch.float32: "*fp32", torch.int8: "*i8"}
 
 
 def interpret():
     for replicas, rule in enumerate(kernel_checks.RULES.values(), start=1):
         kernel_checks.check_codec(cuda, "cpu", rule, replicas=replicas, seed=replicas)
     kernel_checks.check_non_finite(cuda, "cpu")
+    kernel_checks.check_masters(masters_cuda.absorber, "cpu")
     for options in (GsbpOptions(), GsbpOptions(temperature=0, prior=False)):
         kernel_checks.check_sampler(cuda, "cpu", options=options)
     print("agrees")
@@ -26,7 +29,7 @@ def interpret():
 def compile_for(architecture):
     """Compiles each kernel for the arguments that its launcher really passes."""
 
-    def compile_instead(kernel, items, per_program, *arguments):
+    def compile_instead(kernel, programs, *arguments):
         signature, constants = {}, {}
         for parameter, value in zip(kernel.params, arguments, strict=True):
             if torch.is_tensor(value):
@@ -46,10 +49,11 @@ def compile_for(architecture):
         assert f".target sm_{architecture}" in compiled.asm["ptx"]
         print(kernel.__name__)
 
-    cuda._launch = compile_instead
+    cuda.launch = masters_cuda.launch = compile_instead
+    masters_cuda.absorber([torch.zeros(3)], [torch.zeros(3).bfloat16()])()
     blocks, _ = kernel_checks.make_replica(kernel_checks.AWKWARD_SIZES, 0, "cpu")
-    velocity = torch.zeros(blocks.count, 64)
-    for replicas, share, name in ((4, 5, "one bit"), (2, 1, "stride")):
+    outer = Momentum.at_rest(blocks.count, "cpu")
+    for replicas, share, name in ((4, 5, "restarts"), (2, 1, "stride")):
         rule = kernel_checks.RULES[name]
         posterior = Posterior(blocks.count, torch.device("cpu"))
         posterior.configure(replicas * share, GsbpOptions())
@@ -58,7 +62,8 @@ def compile_for(architecture):
         cuda.encode(blocks, drawn, records)
         cuda.reduce(blocks, drawn[:share], records, records[0], rule)
         cuda.feed_back(blocks, drawn[:share], records, records[0], rule)
-        cuda.apply(blocks, drawn, records, records, velocity, rule)
+        terms = records.expand(replicas // 2, -1, -1, -1)
+        cuda.apply(blocks, drawn, records, terms, outer, rule)
         cuda.learn(posterior, drawn, records, torch.tensor(0, dtype=torch.int32))
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torchvision import datasets, models
 
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.training.loop import Trainer
 from harness.local_run import create_run, load_model
@@ -49,7 +49,7 @@ def train_against(rank, run, address, weights_name, resources):
     )
     models.SqueezeNet1_1_Weights.DEFAULT.value.url = f"{address}/{weights_name}"
     datasets.MNIST.mirrors, datasets.MNIST.resources = [f"{address}/"], resources
-    Trainer(run.read_run(), run, Transport(), torch.device("cpu"), 0).train()
+    Trainer(run.read_run(), run, TorchTransport(), torch.device("cpu"), 0).train()
 
 
 def train(tmp_path, address, weights_name="", resources=(), **spec):

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
@@ -108,7 +108,7 @@ def test_idx_files_packed_or_not(tmp_path, name, inner):
 def train_with_checksums(rank, kind, known, folder):
     for attribute, value in known.items():
         setattr(kind, attribute, value)
-    Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0).train()
+    Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0).train()
 
 
 @pytest.mark.parametrize("kind", [datasets.CIFAR10, datasets.CIFAR100])

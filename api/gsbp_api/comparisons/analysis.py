@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from gsbp_api.comparisons import intervals
-from gsbp_api.comparisons.projection import Link, project_step_ms
+from gsbp_api.comparisons.projection import EVERY_STEP, Link, project_step_ms
 from gsbp_api.comparisons.request import ComparisonRequest, Variant
 from gsbp_api.comparisons.schemas import Entry, PlannedRun
 from gsbp_api.schemas import Job
-from gsbp_ray.spec.decisions import AUTO
+from gsbp_ray.spec.decisions import AUTO, RoundPlan
 from gsbp_ray.spec.records import Metric, Summary
 from gsbp_ray.spec.tasks import TaskFacts
 
@@ -132,8 +132,8 @@ def _fill_in(entry: Entry, outcomes: list[_Outcome], target: float | None, task:
     if entry.bytes_sent:
         dense_bytes = fmean(outcome.summary.dense_bytes or 0 for outcome in outcomes)
         entry.compression_ratio = dense_bytes / entry.bytes_sent
-    if entry.ratio == AUTO and first.last:
-        entry.chosen_ratio, entry.chosen_delay = first.last.ratio, first.last.delay
+    if entry.ratio == AUTO and first.last and first.last.ratio:
+        entry.chosen_ratio, entry.chosen_every, entry.chosen_delay = _plan(first.last)
     if target is not None:
         times = [[s for score, s in o.curve if gain(score - target) >= 0] for o in outcomes]
         entry.time_to_target_s = fmean(reached[0] for reached in times) if all(times) else None
@@ -152,18 +152,25 @@ def _set_against(entry: Entry, pairs: list[tuple[_Outcome, _Outcome]], task: Tas
     entry.speedup_interval = intervals.speedup_interval(entry.speedup, each)
 
 
+def _plan(metric: Metric | None) -> RoundPlan:
+    """A record without one is of a method that exchanges in every step, and waits for that."""
+    if metric is None or metric.ratio is None:
+        return EVERY_STEP
+    return RoundPlan(metric.ratio, metric.every or 1, metric.delay or 0)
+
+
 def _outcome(
     job: Job, evaluations: Sequence[Metric], baseline: Summary | None, link: Link
 ) -> _Outcome:
     summary, steps, last = job.summary, job.progress.step, next(reversed(evaluations), None)
     step_ms = steady_ms = summary.pace.step_ms
     if not link.is_measured:
-        compression, delay = job.spec.compression, last.delay if last else None
+        compression, plan = job.spec.compression, _plan(last)
         if compression.ratio == AUTO and compression.delay is None:
-            delay = max(delay or 0, 1)  # which it takes wherever the link matters
+            plan = plan._replace(delay=max(plan.delay, 1))  # as it does wherever the link matters
         replicas = summary.replicas or job.spec.cluster.workers
         runs = summary, baseline or summary
-        step_ms = project_step_ms(compression.method, *runs, steps, link, delay or 0, replicas)
+        step_ms = project_step_ms(compression.method, *runs, steps, link, plan, replicas)
     warm_up_s = max((summary.step_ms or 0) - steady_ms, 0) * steps / 1000
     curve = [
         (m.score or 0, max(m.elapsed_s - warm_up_s + m.step * (step_ms - steady_ms) / 1000, 0))

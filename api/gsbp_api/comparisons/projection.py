@@ -3,14 +3,17 @@
 import math
 from typing import NamedTuple
 
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import facts_of
 from gsbp_ray.spec.records import Summary
+from gsbp_ray.spec.step_time import one_way_trips, step_time
 
 # What TCP carries, of Ethernet's nominal rate.
 _PAYLOAD_SHARE = 1448 / 1538
 # DDP sends a bucket while the backward pass fills the next. These are their sizes in bytes.
 _FIRST_BUCKET, _BUCKET = 2**20, 25 * 2**20
 _OVERLAPPED_SHARE = 1 / 3
+EVERY_STEP = RoundPlan(ratio=1)
 
 
 class Link(NamedTuple):
@@ -33,31 +36,25 @@ def project_step_ms(
     dense: Summary,
     steps: int,
     link: Link,
-    delay: int = 0,
+    plan: RoundPlan = EVERY_STEP,
     replicas: int = 2,
 ) -> float:
-    """`own` and `dense` are runs of `steps` steps on one link."""
+    """`own` and `dense` are runs of `steps` steps on one link. The plan's ratio is not used."""
     facts, busy_ms, sent = facts_of(method), own.pace.busy_ms, own.bytes_sent or 0
     # Waiting that its bytes do not explain, at dense's pace, is for latency and for slower peers.
-    transfer_ms = measured_transfer_ms = _wait_ms(dense) * sent / (dense.bytes_sent or 1)
-    other_ms = _wait_ms(own) if delay else max(_wait_ms(own) - transfer_ms, 0)
+    transfer_ms = _wait_ms(dense) * sent / (dense.bytes_sent or 1)
+    explained_ms = step_time(busy_ms, transfer_ms, 0, plan.every, plan.delay)
+    other_ms = max(own.pace.step_ms - explained_ms, 0)
     buckets = (own.dense_bytes or 0) / steps / _BUCKET if facts.overlaps_backward else 0
     if link.mbit:
         transfer_ms = 8 * sent / steps / (_PAYLOAD_SHARE * link.mbit) / 1000
         if buckets * _BUCKET > 2 * _FIRST_BUCKET:
             transfer_ms = max(transfer_ms - _OVERLAPPED_SHARE * busy_ms, 0)
-    elif not delay:
+    elif not plan.delay:
         transfer_ms = min(transfer_ms, _wait_ms(own))
-    # In gloo each message waits for its receiver's word first, so it takes a whole round trip.
-    passes = facts.ring_passes + 2 * math.floor(buckets)
-    latency_ms = (passes * (replicas - 1) + facts.all_to_alls) * (link.added_latency_ms or 0)
-    if not delay:
-        return busy_ms + other_ms + transfer_ms + latency_ms
-    # Exchanges in flight overlap their latency, but share the link.
-    exchange_ms = max((transfer_ms + latency_ms) / delay, transfer_ms)
-    # A measured wait that was the exchange's own would not recur on a faster link.
-    was_hidden = measured_transfer_ms < busy_ms
-    return max(busy_ms + other_ms * was_hidden, exchange_ms)
+    trips = one_way_trips(method, replicas) * (1 + math.floor(buckets))
+    latency_ms = trips * (link.added_latency_ms or 0) / 2
+    return step_time(busy_ms + other_ms, transfer_ms, latency_ms, plan.every, plan.delay)
 
 
 def _wait_ms(run: Summary) -> float:

@@ -8,6 +8,7 @@ import yaml
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.comparisons.table import table_rows
 from gsbp_ray.spec.records import Metric
+from gsbp_ray.spec.stored import as_document
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _COLOURS = "#2563eb #ea580c #0d9488 #9333ea #ca8a04 #db2777 #65a30d #64748b".split()  # noqa: SIM905
@@ -47,9 +48,7 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
         by_time,
         kind.spell,
     )
-    request = yaml.safe_dump(
-        comparison.request.model_dump(mode="json"), sort_keys=False, allow_unicode=True
-    )
+    request = yaml.safe_dump(as_document(comparison.request), sort_keys=False, allow_unicode=True)
     table = _row("th", headings) + "".join(_row("td", row) for row in rows)
     about = f"{spec.model.name} · {spec.data.name} · {spec.cluster.workers} workers"
     return f"""<!doctype html>

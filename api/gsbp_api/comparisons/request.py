@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
-from gsbp_ray.spec.decisions import AUTO, MAX_DELAY
+from gsbp_ray.spec.decisions import AUTO, MAX_DELAY, MAX_EVERY, RoundPlan
 from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole
 from gsbp_ray.spec.job import CompressionSpec, JobSpec
 from gsbp_ray.spec.methods import DEFAULT_RATIO, facts_of, require_method_name
@@ -28,16 +28,19 @@ class Variant(Section):
 
     method: Method = "gsbp"
     ratio: Ratio = DEFAULT_RATIO
+    every: Whole | None = Field(None, ge=1, le=MAX_EVERY)
     delay: Whole | None = Field(None, ge=0, le=MAX_DELAY)
     options: Options = Field({})
 
     @classmethod
     def of(cls, compression: "CompressionSpec | Variant") -> "Variant":
-        """In the one spelling that equal settings have."""
-        method, ratio, delay = compression.method, compression.ratio, compression.delay
-        ratio = ratio if facts_of(method).takes_ratio else 1
-        delay = delay if ratio == AUTO else delay or None
-        return cls(method=method, ratio=ratio, delay=delay, options=compression.options)
+        """In the one spelling that equal settings have. Unchecked, as they may be stored ones."""
+        method = compression.method
+        ratio = compression.ratio if facts_of(method).takes_ratio else 1
+        timing = _timing(compression, with_defaults=ratio == AUTO)
+        return cls.model_construct(
+            method=method, ratio=ratio, options=compression.options, **timing
+        )
 
     @property
     def shown_ratio(self) -> float | Literal["auto"] | None:
@@ -47,11 +50,18 @@ class Variant(Section):
     def label(self) -> str:
         ratio = self.shown_ratio
         at = "" if ratio is None else f" at {ratio}" if ratio == AUTO else f" at {ratio:g}x"
-        settings = {} if self.delay is None else {"delay": self.delay}
-        listed = [
-            f"{k} {_spell(v)}" for k, v in (settings | dict(sorted(self.options.items()))).items()
-        ]
+        settings = _timing(self, with_defaults=True) | dict(sorted(self.options.items()))
+        listed = [f"{name} {_spell(value)}" for name, value in settings.items()]
         return self.method + at + f" ({', '.join(listed)})" * bool(listed)
+
+
+def _timing(compression: CompressionSpec | Variant, with_defaults: bool) -> dict[str, Any]:
+    """`every` and `delay`, where they are set. A fixed ratio's defaults would bind `auto`."""
+    return {
+        name: steps
+        for name, default in RoundPlan._field_defaults.items()
+        if (steps := getattr(compression, name)) is not None and (with_defaults or steps != default)
+    }
 
 
 def _spell(value: Any) -> str:
@@ -114,12 +124,13 @@ class ComparisonRequest(Section):
         return spec.changed("training", seed=seed).model_copy(update={"name": name})
 
     def _variant(self, method: str, ratio: float | Literal["auto"]) -> Variant:
-        """The spec's options and delay are for its own method. Others cannot choose a ratio."""
+        """The spec's options and timing are for its own method. Others cannot choose a ratio."""
         own = self.spec.compression
-        if ratio == AUTO and not facts_of(method).takes_delay:
+        if ratio == AUTO and not facts_of(method).takes_plan:
             ratio = DEFAULT_RATIO
         if method != own.method:
-            return Variant.of(Variant(method=method, ratio=ratio))
-        # A delay of 0 is only the default of a fixed ratio.
-        delay = own.delay if ratio == own.ratio else own.delay or None
-        return Variant.of(Variant(method=method, ratio=ratio, delay=delay, options=own.options))
+            return Variant.of(Variant.model_construct(method=method, ratio=ratio))
+        timing = _timing(own, with_defaults=ratio == own.ratio)
+        return Variant.of(
+            Variant.model_construct(method=method, ratio=ratio, options=own.options, **timing)
+        )

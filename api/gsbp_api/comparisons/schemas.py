@@ -1,13 +1,14 @@
 """What the comparison routes answer."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
 from gsbp_ray.spec.fields import Options, Section, Whole
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.stored import WRITING_WHOLE, reading_unchecked
 
 RunState = Literal["queued", "starting", "running", "succeeded", "failed", "stopped", "deleted"]
 
@@ -37,6 +38,7 @@ class Entry(BaseModel):
     label: str
     method: str
     ratio: float | Literal["auto"] | None
+    every: int | None = None
     delay: int | None = None
     options: Options = {}
     runs: list[PlannedRun] = []
@@ -55,6 +57,7 @@ class Entry(BaseModel):
     time_to_target_s: float | None = None  # null unless every run reached it
     # With auto: what its first run had come to in the end.
     chosen_ratio: float | None = None
+    chosen_every: int | None = None
     chosen_delay: int | None = None
 
 
@@ -80,7 +83,9 @@ class ComparisonHead(BaseModel):
 
 
 class Comparison(ComparisonHead):
-    request: ComparisonRequest
+    request: Annotated[
+        ComparisonRequest, reading_unchecked(ComparisonRequest, "request"), WRITING_WHOLE
+    ]
     score_name: str  # accuracy, mAP or eval_loss
     target: float | None
     seeds: list[int] = []  # those that every figure is over

@@ -14,6 +14,7 @@ from gsbp_api.paging import read_page
 from gsbp_api.schemas import ACTIVE_STATES, Job
 from gsbp_ray.runs.storage import RUN_ID, new_run_id
 from gsbp_ray.spec.records import Run, now
+from gsbp_ray.spec.stored import as_document, unchecked
 
 
 class Stored(NamedTuple):
@@ -29,13 +30,13 @@ def accept(
     with store.adding() as session:
         known = select(ComparisonRow).where(ComparisonRow.idempotency_key == key)
         if key and (earlier := session.scalar(known)):
-            if ComparisonRequest.model_validate(earlier.request) != request:
+            if unchecked(ComparisonRequest, earlier.request, "request") != request:
                 raise ConflictError("this Idempotency-Key was used for another comparison")
             return earlier.id
         row = ComparisonRow(
             id=new_run_id(),
             name=request.spec.name,
-            request=request.model_dump(mode="json"),
+            request=as_document(request),
             created_at=now(),
             idempotency_key=key,
         )
@@ -116,8 +117,10 @@ def page(store: JobStore, limit: int, cursor: int | None) -> ComparisonPage:
 
 
 def _request_of(row: ComparisonRow) -> ComparisonRequest:
-    request = ComparisonRequest.model_validate(row.request)
-    return request.with_seeds(row.added_seeds) if row.added_seeds else request
+    request = unchecked(ComparisonRequest, row.request, "request")
+    if not row.added_seeds:
+        return request
+    return request.model_copy(update={"seeds": [*request.all_seeds(), *row.added_seeds]})
 
 
 def _head(row: ComparisonRow, request: ComparisonRequest, states: Sequence[str]) -> ComparisonHead:

@@ -8,8 +8,9 @@ from gsbp_api.comparisons.analysis import Table
 from gsbp_api.comparisons.projection import Link
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
 from gsbp_api.comparisons.schemas import ComparisonHead, Entry, Estimate, Recommendation
-from gsbp_ray.spec.decisions import spell_setting
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.scores import ScoreKind
+from gsbp_ray.spec.stored import refusal
 from gsbp_ray.spec.tasks import TaskFacts
 
 # Step times of separate runs differ by several percent for no reason.
@@ -47,6 +48,8 @@ def verdict(head: ComparisonHead, request: ComparisonRequest, table: Table, link
         return Verdict(_sentences(nothing, *troubles))
     judged = _judge(entries[1:], task)
     projected = [] if link.is_measured else [f"Speeds and times are projected for {link}"]
+    if why := refusal(request):
+        return Verdict(_sentences(judged.text, *projected, *troubles, f"No recommendation: {why}"))
     recommendation = _recommend(judged, request, table, link)
     return Verdict(
         _sentences(judged.text, *projected, *troubles, recommendation.text), recommendation
@@ -190,7 +193,7 @@ def _on_more_seeds(more: int | None, so_far: int) -> str:
 
 def _setting(entry: Entry, link: Link) -> str:
     if entry.chosen_ratio and link.is_measured:
-        chosen = spell_setting(entry.chosen_ratio, entry.chosen_delay or 0)
+        chosen = RoundPlan(entry.chosen_ratio, entry.chosen_every or 1, entry.chosen_delay or 0)
         return f", which chose {chosen} on this link"
     has_none = entry.method == "gsbp" and entry.delay is None and entry.ratio != "auto"
     return " with no delay" * has_none

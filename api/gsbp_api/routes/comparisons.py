@@ -25,6 +25,7 @@ from gsbp_api.dependencies import (
     describe_body,
     refuse,
     require_still_allowed,
+    still_runnable,
 )
 from gsbp_api.job_store import ConflictError
 from gsbp_api.schemas import Job
@@ -163,8 +164,9 @@ def _find(service: Service, comparison_id: str) -> Stored:
 
 def _allowed(service: Service, comparison_id: str) -> Stored:
     found = _find(service, comparison_id)
-    for variant in found.request.variants():
-        require_still_allowed(found.request.spec_of(variant, 0), service.access)
+    request = still_runnable(found.request)
+    for variant in request.variants():
+        require_still_allowed(request.spec_of(variant, 0), service.access)
     return found
 
 

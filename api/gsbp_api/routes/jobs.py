@@ -12,6 +12,7 @@ from gsbp_api.dependencies import (
     describe_body,
     refuse,
     require_still_allowed,
+    still_runnable,
 )
 from gsbp_api.schemas import Job, JobPage, Resumption
 from gsbp_ray.spec.job import JobSpec
@@ -76,7 +77,7 @@ def resume_job(
     service: TheService,
 ) -> Job:
     """Queue a stopped or failed job again. It continues from its last checkpoint."""
-    spec = job.spec.with_workers(changes.workers or job.spec.cluster.workers)
+    spec = still_runnable(job.spec).with_workers(changes.workers or job.spec.cluster.workers)
     require_still_allowed(spec, service.access)
     service.store.resume(job.id, spec, service.access.data_roots)
     return service.store.get(job.id) or job

@@ -20,7 +20,6 @@ from gsbp_ray.spec.tasks import SCORES
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])
 
 _COLUMNS = [name for name in Metric.model_fields if name not in ("scores", "worker_ms", "sampling")]
-_MORE_SCORES = [name for name in SCORES if name not in _COLUMNS]
 
 
 @router.get("/metrics", response_model=MetricSeries, responses={200: {"content": {"text/csv": {}}}})
@@ -47,7 +46,7 @@ def get_layers(folder: TheFolder) -> LayerList:
 
 @router.get("/decisions")
 def get_decisions(folder: TheFolder) -> DecisionList:
-    """Each ratio and delay of `gsbp`, and why. As `compression.decisions`, they replay the run."""
+    """Each ratio, period and delay of `gsbp`, and why. `compression.decisions` replays them."""
     return DecisionList(items=folder.read_decisions())
 
 
@@ -116,11 +115,10 @@ def _as_json(metrics: Iterable[Metric]) -> Iterator[str]:
 
 
 def _as_csv(metrics: Iterable[Metric]) -> Iterator[str]:
-    yield ",".join(_COLUMNS + _MORE_SCORES) + "\r\n"
+    yield ",".join([*_COLUMNS, *SCORES]) + "\r\n"
     for batch in _in_batches(metrics):
         text = io.StringIO()
         csv.writer(text).writerows(
-            [*(getattr(m, name) for name in _COLUMNS), *map(m.scores.get, _MORE_SCORES)]
-            for m in batch
+            [*(getattr(m, name) for name in _COLUMNS), *map(m.scores.get, SCORES)] for m in batch
         )
         yield text.getvalue()

@@ -92,8 +92,8 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     metrics = await metricsOf(id);
     if (!layers.length && metrics.some((metric) => metric.sampling))
       layers = (await request(`${path}/layers`)).items;
-    const { ratio, delay } = job.spec.compression;
-    if (ratio === "auto" || delay) decisions = (await request(`${path}/decisions`)).items;
+    const { ratio, every, delay } = job.spec.compression;
+    if (ratio === "auto" || every > 1 || delay) decisions = (await request(`${path}/decisions`)).items;
     shown = JSON.stringify(job);
     patch(specText, asYaml(job.spec));
     draw();

@@ -116,7 +116,11 @@ function specForm(choices, compares, draftKey) {
 
   function fill(given) {
     const flat = flatten({ ...given, task: isOwnCode(given.model?.name) ? given.task : null });
-    const isDefault = (path) => given.data?.name !== "text" && flat[path] === choices.for_images[path];
+    // With auto, any period or delay is a choice. Without it, their defaults must not bind a later auto.
+    const isTiming = (path) => path === "compression.every" || path === "compression.delay";
+    const hasDefault = (path) =>
+      isTiming(path) ? flat["compression.ratio"] !== "auto" : given.data?.name !== "text";
+    const isDefault = (path) => hasDefault(path) && flat[path] === choices.for_images[path];
     specFields.forEach((f) => f.write(isDefault(f.path) ? undefined : flat[f.path]));
     const name = given.optimizer?.name ?? "sgd";
     if (given.data?.name !== "text" && flat["optimizer.lr"] === choices.rates[name])

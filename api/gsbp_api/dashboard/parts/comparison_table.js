@@ -60,6 +60,6 @@ export function footnote(comparison) {
     : "";
   const method =
     "Intervals are 95%, and allow for the size of the validation set. Times leave out each run's first steps.";
-  const projection = " Projected times come from the measured compute, bytes and delay.";
+  const projection = " Projected times come from the measured compute, bytes, period and delay.";
   return h("p", { class: "hint" }, over, method, isProjected(comparison) && projection);
 }

@@ -1,10 +1,11 @@
-// The ratio and the delay of gsbp's exchange over time, and why each was chosen.
+// The ratio, the period and the delay of gsbp's exchange over time, and why each was chosen.
 import { card, h, patch, table } from "../dom.js";
 import * as format from "../format.js";
 import { lineChart } from "./chart.js";
 
 const CHARTS = [
   ["ratio", "Ratio in use", format.ratio, "A lower ratio sends more bytes, and reaches a better model."],
+  ["every", "Period in use", format.number, "A longer period meets the link's latency less often."],
   ["delay", "Delay in use", format.number, "Each step of delay hides more time, and costs some quality."],
 ];
 
@@ -25,11 +26,11 @@ export function decisionCharts(signal) {
     element.hidden = !decisions.length;
     for (const { field, title, chart } of charts)
       chart.draw(axis, [{ label: title, metrics, read: (metric) => metric[field] }]);
-    const row = ({ step, ratio, delay, reason }) => ({
+    const row = ({ step, ratio, every, delay, reason }) => ({
       key: step,
-      cells: [format.count(step), format.ratio(ratio), String(delay), reason],
+      cells: [format.count(step), format.ratio(ratio), String(every), String(delay), reason],
     });
-    const columns = [["From step", "figure"], ["Ratio", "figure"], ["Delay", "figure"], "Why"];
+    const columns = [...["From step", "Ratio", "Period", "Delay"].map((title) => [title, "figure"]), "Why"];
     patch(list, table(columns, decisions.map(row)));
   }
   return { element, draw };

@@ -17,7 +17,8 @@ export const isElastic = ({ min_workers, workers }) => (min_workers ?? workers) 
 
 export function describe({ model, data, compression, cluster }) {
   const workers = isElastic(cluster) ? `${cluster.min_workers} to ${cluster.workers}` : cluster.workers;
-  const settings = Object.entries({ delay: compression.delay || undefined, ...compression.options })
+  const every = compression.every > 1 ? compression.every : undefined;
+  const settings = Object.entries({ every, delay: compression.delay || undefined, ...compression.options })
     .filter(([, value]) => value !== undefined)
     .map(([name, value]) => `${name} ${value}`);
   return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${model.name} · ${data.name} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;

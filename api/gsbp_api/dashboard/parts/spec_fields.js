@@ -53,6 +53,7 @@ export const SECTIONS = [
     main: [
       ["compression.method", "Method", "methods"],
       ["compression.ratio", "Ratio", "number", "How many times fewer bytes; or auto, to follow the link"],
+      ["compression.every", "Period", "number", "Steps from one exchange to the next; auto chooses it"],
       ["compression.delay", "Delay", "number", "1 runs the exchange beside the next step; auto chooses it"],
     ],
     more: [
@@ -136,7 +137,7 @@ export const COMPARISON_FIELDS = [
   ["methods", "Methods", "words", "Such as gsbp, powersgd, topk. Dense always runs."],
   ["ratios", "Ratios", "numbers", "Such as 30, 100, auto"],
   ["seeds", "Seeds", "numbers", "Three or more give a useful interval"],
-  ["also", "More entries", "json", 'Such as [{"delay": 1}, {"options": {"temperature": 0}}]'],
+  ["also", "More entries", "json", 'Such as [{"every": 4, "delay": 1}, {"options": {"temperature": 0}}]'],
   ["target", "Target score", "number", "0 to 1, or a loss; empty for just short of dense's"],
 ];
 
