@@ -10,7 +10,6 @@ the cache.
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,11 +19,13 @@ from torch import Tensor
 from benchmarks import arguments, machine
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.transport import Transport, Wait
-from gsbp_ray.compression.block_exchange import BlockExchange
-from gsbp_ray.compression.budget import blocks_per_replica
-from gsbp_ray.compression.roll_call import RollCall
-from gsbp_ray.compression.update_rule import UpdateRule
+from gsbp_ray.collective.transport import Arrival, Reduce, RoundLink
+from gsbp_ray.compression.checks.status import Status
+from gsbp_ray.compression.gsbp.codec import Codec
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.round import Round
+from gsbp_ray.compression.timing import Timings
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
 
 ROUNDS = 60
@@ -35,23 +36,18 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 
 
-class Echo(Transport):
-    """Peers that always send what this rank sent."""
+class Echo(RoundLink):
+    """Peers that always send what this rank sent. It also stands in for a channel's transport."""
+
+    rank = 0
 
     def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+        self.world_size = world_size
 
-    rank = property(lambda self: 0)
-    world_size = property(lambda self: self._world_size)
-
-    def start_all_reduce(self, tensor: Tensor, reduction: str) -> Wait:
-        return lambda: None
-
-    def start_all_to_all(self, received: Tensor, sent: Tensor) -> Wait:
-        return partial(received.copy_, sent[0])
-
-    def start_all_gather(self, received: Tensor, sent: Tensor) -> Wait:
-        return partial(received.copy_, sent)
+    def start(self, sent: Tensor, reduce: Reduce | None, at_once: bool) -> Callable[[], Arrival]:
+        received = sent[:1].repeat(self.world_size, 1)
+        arrival = Arrival(received, reduce and reduce(received).repeat(self.world_size, 1))
+        return lambda: arrival
 
 
 def resnet50_sizes() -> list[int]:
@@ -75,18 +71,18 @@ def random_weights(sizes: list[int], device: torch.device) -> list[Tensor]:
 
 
 def codec_step(weights: list[Tensor], workers: int) -> Callable[[], None]:
-    channel = Channel(Echo(workers), weights[0].device)
-    setup = Setup(channel, [w.shape for w in weights], ratio=100, seed=0)
-    options, roll_call = GsbpOptions(), RollCall(setup.channel)
+    link, device, plan, options = Echo(workers), weights[0].device, RoundPlan(100), GsbpOptions()
+    setup = Setup(Channel(link, device), [w.shape for w in weights], plan.ratio, seed=0)
     rule = UpdateRule.choose(workers, torch.optim.SGD(weights, momentum=0.9), options)
-    exchange = BlockExchange(setup, options)
-    exchange.configure(rule, blocks_per_replica(setup, exchange.blocks.count, rule.bits, delay=0))
-    shared, steps = [w + 0.001 * torch.randn_like(w) for w in weights], count(1)
+    codec = Codec(setup, options, rule, Timings(device))
+    codec.configure(plan)
+    shared, steps = [w + 0.001 * torch.randn_like(w) for w in weights], count(2)
 
     def step() -> None:
-        message = exchange.encode(shared, weights, next(steps), rate=0.001)
-        exchange.communicate(message, roll_call)
-        exchange.land(message, shared, weights)
+        round_ = Round.blank(codec.layout(plan, number := next(steps), 1), device, number)
+        codec.encode(round_, shared, weights, 0.001, Status.STEPPING)
+        round_.start(link, setup.channel, codec.reduce)
+        codec.apply(round_, shared, weights)
 
     return step
 

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gsbp_ray
 from benchmarks.resnet import resnet
 from benchmarks.transformer import Transformer
-from gsbp_ray.compression import block_exchange
+from gsbp_ray.compression.gsbp import codec
 
 _CLASSES, _PIXELS, _NOISE = 100, 32, 4.0
 _HELD_OUT_BATCHES = 8
@@ -40,8 +40,8 @@ class Workload(NamedTuple):
 
 def interpret_triton_kernels() -> None:
     """Gives CPU tensors to the GPU's kernels, which needs TRITON_INTERPRET=1."""
-    kernels = block_exchange.kernels_for(torch.device("cuda"))
-    block_exchange.kernels_for = lambda device: kernels
+    kernels = codec.kernels_for(torch.device("cuda"))
+    codec.kernels_for = lambda device: kernels
 
 
 def images(size: Size, device: torch.device) -> Workload:

@@ -5,7 +5,7 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.accuracy_tables import with_interval
-from benchmarks.language import SWEPT_RATES, trials
+from benchmarks.language import PAIRS, SWEPT_RATES, trials
 from benchmarks.machine import Results, Rows
 
 
@@ -22,6 +22,30 @@ def language(results: Results) -> Rows:
         each = ", ".join(f"{loss:.3f}" for loss in losses[name].values())
         difference = "" if name in dense else with_interval(changes)
         yield [*name.split("/")[1:], f"{ratio:.0f}x", each, difference]
+
+
+def pairs(results: Results) -> Rows:
+    yield ["Recipe", "Method", "Rate", "Rates tried", "Loss on each seed", "Over dense, %"]
+    for recipe in PAIRS:
+        losses = {}
+        for method in "dense", "gsbp":
+            tried = _validation_losses(results, recipe, method)
+            if not tried:
+                yield [recipe, method, "", "", "not run", ""]
+                continue
+            lr = min(tried, key=tried.__getitem__)
+            runs = _by_trial(results)[f"{recipe}/{method}/{lr}"]
+            losses[method] = own = {seed: run["loss"] for seed, run in runs.items()}
+            changes = [100 * (loss / losses["dense"][seed] - 1) for seed, loss in own.items()]
+            each = ", ".join(f"{loss:.3f}" for loss in own.values())
+            difference = with_interval(changes) if method == "gsbp" else ""
+            yield [recipe, method, str(lr), ", ".join(map(str, tried)), each, difference]
+
+
+def _validation_losses(results: Results, recipe: str, method: str) -> dict[float, float]:
+    """The first seed's, for each rate that has run."""
+    runs = {lr: results.get(f"{recipe}/{method}/{lr}/1") for lr in PAIRS[recipe][1]}
+    return {lr: run["validation_loss"] for lr, run in runs.items() if run}
 
 
 def sweep(results: Results) -> Rows:

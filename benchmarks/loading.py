@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from benchmarks import arguments, machine
-from gsbp_ray.collective.transport import Transport
+from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.training.loop import Trainer
 from harness.local_run import create_run, run_locally
@@ -32,7 +32,7 @@ def loading_share(storage: str, data: str, augment: list[str]) -> float:
 
 
 def _train_an_epoch(rank: int, folder: RunFolder) -> int:
-    Trainer(folder.read_run(), folder, Transport(), torch.device("cpu"), 0).train()
+    Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0).train()
     return psutil.Process().memory_info().rss
 
 

@@ -44,7 +44,7 @@ def load(name: str) -> dict[str, Any]:
 
 
 def lacks(name: str, trial: str) -> bool:
-    """Whether the trial is still to be run. A file's trials must all come from one machine."""
+    """Whether the trial is still to be run. A file's timings must all come from one machine."""
     saved, here = load(name), describe(torch.device("cpu"))
     if trial in saved:
         print(f"Keeping {trial} from results/{name}.json", flush=True)
@@ -58,8 +58,12 @@ def lacks(name: str, trial: str) -> bool:
 
 def save(name: str, results: dict[str, Any], device: torch.device) -> None:
     RESULTS.mkdir(exist_ok=True)
-    text = json.dumps({"machine": describe(device), **results}, indent=2)
-    (RESULTS / f"{name}.json").write_text(f"{text}\n")
+    here = describe(device)
+    earlier = results.get("machine", here)["processor"].split("; and ")
+    here["processor"] = "; and ".join(dict.fromkeys([*earlier, here["processor"]]))
+    text = json.dumps({"machine": here} | results | {"machine": here}, indent=2)
+    (draft := RESULTS / f"{name}.tmp").write_text(f"{text}\n")
+    draft.replace(RESULTS / f"{name}.json")  # another command may be reading it
     print(f"Wrote {RESULTS / name}.json", flush=True)
 
 

@@ -1,50 +1,44 @@
 """The tables about time and bytes on a link."""
 
 from bisect import bisect_left
+from itertools import product
 from statistics import median
 
 from benchmarks.machine import Results, Rows
-from gsbp_api.comparisons.projection import Link, project_step_ms
+from benchmarks.projection import METHODS
+from benchmarks.step import FAST_LINK, LINKS, MODELS
+from gsbp_api.comparisons.projection import EVERY_STEP, Link, project_step_ms
 from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.spec.records import Summary
 
-CONTENDERS = {
-    "none": "No exchange",
-    "gsbp": "`gsbp`",
-    "gsbp hook": "`gsbp` as a hook",
-    "post-local": "Post-local SGD",
-    "powersgd": "PowerSGD hook",
-    "fp16": "fp16 hook",
-    "dense": "Dense DDP",
-}
 # Assumed, and not measured: parameters, a GPU's step, and what gsbp adds to it.
 GPU_CASES = [(25.6e6, 100, 2), (25.6e6, 400, 2), (61.1e6, 30, 4), (3.5e6, 100, 2)]
 GPU_NODES = 4
 
 
-def speed(results: Results) -> Rows:
-    yield ["Model", "Precision", "Link", *CONTENDERS.values()]
-    for name, links in results.items():
-        for link, row in links.items():
-            times = (f"{row[c]['ms']:,.0f} ({row[c]['over_gsbp']:.2f})" for c in CONTENDERS)
-            yield [*name.split("/"), link, *times]
-
-
-def overlap(results: Results) -> Rows:
-    headings = "Model", "Link", "No exchange, ms", "`auto` over that", "Its codec and waiting"
-    yield [*headings, "It chose"]
-    for name, row in results.items():
-        ratios, (_, *decisions) = row["over_none"], row["decisions"]
-        own_share = (row["codec_ms"] + row["wait_ms"]) / row["none_ms"]
-        chosen = "; then ".join(f"{d['ratio']:g}x, delay {d['delay']}" for d in decisions)
-        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        yield [*name.split("/"), f"{row['none_ms']:,.0f}", spread, f"{own_share:.1%}", chosen]
+def step(results: Results) -> Rows:
+    headings = "Link", "Model", "Plan", "No exchange, ms", "`gsbp` over that"
+    yield [*headings, "Its codec and waiting", "Dense DDP over `gsbp`"]
+    for link, model in product(LINKS, MODELS):
+        runs, dense = (results[f"{link}/{model}"].get(key) for key in ("runs", "dense"))
+        ratios = [run["ms"] / run["none_ms"] for run in runs]
+        own_share = median((run["codec_ms"] + run["wait_ms"]) / run["none_ms"] for run in runs)
+        yield [
+            link.replace("bit", "bit/s"),
+            model,
+            "; ".join(dict.fromkeys(run["plan"] for run in runs)),
+            f"{median(run['none_ms'] for run in runs):,.0f}",
+            f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{own_share:.1%}",
+            f"{dense['ms'] / runs[-1]['ms']:.1f}" if dense else "",
+        ]
 
 
 def wire(results: Results) -> Rows:
     yield ["Model", "`gsbp` reports", "The interface counts", "Dense DDP, counted", "Counted ratio"]
-    for model, row in _at_one_gigabit(results).items():
-        ours, dense = row["gsbp"], row["dense"]
+    for model in MODELS:
+        trial = results[f"{FAST_LINK}/{model}"]
+        ours, dense = trial["runs"][0], trial["dense"]
         counts = (f"{count:,}" for count in (ours["reported_bytes"], ours["bytes"], dense["bytes"]))
         yield [model, *counts, f"{dense['bytes'] / ours['bytes']:.1f}x"]
 
@@ -83,39 +77,15 @@ def _fastest_link(parameters: float, step_ms: float, codec_ms: float, gain: floa
 
 
 def projection(results: Results) -> Rows:
-    yield ["Model", "Method", "Mbit/s", "Projected, ms", "Real, ms", "Error"]
-    for name, runs in results.items():
-        model, method, link = name.split("/")
-        if link == "unshaped":
-            continue
-        bases = (results[f"{model}/{m}/unshaped"] for m in (method, "dense"))
-        projected = median(
-            project_step_ms(method, Summary(**own), Summary(**dense), own["steps"], Link(int(link)))
-            for own, dense in zip(*bases, strict=True)
-        )
-        real = median(run["step_ms"] for run in runs)
-        yield [
-            *name.split("/"),
-            f"{projected:,.1f}",
-            f"{real:,.1f}",
-            f"{projected / real - 1:+.0%}",
-        ]
-
-
-def projection_with_latency(results: Results) -> Rows:
     yield ["Method", "Mbit/s", "Round trip, ms", "Projected, ms", "Real, ms", "Error"]
     for name, run in results.items():
         label, mbit, latency_ms = name.split("/")
         if float(mbit):
-            method, _, delay = label.partition(", delay ")
-            bases = (Summary(**results[f"{base}/0/0"]) for base in (label, "dense"))
-            link = Link(float(mbit), float(latency_ms))
-            projected = project_step_ms(method, *bases, run["steps"], link, int(delay or 0))
+            settings = dict(METHODS[label])
+            method, link = settings.pop("method", "gsbp"), Link(float(mbit), float(latency_ms))
+            own, dense = (Summary(**results[f"{base}/0/0"]) for base in (label, "dense"))
+            plan = EVERY_STEP._replace(**settings)
+            projected = project_step_ms(method, own, dense, run["steps"], link, plan)
             real = Summary(**run).pace.step_ms
             error = f"{projected / real - 1:+.0%}"
             yield [label, mbit, latency_ms, f"{projected:,.1f}", f"{real:,.1f}", error]
-
-
-def _at_one_gigabit(results: Results) -> Results:
-    in_fp32 = (name for name in results if name.endswith("/fp32"))
-    return {name.removesuffix("/fp32"): results[name]["1gbit"] for name in in_fp32}

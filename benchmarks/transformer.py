@@ -1,4 +1,4 @@
-"""A plain decoder-only transformer on bytes."""
+"""A plain decoder-only transformer, by default on bytes."""
 
 import torch
 from torch import Tensor, nn
@@ -24,15 +24,17 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, layers: int, width: int, heads: int, context: int) -> None:
+    def __init__(
+        self, layers: int, width: int, heads: int, context: int, vocabulary: int = VOCABULARY
+    ) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.tokens = nn.Embedding(vocabulary, width)
         nn.init.normal_(self.tokens.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(context, width))
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, sequences: Tensor) -> Tensor:
-        """The mean loss of predicting each byte but the first, in nats."""
+        """The mean loss of predicting each token but the first, in nats."""
         logits = self.head(self.blocks(self.tokens(sequences[:, :-1]) + self.positions))
         return cross_entropy(logits.flatten(0, 1), sequences[:, 1:].flatten())

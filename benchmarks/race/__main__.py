@@ -1,21 +1,19 @@
-"""Time to dense's final quality, for a transformer and a ResNet on three links. Needs root.
+"""Time to dense's final quality, for a transformer and a ResNet on four links. Needs root.
 
     python -m benchmarks.race FOLDER [PART...]
 
 FOLDER holds python-docs.txt and cifar10-jpeg. The parts are transformer, resnet, long and others.
 """
 
-import os
 from pathlib import Path
 
 from benchmarks import arguments, machine
-from benchmarks.overlap import LINKS
 from benchmarks.race import finals, others
 from benchmarks.race.contenders import OTHERS, RACING, VARIANTS
 from benchmarks.race.timing import time_steps
 from benchmarks.race.tuning import tuned
 from benchmarks.race.workloads import WORKLOADS, decoded_images
-from gsbp_ray.training.allocator import allocator_environment
+from benchmarks.step import LINKS
 
 PARTS = (*WORKLOADS, "long", "others")
 
@@ -31,7 +29,6 @@ def race(folder: Path, model: str) -> None:
 
 def main(data: str, *chosen: str) -> None:
     folder, parts = Path(data), chosen or PARTS
-    os.environ |= allocator_environment()
     if {"resnet", "others"} & set(parts):
         decoded_images(folder)
     for model in WORKLOADS:

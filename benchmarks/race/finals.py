@@ -8,6 +8,7 @@ from benchmarks import machine
 from benchmarks.race.contenders import SECOND_TRIES, Options
 from benchmarks.race.tuning import Trials, tuned
 from benchmarks.race.workloads import WORKLOADS
+from gsbp_ray.spec.decisions import RoundPlan
 
 SEEDS, LENGTH_FACTOR, MOST_CHANGES = (1, 2), 1.5, 3
 LONG_MODEL, LONG_FACTOR, LONG_SEED = "transformer", 5, 1
@@ -23,7 +24,7 @@ def runs_of(
     options = tuned(model, name)
     if options.get("ratio") == "auto":
         decisions = machine.load("race_steps")[f"{model}/{link}"][name]["decisions"]
-        chosen = (f"{d['ratio']:g}x and {d['delay']} from {d['step']}" for d in decisions[1:])
+        chosen = (f"{RoundPlan.of(d)} from {d['step']}" for d in decisions[1:])
         options, name = options | {"decisions": decisions}, f"{name}: {'; '.join(chosen)}"
     return [Trials("race", model, folder).test(name, options, steps, seed) for seed in SEEDS]
 

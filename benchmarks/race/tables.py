@@ -1,19 +1,22 @@
 """The tables and the picture of the race."""
 
+import math
 from statistics import mean
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks import step
 from benchmarks.machine import Results, Rows, load
 from benchmarks.race import finals, others
 from benchmarks.race.contenders import OTHERS, RACING, VARIANTS, Options
 from benchmarks.race.timing import ALONE
 from benchmarks.race.tuning import tuned
 from benchmarks.race.workloads import WORKLOADS
+from gsbp_ray.spec.decisions import RoundPlan
 
-LINKS = {"1 Gbit": "1 Gbit/s", "100 Mbit": "100 Mbit/s", "100 Mbit, 50 ms": "100 Mbit/s, 50 ms"}
+LINKS = {link: link.replace("bit", "bit/s") for link in step.LINKS}
 MODELS = {"transformer": "Transformer", "resnet": "ResNet"}
 # In the order of the tables. A variant has the colour of its method, and a dashed line.
 COLOURS = {
@@ -28,6 +31,7 @@ COLOURS = {
     "gsbp": "#2563eb",
     "gsbp, auto": "#2563eb",
 }
+AUTO = "gsbp, auto"
 _SPELLED = {"method", "precision", "rank"}  # by a contender's name, or in the text
 
 
@@ -53,7 +57,10 @@ def arrivals(_: Results) -> Rows:
     yield ["Seconds", *(f"{MODELS[model]}, {LINKS[link]}" for model, link in columns)]
     for name in COLOURS:
         yield [name, *(_spell_arrival(seconds[column], name) for column in columns)]
-    yield ["Best rival over best `gsbp`", *(f"{_lead(seconds[c]):.2f}" for c in columns)]
+    yield ["Best rival over `auto`", *(f"{_lead(seconds[c]):.2f}" for c in columns)]
+    limits = {(m, link): Pace.of(m, ALONE, link).seconds(WORKLOADS[m].steps) for m, link in columns}
+    over_limit = (f"{(seconds[c][AUTO] or math.inf) / limits[c]:.2f}" for c in columns)
+    yield ["`auto` over dense's steps with no exchange", *over_limit]
 
 
 def steps(_: Results) -> Rows:
@@ -72,8 +79,8 @@ def settings(_: Results) -> Rows:
         yield [name, *(_spell(tuned(model, name)) for model in MODELS)]
     timed = load("race_steps")
     for link, title in LINKS.items():
-        chosen = (timed[f"{model}/{link}"]["gsbp, auto"]["decisions"][-1] for model in MODELS)
-        yield [f"auto at {title}", *(f"{d['ratio']:g}x, delay {d['delay']}" for d in chosen)]
+        chosen = (timed[f"{model}/{link}"][AUTO]["decisions"][-1] for model in MODELS)
+        yield [f"auto at {title}", *(str(RoundPlan.of(d)) for d in chosen)]
 
 
 def long_run(_: Results) -> Rows:
@@ -101,7 +108,7 @@ def other_methods(_: Results) -> Rows:
 
 
 def plot() -> Figure:
-    figure = Figure(figsize=(10.5, 8.2), layout="constrained")
+    figure = Figure(figsize=(13, 8.2), layout="constrained")
     *rows, long_row = figure.subplots(3, len(LINKS), sharey="row")
     for model, row in zip(MODELS, rows, strict=True):
         for link, axes in zip(LINKS, row, strict=True):
@@ -177,7 +184,7 @@ def _spell_arrival(seconds: dict[str, float | None], name: str) -> str:
 
 def _lead(seconds: dict[str, float | None]) -> float:
     arrived = {name: time for name, time in seconds.items() if time}
-    ours = min(time for name, time in arrived.items() if name.startswith("gsbp"))
+    ours = arrived.get(AUTO, math.inf)
     return min(time for name, time in arrived.items() if not name.startswith("gsbp")) / ours
 
 

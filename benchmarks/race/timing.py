@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from benchmarks import machine
-from benchmarks.overlap import LINKS
 from benchmarks.race.contenders import RACING, VARIANTS
 from benchmarks.race.tuning import tuned
+from benchmarks.step import LINKS
 from harness.hosts import run_on, two_hosts
 
 ALONE = "no exchange"

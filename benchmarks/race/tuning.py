@@ -29,20 +29,22 @@ class Trials:
     def tune(self, name: str, contender: Contender, steps: int) -> Options:
         def loss_of(options: Options) -> float:
             searched = " ".join(f"{key}={options[key]}" for key in ("lr", *contender.knobs))
-            scores = self._scores(f"{name}/{searched}", options, steps, TUNING_SEED, "validation")
-            return scores.get("loss", math.inf)
+            return self.validate(f"{name}/{searched}", options, steps).get("loss", math.inf)
 
         workload = WORKLOADS[self.model]
         rate = rounded_rate(workload.rate * contender.rate_factor)
         start = {"lr": rate, "momentum": workload.momentum}
         return search(start | contender.options, contender.knobs, loss_of)
 
+    def validate(self, label: str, options: Options, steps: int) -> Scores:
+        return self._scores(label, options, steps, TUNING_SEED, "validation")
+
     def test(self, name: str, options: Options, steps: int, seed: int) -> Scores:
         return self._scores(f"{name}/{steps}/{seed}", options, steps, seed, "test")
 
     def _scores(self, label: str, options: Options, steps: int, seed: int, split: Split) -> Scores:
         trial = f"{self.model}/{label}"
-        if self.folder and machine.lacks(self.results, trial):
+        if self.folder and trial not in machine.load(self.results):
             machine.add(self.results, trial, self._train(options, steps, seed, split))
         return machine.load(self.results)[trial]
 
