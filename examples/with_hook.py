@@ -9,7 +9,7 @@ import gsbp_ray
 
 dist.init_process_group("gloo")
 model = DistributedDataParallel(make_model(), forward_sync_buffers=False)
-handle = gsbp_ray.register_ddp_hook(model, method="gsbp", ratio=100)
+handle = gsbp_ray.register_ddp_hook(model, method="topk", ratio=100)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 

@@ -23,6 +23,7 @@ _context.set_forkserver_preload(
         "gsbp_ray.compression.frontends.optimizer",
         "gsbp_ray.compression.frontends.ddp_hook",
         "gsbp_ray.compression.gsbp.kernels.cpu",
+        "gsbp_ray.compression.model.checksums_cpu",
         "gsbp_ray.training.loop",
         "harness.frozen_heap",
     ]

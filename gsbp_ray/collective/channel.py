@@ -94,7 +94,7 @@ class Channel:
 
     def _pass(self, whole: torch.Tensor, sender: int, receiver: int) -> None:
         for piece in whole.split(_PIECE_BYTES) if self.rank in (sender, receiver) else []:
-            on_device = piece.to(self.device)
+            on_device = piece.to(self._transport.message_device(self.device))
             if self.rank == sender:
                 self._transport.start_send(on_device, receiver)()
             else:

@@ -19,7 +19,7 @@ class Links:
     def __init__(
         self, transport: Transport, device: torch.device, workers_per_replica: int | None
     ) -> None:
-        self.transport = self._between_replicas = transport
+        self._between_replicas = transport
         self.setup_bytes = 0  # what this process sent before it had these channels
         self.world = Channel(transport, device)
         nodes = self.world.gather_json(transport.node)

@@ -95,17 +95,14 @@ class TorchTransport(Transport):
         replicas = _NodeTransport(self, leaders, membership)
         return replicas, replicas.workers
 
-    def set_flag(self, name: str) -> None:
-        self._store.set(f"gsbp/{name}", "")
-
-    def has_flag(self, name: str) -> bool:
-        return self._store.check([f"gsbp/{name}"])
+    def message_device(self, device: torch.device) -> torch.device:
+        return torch.device("cpu") if self._uses_gloo(device) else device
 
     def await_setup(self, timeout_s: float) -> None:
         """Through the group's store, since NCCL ignores a single call's timeout."""
         meeting, earlier = divmod(self._store.add("gsbp/set up", 1) - 1, self.world_size)
         if earlier == self.world_size - 1:
-            self.set_flag(f"all set up/{meeting}")
+            self._store.set(f"gsbp/all set up/{meeting}", "")
         try:
             self._store.wait([f"gsbp/all set up/{meeting}"], timedelta(seconds=timeout_s))
         except RuntimeError as error:

@@ -99,11 +99,8 @@ class Transport(ABC):
         """A transport whose ranks are the replicas, and one inside this worker's replica."""
 
     @abstractmethod
-    def set_flag(self, name: str) -> None:
-        """Leave word for the other ranks, which need not be listening."""
-
-    @abstractmethod
-    def has_flag(self, name: str) -> bool: ...
+    def message_device(self, device: torch.device) -> torch.device:
+        """Where a tensor of that device must be for `start_send` and `start_receive`."""
 
     @abstractmethod
     def await_setup(self, timeout_s: float) -> None:

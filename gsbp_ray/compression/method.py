@@ -1,21 +1,24 @@
 """What a compression method is. It says what is exchanged, and its state is plain tensors."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel, ring_bytes
-from gsbp_ray.compression.checks.weight_edits import warn_of_edit
-from gsbp_ray.compression.model.parameters import distance, to_host
+from gsbp_ray.compression.model.parameters import distance
 from gsbp_ray.compression.round import Layout, Round
 from gsbp_ray.compression.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
+
+if TYPE_CHECKING:
+    from gsbp_ray.compression.gsbp.drift import Drift
 
 
 @dataclass(frozen=True)
@@ -132,15 +135,16 @@ class WeightMethod(Method, ABC):
     own_plan: RoundPlan | None = None
     # Whether the first step has a round whatever the period, which lands at once.
     has_opening_round = False
-    # How far the global weights move in the end, for each unit that the local ones did.
-    residual_gain = 1.0
-    lowest_ratio = 1.0  # that `auto` may choose
+    drift: "Drift | None" = None  # where the method corrects replicas whose data differ
+    lowest_ratio, highest_ratio = 1.0, math.inf  # that `auto` may choose
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.state["global_weights"] = setup.zeros()
         self.shared = self.state["global_weights"].split(setup.sizes)
         self.timings = Timings(setup.device)
+        # False once the script edits the weights all the time: an update then counts only once.
+        self.amplifies = True
 
     @abstractmethod
     def layout(self, plan: RoundPlan, step: int, span: int) -> Layout:
@@ -155,8 +159,8 @@ class WeightMethod(Method, ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def apply(self, round_: Round, weights: Sequence[Tensor], later: Sequence[Round]) -> None:
-        """Land a round that has arrived. The `later` ones are still in flight."""
+    def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
+        """Land a round that has arrived."""
 
     def configure(self, plan: RoundPlan) -> None:
         """The next rounds follow this plan. Nothing is in flight."""
@@ -165,13 +169,17 @@ class WeightMethod(Method, ABC):
         """How many units of work a round is, for `auto`."""
         raise NotImplementedError
 
-    def mean_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        """What to evaluate, where the global weights lag too far behind the replicas' own."""
-        return None
+    def own_share(self) -> float:
+        """How much of this replica's residual the mean of all residuals is expected to hold."""
+        return 1.0
 
-    def note_load(self, weights: Sequence[Tensor]) -> None:
-        """The script has loaded these weights since the last step."""
-        warn_of_edit(self.residual_gain)
+    def restart(self, weights: Sequence[Tensor], chosen: Sequence[int]) -> None:
+        """These tensors are now equal on all replicas, and nothing is in flight."""
+        for index in chosen:
+            self.shared[index].copy_(weights[index])
+
+    def forget_rounds(self) -> None:
+        """Those that were in flight will not land."""
 
     def notes(self) -> dict[str, Any]:
         """What is saved besides `state`: plain values, and tensors on the CPU."""
@@ -180,16 +188,6 @@ class WeightMethod(Method, ABC):
     def load_notes(self, saved: dict[str, Any], weights: Sequence[Tensor]) -> bool:
         """Comes last in loading the `saved` state. Returns whether its rounds can still land."""
         return True
-
-    @contextmanager
-    def undone(self) -> Iterator[None]:
-        """What happens inside leaves no trace in the method."""
-        before = {name: to_host(tensor) for name, tensor in self.state.items()}
-        try:
-            yield
-        finally:
-            for name, tensor in self.state.items():
-                tensor.copy_(before[name])
 
     def residual_norm(self, weights: Sequence[Tensor]) -> float:
         distances = [distance(x, w) for x, w in zip(self.shared, weights, strict=True)]

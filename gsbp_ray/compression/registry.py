@@ -6,7 +6,6 @@ import pkgutil
 import warnings
 from typing import Any
 
-from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.baselines.cast import Dense
 from gsbp_ray.compression.checks.status import flag_bytes
 from gsbp_ray.compression.method import GradientMethod, Method, Setup
@@ -21,7 +20,7 @@ from gsbp_ray.spec.methods import (
 )
 
 
-def make_method(settings: Settings, setup: Setup, links: Links) -> Method:
+def make_method(settings: Settings, setup: Setup) -> Method:
     """Without an optimizer in `setup`, it is a method on gradients."""
     method_class, facts = _find_class(settings, setup.optimizer is None), facts_of(settings.method)
     if settings.method in METHODS:
@@ -41,8 +40,6 @@ def make_method(settings: Settings, setup: Setup, links: Links) -> Method:
         setup = dataclasses.replace(setup, reserved_bytes=flag_bytes(len(setup.shapes), replicas))
     elif facts.takes_plan:
         arguments |= {"lowest_ratio": settings.lowest_ratio}
-    if facts.takes_plan:
-        arguments |= {"links": links}
     method = method_class(setup, **arguments)
 
     expects_ratio = settings.ratio is not None or facts.takes_ratio
@@ -62,13 +59,12 @@ def make_method(settings: Settings, setup: Setup, links: Links) -> Method:
 def _find_class(settings: Settings, on_gradients: bool) -> Any:
     found: Any = settings.method
     if found in METHODS:
-        facts = METHODS[found]
-        name = (on_gradients and facts.on_gradients) or facts.implementation
-        found = pkgutil.resolve_name(f"gsbp_ray.compression.{name}")
+        found = pkgutil.resolve_name(f"gsbp_ray.compression.{METHODS[found].implementation}")
         if on_gradients and not issubclass(found, GradientMethod):
             raise SetupError(
-                f"{settings.name} averages weights, which a DDP hook cannot see: "
-                "use gsbp_ray.CompressedOptimizer instead of DDP"
+                f"{settings.name} averages weights, which a DDP hook cannot see. In place of this "
+                "call, write optimizer = gsbp_ray.CompressedOptimizer(optimizer, model), and keep "
+                "the rest. Or give the hook a method on gradients, such as method='topk'."
             )
         return found
     if isinstance(found, str):

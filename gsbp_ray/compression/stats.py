@@ -9,7 +9,8 @@ class Stats:
         steps: The steps taken.
         bytes_sent: All that the method handed to the network in training steps.
         dense_bytes: What a ring all-reduce of fp32 gradients would have sent.
-        other_bytes: What set-up and evaluation sent.
+        other_bytes: What was sent outside the rounds: for the set-up, for evaluations and
+            checkpoints, after an edit of the weights, and at the end.
         codec_seconds: The time that steps spent on compressing.
         wait_seconds: The time that steps spent waiting for the network and for slower peers.
         replicas: How many replicas exchange.

@@ -39,14 +39,6 @@ class Timings:
         if started is not None:
             self.add(part, started)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_active, self.active = self.active, False
-        try:
-            yield
-        finally:
-            self.active = was_active
-
     def take(self) -> dict[str, list[float]]:
         """The seconds of each part, each time that it ran since the last call."""
         spans, self._spans = self._spans, defaultdict(list)

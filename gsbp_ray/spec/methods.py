@@ -117,7 +117,6 @@ class SparselocoOptions:
 class MethodFacts:
     implementation: str  # module:Class in gsbp_ray.compression
     options: Any = NoOptions
-    on_gradients: str | None = None  # the class for DDP hooks, if the first one works on weights
     takes_ratio: bool = True
     overlaps_backward: bool = False  # it runs in DDP, bucket by bucket
     takes_plan: bool = False  # `every`, `delay` and ratio="auto"
@@ -132,9 +131,8 @@ class MethodFacts:
 
 METHODS = {
     "gsbp": MethodFacts(
-        "gsbp.on_weights:Gsbp",
+        "gsbp.method:Gsbp",
         GsbpOptions,
-        "gsbp.on_gradients:GsbpOnGradients",
         takes_plan=True,
         round_phases=2,
     ),

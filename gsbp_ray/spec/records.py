@@ -159,6 +159,7 @@ class Summary(Scored):
     compression_ratio: float | None = None
     bytes_sent: int | None = None
     dense_bytes: int | None = None
+    other_bytes: int | None = None
     step_ms: float | None = None
     # The part of `step_ms` in which the slowest worker was not waiting.
     busy_ms: float | None = None

@@ -17,7 +17,7 @@ CASES = [
     (form, method)
     for method in [*METHODS, OWN_METHOD]
     for form in ("optimizer", "hook")
-    if form == "optimizer" or method not in ("local-sgd", "diloco", "sparseloco")
+    if form == "optimizer" or method not in ("gsbp", "local-sgd", "diloco", "sparseloco")
 ]
 # What a user gets: gsbp at 100x, under each of the rules that share momentum.
 USUAL = {"usual sgd": {}, "usual adamw": {}, "usual rounds": {"every": 3, "delay": 1}}
@@ -37,7 +37,7 @@ def make_script(form, method, seed):
     if method in USUAL:
         inner = torch.optim.AdamW(model.parameters(), 0.003) if "adamw" in method else None
         script = Script(form, model, ratio=None, inner=inner, **USUAL[method])
-        assert script.method.rule.outer_momentum
+        assert script.method.codec.rule.outer_momentum
         return script
     takes_momentum = (form, method) == ("hook", "dgc")
     momentum, options = (0, {"momentum": 0.5}) if takes_momentum else (0.5, {})

@@ -29,7 +29,7 @@ def heading(script):
     local = flat(script.model).double()
     if dist.get_world_size() == 1:
         return local
-    state, momentum = script.method.state, script.method.rule.outer_momentum
+    state, momentum = script.method.state, script.method.codec.rule.outer_momentum
     if not momentum:
         return local
     sizes = [parameter.numel() for parameter in script.model.parameters()]
@@ -64,7 +64,7 @@ def watch_training(rank, options, steps=80):
             seen["cycle"] = codec.blocks.count / codec.blocks_in(codec.plan, codec.plan.every)
     with script.exchange.global_weights():
         seen["unused_at_end"] = flat(script.model[0].unused)
-    seen["gain"] = getattr(script.method, "residual_gain", 1)
+    seen["gain"] = script.method.codec.rule.residual_gain if dist.get_world_size() > 1 else 1
     return seen | {"loss": script.test_loss(), "stats": script.exchange.stats()}
 
 

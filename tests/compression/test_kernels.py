@@ -7,7 +7,7 @@ from gsbp_ray.compression.gsbp.kernels import cpu, reference, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, Posterior, log_rate, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model import masters
+from gsbp_ray.compression.model import checksums, masters
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 
@@ -36,6 +36,10 @@ def test_inf_and_nan_are_marked_and_never_reach_the_global_weights(kernels):
 )
 def test_numba_sampler_agrees_with_the_oracle(options):
     kernel_checks.check_sampler(cpu, "cpu", options=GsbpOptions(**options))
+
+
+def test_numba_gives_the_checksums_that_torch_does():
+    kernel_checks.check_checksums(checksums.checksummer, "cpu")
 
 
 def test_numba_rounds_masters_as_torch_does():

@@ -7,7 +7,6 @@ from torch import nn
 
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.compression.baselines import shared_draws
 from gsbp_ray.compression.registry import make_method
@@ -33,9 +32,8 @@ def zeros(rank, step):
 
 def drive(rank, name, steps, ratio=10, source=gradient, **options):
     """Feeds a method gradients directly."""
-    links = Links(TorchTransport(), torch.device("cpu"), None)
-    setup = Setup(links.exchange, SHAPES, ratio, seed=0)
-    method = make_method(Settings(name, ratio, 0, None, options), setup, links)
+    setup = Setup(Channel(TorchTransport(), torch.device("cpu")), SHAPES, ratio, seed=0)
+    method = make_method(Settings(name, ratio, 0, None, options), setup)
     outputs, sent = [], []
     for step in range(steps):
         before = setup.channel.bytes_sent
@@ -53,26 +51,16 @@ def mean_inputs(workers, steps, source=gradient):
     )
 
 
-@pytest.mark.parametrize("name", ["gsbp", "gsbp-plain", "topk", "randomk", "powersgd"])
+@pytest.mark.parametrize("name", ["gsbp-plain", "topk", "randomk", "powersgd"])
 def test_with_error_feedback_input_equals_output_plus_residual(name):
-    ranks = run_ranks(3, drive, name, 25, **({"restraint": False} if name == "gsbp" else {}))
+    ranks = run_ranks(3, drive, name, 25)
     residual = sum(seen["state"]["residual"] for seen in ranks) / 3
     assert residual.norm() > 1
     total = ranks[0]["outputs"].sum(0) + residual
     torch.testing.assert_close(total, mean_inputs(3, 25).sum(0), rtol=0, atol=1e-4)
 
 
-def test_gsbp_on_gradients_extrapolates_the_late_mean_by_a_step():
-    late = run_ranks(3, drive, "gsbp", 12, ratio=100, restraint=False)[0]
-    ranks = run_ranks(3, drive, "gsbp", 12, ratio=100)
-    means = late["outputs"]
-    assert means[1:].norm(dim=1).min() > 1
-    torch.testing.assert_close(ranks[0]["outputs"][1:], 2 * means[1:] - means[:-1])
-    assert all_equal([seen["outputs"] for seen in ranks])
-    assert ranks[0]["sent"] == late["sent"]
-
-
-@pytest.mark.parametrize("name", ["gsbp", "gsbp-plain", "topk", "randomk", "powersgd", "qsgd"])
+@pytest.mark.parametrize("name", ["gsbp-plain", "topk", "randomk", "powersgd", "qsgd"])
 def test_zero_gradients_give_zeros(name):
     assert not run_ranks(2, drive, name, 3, source=zeros)[0]["outputs"].any()
 

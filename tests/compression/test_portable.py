@@ -108,7 +108,8 @@ def load_what_cannot_work(rank):
             script.optimizer.load_state_dict(own)
     with pytest.raises(SetupError, match="has format 2"):
         script.optimizer.load_state_dict(everywhere | {"gsbp_portable": 2})
-    of_one = everywhere | {"ranks": everywhere["ranks"][:1]}
+    of_one = copy.deepcopy(everywhere | {"ranks": everywhere["ranks"][:1]})
+    of_one["ranks"][0]["gsbp"]["identity"]["place"] |= {"workers": 1, "replicas": 1}
     with pytest.raises(SetupError, match="only before the first step"):
         script.optimizer.load_state_dict(of_one)
     with pytest.raises(SetupError, match="saved with ratio=70, and is being loaded with ratio=80"):
@@ -157,20 +158,25 @@ def warnings_of(action):
     return [str(warning.message) for warning in caught]
 
 
-def save_on(rank, savers, case):
-    script = script_of(case).train(rank, 2 + len(savers))
-    state = script.state()  # on all ranks, which is not yet a save
-    if rank in savers:
-        to_bytes(state)
-    return warnings_of(lambda: script.train(rank, 30, first=4))
+def resume_from_rank_zero(rank, case):
+    """As scripts do under DDP. The last run loads the model after the optimizer."""
+    script = script_of(case).train(rank, 30)
+    torch.distributed.broadcast_object_list(saved := [to_bytes(script.state())])
+    resumed, reordered = (script_of(case).load(from_bytes(saved[0])) for _ in range(2))
+    reordered.model.load_state_dict(from_bytes(saved[0])["model"])
+    runs = [each.train(rank, 60, first=30) for each in (script, resumed, reordered)]
+    return saved[0], [each.weights() for each in runs], [each.test_loss() for each in runs]
 
 
-@pytest.mark.parametrize("case", ["gsbp", "local-sgd", "hook"])
-def test_a_state_that_rank_zero_alone_has_saved_is_named_within_a_few_steps(case):
-    first, second = run_ranks(2, save_on, [0], case)
-    [warning] = first
-    assert warning.startswith("rank 0 saved its state_dict() at step 3, but rank 1 did not")
-    assert [second, *run_ranks(2, save_on, [0, 1], case)] == [[], [], []]
+def resume_on_more_ranks(rank, case, saved):
+    return script_of(case).load(from_bytes(saved)).train(rank, 60, first=30).test_loss()
+
+
+@pytest.mark.parametrize("case", ["gsbp", "local-sgd", "topk", "hook"])
+def test_the_state_of_rank_zero_alone_resumes_all_ranks(case):
+    (saved, weights, (whole, *resumed)), other = run_ranks(2, resume_from_rank_zero, case)
+    assert all(map(torch.equal, weights, other[1]))
+    assert max(*resumed, *run_ranks(3, resume_on_more_ranks, case, saved)) < whole + 0.06
 
 
 def resume_the_hook(rank):
@@ -212,6 +218,8 @@ def with_two_optimizers(rank):
 
     model = mlp()
     half = Script("optimizer", model, inner=two_optimizers(model)[0])
+    warned += warnings_of(lambda: half.train(rank, 3))  # nothing trains the others so far
+    two_optimizers(model)[1].step()
     warned += warnings_of(lambda: half.train(rank, 3))
     losses = whole.test_loss(), fresh("dense").train(rank, 80).test_loss()
     return weights, rates, losses, whole.optimizer.stats(), warned

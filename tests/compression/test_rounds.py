@@ -103,18 +103,22 @@ def test_a_round_starts_every_few_steps_with_as_many_steps_bytes(workers):
     assert 1 <= in_rounds.sum() / each_step.sum() < 1.1
 
 
-def shorter_than_a_round(rank):
-    """The mean of the replicas' steps, and how far the global weights are along it."""
-    script, start = delayed(0, every=50).train(rank, 6), flat(mlp())
-    dist.all_reduce(mean := (flat(script.model) - start) / 2)
+def end_after(rank, steps, every, delay):
+    script = delayed(delay, every=every).train(rank, steps)
+    dist.all_reduce(mean := flat(script.model) / 2)
     before = script.exchange.stats()
-    moved, after = script.weights() - start, script.exchange.stats()
+    script.optimizer.finish()
+    after = script.exchange.stats()
     assert after.bytes_sent == before.bytes_sent
-    return float(torch.cosine_similarity(moved, mean, 0))
+    assert 1 <= (after.other_bytes - before.other_bytes) / mean.nbytes < 1.01
+    script.optimizer.finish()
+    assert script.exchange.stats().other_bytes - after.other_bytes < 0.01 * mean.nbytes
+    return torch.equal(flat(script.model), mean)
 
 
-def test_the_steps_since_the_last_round_count_in_the_global_weights():
-    assert run_ranks(2, shorter_than_a_round)[0] > 0.7
+@pytest.mark.parametrize(("steps", "every", "delay"), [(1, 1, 0), (6, 50, 0), (20, 3, 2)])
+def test_a_run_ends_with_the_exact_mean_and_counts_its_bytes(steps, every, delay):
+    assert run_ranks(2, end_after, steps, every, delay) == [True, True]
 
 
 def run_ahead(rank, folder):
@@ -294,14 +298,19 @@ def diverge(rank):
     script = delayed(1).train(rank, 3)
     with pytest.raises(NonFiniteError, match="rank 1 hold inf or NaN at step 4"):
         script.train(rank, 2, loss=lambda *a: loss_of(*a) * (torch.nan if rank == 1 else 1))
-    for later in (script.optimizer.step, script.weights, script.state, script.optimizer.drain):
+    clean = script.weights()
+    for later in (script.optimizer.step, script.state, script.optimizer.drain):
         with pytest.raises(NonFiniteError):
             later()
-    return all(tensor.isfinite().all() for tensor in script.method.state.values())
+    assert all(tensor.isfinite().all() for tensor in script.method.state.values())
+    assert torch.equal(clean, torch.cat([t.flatten() for t in script.model.state_dict().values()]))
+    return clean, script.test_loss()
 
 
-def test_nan_ends_every_rank_and_every_later_call():
-    assert run_ranks(3, diverge) == [True] * 3
+def test_nan_ends_every_rank_and_leaves_the_last_clean_model():
+    weights, losses = zip(*run_ranks(3, diverge), strict=True)
+    assert all_equal(weights)
+    assert losses[0] < float(loss_of(mlp(), 999, 999, 1000).detach())
 
 
 def fail_in_the_background(rank):
@@ -341,6 +350,7 @@ def go_back(rank, every, delay, drains):
 
 @pytest.mark.parametrize(("every", "delay"), [(1, 0), (1, 1), (1, 2), (4, 0)])
 def test_weights_that_all_ranks_load_are_not_carried_further_by_the_momentum(every, delay):
-    assert run_ranks(2, go_back, every, delay, drains=True)[0] < 1e-6
-    # Carried along, they would end 4 jumps away. What was in flight at the load still lands.
-    assert run_ranks(2, go_back, every, delay, drains=False)[0] < (0.75 if delay else 1e-6)
+    # Carried along, they would end 4 jumps away. The momentum of the earlier steps, of which 30
+    # made the jump, still lands until all ranks have heard of the load.
+    assert run_ranks(2, go_back, every, delay, drains=True)[0] < 2 * every / 30
+    assert run_ranks(2, go_back, every, delay, drains=False)[0] < 2 * (every + delay) / 30

@@ -7,18 +7,17 @@ import pytest
 import torch
 from torch import nn
 
-from gsbp_ray import SetupError
 from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import FORMS, Script, all_equal, batch, flat, loss_of, mlp
 
 # With both kinds of method in the optimizer form: one works on weights, the other on gradients.
-PATHS = [("optimizer", "gsbp"), ("optimizer", "topk"), ("hook", "gsbp"), ("hook", "topk")]
+PATHS = [("optimizer", "gsbp"), ("optimizer", "topk"), ("hook", "topk")]
 every_path = pytest.mark.parametrize(("form", "method"), PATHS)
 
 
-def scaled_step(script, scaler, rank, step, overflows=False, unscales=False):
+def scaled_step(script, scaler, rank, step, overflows=False, unscales=False, loss=loss_of):
     script.optimizer.zero_grad()
-    loss = loss_of(script.module, rank, step)
+    loss = loss(script.module, rank, step)
     scaler.scale(loss * torch.inf if overflows else loss).backward()
     if unscales:
         scaler.unscale_(script.optimizer)
@@ -27,14 +26,14 @@ def scaled_step(script, scaler, rank, step, overflows=False, unscales=False):
 
 
 def with_changing_scale(rank, form, method, unscales, fused):
-    def script():
+    def script(**options):
         model = mlp()
-        return Script(
-            form, model, method, 20, torch.optim.SGD(model.parameters(), 0.05, fused=fused)
-        )
+        inner = torch.optim.SGD(model.parameters(), 0.05, fused=fused)
+        return Script(form, model, method, 20, inner, **options)
 
     plain = script().train(rank, 12).weights()
-    scaled, scaler = script(), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+    scaled = script(scaler=scaler) if form == "hook" else script()
     for step in range(12):
         scaled_step(scaled, scaler, rank, step, unscales=unscales)
     assert scaler.get_scale() == 256
@@ -48,7 +47,8 @@ def test_a_changing_loss_scale_changes_nothing(form, method, unscales, fused):
 
 
 def one_rank_overflows(rank, form, method, **options):
-    script, scaler = Script(form, method=method, **options), torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler("cpu")
+    script = Script(form, method=method, **options, **{"scaler": scaler} if form == "hook" else {})
     for step in range(10):
         scaled_step(script, scaler, rank, step, overflows=(rank, step) == (1, 4))
     momenta = [state["momentum_buffer"] for state in script.inner.state.values()]
@@ -56,8 +56,7 @@ def one_rank_overflows(rank, form, method, **options):
     assert all(tensor.isfinite().all() for tensor in tensors)
 
     # The same run without a scaler, leaving out what should have been skipped.
-    unscaled = {"scaler": torch.amp.GradScaler("cpu", enabled=False)} if form == "hook" else {}
-    expected = Script(form, method=method, **options, **unscaled).train(rank, 4)
+    expected = Script(form, method=method, **options).train(rank, 4)
     if (form, method) == ("optimizer", "gsbp"):
         # Only the replica that overflowed skips its local step.
         expected.optimizer.zero_grad()
@@ -78,16 +77,18 @@ def test_one_worker_of_a_node_overflows(form, method):
     assert all_equal([weights for pair in ranks for weights in pair])
 
 
-def two_scalers(rank):
-    script, scalers = Script("hook"), [torch.amp.GradScaler("cpu") for _ in range(2)]
-    scalers[1].scale(torch.ones(()))
-    scaled_step(script, scalers[0], rank, 0)
+def overflow_unannounced(rank):
+    script, scaler = Script("hook"), torch.amp.GradScaler("cpu")
+    for step in range(60):
+        scaled_step(script, scaler, rank, step, overflows=(rank, step) == (1, 20))
+    return script.weights(), scaler.get_scale(), script.test_loss()
 
 
-def test_the_hook_does_not_guess_between_two_scalers():
-    for error in outcomes(2, two_scalers):
-        assert isinstance(error, SetupError)
-        assert "scaler=scaler" in str(error)
+def test_a_hook_that_is_not_shown_the_scaler_passes_an_overflow_to_all_ranks():
+    weights, scales, losses = zip(*run_ranks(2, overflow_unannounced), strict=True)
+    assert all_equal(weights)
+    assert scales == (2**15, 2**15)
+    assert losses[0] < 0.4
 
 
 def accumulate(rank, form, method):
@@ -239,8 +240,7 @@ def go_back_to_earlier_weights(rank):
     with script.exchange.global_weights():
         earlier, expected = copy.deepcopy(script.model.state_dict()), flat(script.model)
     latest = script.train(rank, 5, first=3).weights()
-    script.model.load_state_dict(copy.deepcopy(script.model.state_dict()))  # each rank its own
-    assert torch.equal(script.weights(), latest)
+    assert not torch.equal(latest, expected)
     script.model.load_state_dict(earlier)
     return expected, script.weights(), script.weights()
 

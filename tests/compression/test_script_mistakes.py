@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 from gsbp_ray import ExchangeError, NonFiniteError, RankMismatchError, SetupError
@@ -30,14 +29,18 @@ def differ_in(rank, form, **second):
     [
         ({"ratio": 50}, "rank 0 has ratio=20, rank 1 has ratio=50"),
         ({"ratio": -1}, "rank 1 has ratio=-1"),
-        ({"method": "topk"}, "rank 0 has method='gsbp', rank 1 has method='topk'"),
+        ({"method": "randomk"}, "rank 1 has method='randomk'"),
         ({"seed": 1}, "rank 1 has seed=1"),
-        ({"temperature": 0}, "rank 0 has temperature=0.3, rank 1 has temperature=0"),
     ],
 )
 def test_different_settings(form, second, message):
     errors = outcomes(2, differ_in, form, **second)
     assert_all(errors, RankMismatchError, "different settings", message)
+
+
+def test_different_options():
+    errors = outcomes(2, differ_in, "optimizer", temperature=0)
+    assert_all(errors, RankMismatchError, "rank 0 has temperature=0.3, rank 1 has temperature=0")
 
 
 def test_different_models():
@@ -63,25 +66,14 @@ def different_draws(rank, form, method):
     script.train(rank, 1)
 
 
+def test_different_draws_of_blocks():
+    errors = outcomes(3, different_draws, "optimizer", "gsbp")
+    assert_all(errors, RankMismatchError, "at step 5, the draw of rank 2 differs")
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_different_draws(form):
-    errors = outcomes(3, different_draws, form, "gsbp")
-    assert_all(errors, RankMismatchError, "at step 5, the draw of rank 2 differs")
     assert_all(outcomes(3, different_draws, form, "randomk"), RankMismatchError, "the draw of rank")
-
-
-def wrap_in_ddp(rank, when):
-    model = mlp()
-    ddp = DistributedDataParallel(model) if when != "later" else None
-    inner = torch.optim.SGD(model.parameters(), lr=0.1)
-    optimizer = gsbp_ray.CompressedOptimizer(inner, ddp if when == "passed" else model, ratio=20)
-    ddp = DistributedDataParallel(model)
-    optimizer.step()
-
-
-@pytest.mark.parametrize("when", ["passed", "hidden", "later"])
-def test_a_model_wrapped_in_ddp(when):
-    assert_all(outcomes(2, wrap_in_ddp, when), SetupError, "register_ddp_hook")
 
 
 def run_out(rank, form, method, then, steps=3, **options):
@@ -119,12 +111,13 @@ def test_a_rank_runs_out_of_data_and_exits(form, method):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="its gloo keeps to the group's timeout")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_rank_runs_out_of_data_and_waits_at_a_barrier(form):
-    errors = outcomes(2, run_out, form, "gsbp", "barrier")
+    errors = outcomes(2, run_out, form, None, "barrier")
     assert_all(errors[:1], ExchangeError, "within 3 s", "runs out of data")
 
 
 def diverge(rank, form, method):
-    script = Script(form, method=method, ratio=20).train(rank, 3)
+    unscaled = {"scaler": torch.amp.GradScaler("cpu", enabled=False)} if form == "hook" else {}
+    script = Script(form, method=method, ratio=20, **unscaled).train(rank, 3)
     with pytest.raises(NonFiniteError) as caught:
         script.train(rank, 30, loss=lambda *a: loss_of(*a) * (torch.nan if rank == 1 else 1))
     assert all(tensor.isfinite().all() for tensor in script.method.state.values())
@@ -134,7 +127,7 @@ def diverge(rank, form, method):
 @pytest.mark.parametrize(("form", "method"), ALL_PATHS)
 def test_nan_on_one_rank_ends_all_and_stays_out_of_their_state(form, method):
     messages = run_ranks(2, diverge, form, method)
-    assert "rank 1" in messages[1] or method in PERIODIC
+    assert ("a rank" if method in PERIODIC else "rank 1") in messages[1]
     assert all("diverged" in message for message in messages)
 
 
@@ -150,9 +143,7 @@ def load_wrongly(rank, form, mistake):
         (states[rank].get("hook") or states[rank]["optimizer"]["gsbp"])["format"] = 4
         fresh.load(states[rank])
     else:
-        fresh.load(states[1 - rank if mistake == "rank" else rank])
-    if mistake == "order":
-        fresh.model.load_state_dict(states[0]["model"])
+        fresh.load(states[rank])
     fresh.train(rank, 1)
 
 
@@ -160,7 +151,6 @@ def load_wrongly(rank, form, mistake):
 @pytest.mark.parametrize(
     ("mistake", "kind", "message"),
     [
-        ("rank", SetupError, "Each rank must load what it saved itself"),
         ("settings", SetupError, "saved with ratio=20, and is being loaded with ratio=30"),
         ("format", SetupError, "has format 4"),
         ("step", RankMismatchError, "rank 0 has step 6, rank 1 has step 3"),
@@ -168,11 +158,6 @@ def load_wrongly(rank, form, mistake):
 )
 def test_the_wrong_state(form, mistake, kind, message):
     assert_all(outcomes(2, load_wrongly, form, mistake), kind, message)
-
-
-def test_rank_zeros_model_loaded_over_a_ranks_own_weights():
-    errors = outcomes(2, load_wrongly, "optimizer", "order")
-    assert_all(errors, SetupError, "Load the model first")
 
 
 def save_inside(rank):
@@ -217,6 +202,7 @@ def set_up(rank, form, **settings):
         ("optimizer", {"prior": "no"}, "prior must be True or False"),
         ("optimizer", {"workers_per_replica": 3}, "does not divide the 2 workers"),
         ("hook", {"method": "local-sgd"}, "a DDP hook cannot see"),
+        ("hook", {"method": "gsbp"}, "write optimizer = gsbp_ray.CompressedOptimizer(optimizer, m"),
         ("hook", {"method": "dgc"}, "Pass the option momentum"),
     ],
 )

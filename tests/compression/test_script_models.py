@@ -131,7 +131,7 @@ def test_channels_last(form):
     # Top-k does not care about the order of values, so the layouts must agree.
     (last, _), (plain, _) = run_ranks(2, train_channels_last, form, "topk", 3)[0]
     torch.testing.assert_close(last, plain)
-    first, second = (seen[0] for seen in run_ranks(2, train_channels_last, form, "gsbp", 40))
+    first, second = (seen[0] for seen in run_ranks(2, train_channels_last, form, None, 40))
     assert torch.equal(first[0], second[0])
     assert first[1] < 0.5
 
@@ -161,11 +161,14 @@ def tiny(rank, form, method):
     return script.weights(), script.warnings
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_model_smaller_than_a_block(form):
-    for error in outcomes(2, tiny, form, "gsbp"):
+def test_gsbp_refuses_a_model_smaller_than_a_block():
+    for error in outcomes(2, tiny, "optimizer", "gsbp"):
         assert isinstance(error, SetupError)
         assert "method='dense'" in str(error)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_model_smaller_than_a_block(form):
     for method in ("topk", "powersgd", "randomk", "gsbp-plain", "qsgd", "signsgd"):
         (first, said), (second, _) = run_ranks(2, tiny, form, method)
         assert torch.equal(first, second)
@@ -200,7 +203,6 @@ def test_the_model_stays_an_ordinary_model(tmp_path):
 
 def unsupported(rank, change):
     model = convolutional()
-    model[1].bias.requires_grad_(change != "unfrozen")
     if change == "double":
         model.double()
     if change == "aliased":
@@ -208,9 +210,6 @@ def unsupported(rank, change):
     script = Script("optimizer", model)
     if change == "converted":
         model.to(memory_format=torch.channels_last)
-    if change == "added":
-        script.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
-    model.requires_grad_()
     script.train(rank, 1)
 
 
@@ -220,8 +219,6 @@ def unsupported(rank, change):
         ("double", "1.weight is torch.float64"),
         ("aliased", "two parameters on the same memory"),
         ("converted", "Convert or move the model first"),
-        ("added", "cannot be added after set-up"),
-        ("unfrozen", "1.bias was frozen at set-up"),
     ],
 )
 def test_what_would_go_wrong_silently_is_refused(change, cause):

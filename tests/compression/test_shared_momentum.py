@@ -1,9 +1,6 @@
 """Momentum in the exchange, in place of most of each replica's own."""
 
-import copy
 import dataclasses
-import pickle
-import warnings
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
 from tests.compression.test_update_rule import stiff_descent
-from tests.support.scripts import Script, all_equal, flat, mlp
+from tests.support.scripts import Script, all_equal, mlp
 
 SIZE, RATE = 12_800, 0.05
 
@@ -39,7 +36,7 @@ def test_only_optimizers_with_momentum_to_hand_over_share_it():
 @pytest.mark.parametrize("momentum", [0.85, 0.9, 0.99])
 def test_sgd_hands_over_a_part_of_its_momentum_and_goes_as_far_in_all(momentum):
     sgd = torch.optim.SGD(mlp().parameters(), lr=0.1, momentum=momentum)
-    with rule_for(sgd).local_step(sgd):
+    with rule_for(sgd).local_step(sgd, 0):
         [group] = sgd.param_groups
         assert (group["lr"], group["nesterov"]) == (pytest.approx(0.07), False)
         in_all = group["lr"] / (1 - group["momentum"]) / (1 - 0.8)
@@ -87,12 +84,29 @@ def test_the_users_own_numbers_are_back_after_a_step():
     adamw = torch.optim.AdamW(mlp().parameters(), lr=torch.tensor(0.01), weight_decay=0.1)
     [group], rule = adamw.param_groups, rule_for(adamw)
     before = dict(group)
-    with rule.local_step(adamw):
+    with rule.local_step(adamw, 10):
         assert float(group["lr"]) == pytest.approx(0.0051)
         assert group["betas"] == (pytest.approx(0.5), 0.999)
         decay = rule.residual_gain * float(group["lr"]) * group["weight_decay"]
         assert decay == pytest.approx(0.01 * 0.1)
     assert all(group[key] is value for key, value in before.items())
+
+
+def progress(rank, method):
+    """How far the loss has fallen after 1, 2, 4, 8, 16 and 32 steps."""
+    model = mlp()
+    script = Script("optimizer", model, method, None, torch.optim.AdamW(model.parameters()))
+    start, fallen = script.test_loss(), []
+    for first in 0, 1, 2, 4, 8, 16:
+        fallen.append(start - script.train(rank, max(first, 1), first=first).test_loss())
+    return torch.tensor(fallen)
+
+
+# Adam's first steps are signs, whose mean over more replicas is shorter.
+@pytest.mark.parametrize(("replicas", "share"), [(2, 0.75), (5, 0.55)])
+def test_a_run_of_any_length_ends_about_as_well_as_dense(replicas, share):
+    ours, dense = (run_ranks(replicas, progress, m)[0] for m in ("gsbp", "dense"))
+    assert (ours > share * dense).all(), ours / dense
 
 
 def push_and_rest(rank, delay, may_restart):
@@ -124,40 +138,3 @@ def test_sgd_ends_where_dense_sgd_would_and_the_residuals_die_away(replicas, del
     # Only a restart drops anything, which here is up to 5.2%.
     assert torch.dist(weights[0], dense) < (0.06 if may_restart else 0.01) * dense.norm()
     assert max(residuals) < 0.01 * dense.norm()
-
-
-def edit(rank, how, **options):
-    script = Script("optimizer", ratio=100, **options).train(rank, 3)
-    pickle.dumps(copy.deepcopy(script.model))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        if how == "in place":
-            script.model[2].weight.data.zero_()
-        elif how == "load" or (how == "load alone" and rank == 0):
-            script.model.load_state_dict(mlp(seed=5).state_dict())
-        elif how == "load to evaluate":
-            with script.exchange.global_weights():
-                script.model.load_state_dict(mlp(seed=5).state_dict())
-        script.train(rank, 2, first=3)
-    return [str(warning.message) for warning in caught], script.weights()
-
-
-def edit_in_every_way(rank):
-    ways = "none", "in place", "load", "load alone", "load to evaluate"
-    return {how: edit(rank, how) for how in ways}, edit(rank, "in place", restraint=False)[0]
-
-
-def test_an_edit_that_the_momentum_would_carry_further_gets_a_warning():
-    (seen, unrestrained), (other, _) = run_ranks(2, edit_in_every_way)
-    warned = {
-        how: ["5.00 times as far" in text for text in said] for how, (said, _) in seen.items()
-    }
-    assert {how: said for how, said in warned.items() if said} == {
-        "in place": [True],
-        "load alone": [True],
-    }
-    assert unrestrained == []
-    assert all(torch.equal(seen[how][1], other[how][1]) for how in seen)
-    assert torch.equal(seen["load to evaluate"][1], seen["none"][1])
-    loaded = flat(mlp(seed=5))
-    assert torch.dist(seen["load"][1], loaded) < 0.02 * torch.dist(seen["none"][1], loaded)

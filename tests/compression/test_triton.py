@@ -33,4 +33,5 @@ def test_every_kernel_compiles(architecture, tmp_path):
         "_feed_back",
         "_apply",
         "_absorb",
+        "_add_checksums",
     }

@@ -1,7 +1,5 @@
 """What gsbp does with more than four replicas, where they share no momentum."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -40,16 +38,10 @@ def wander(rank, restraint):
         model.weight.grad = alone.grad.clone()
         script.optimizer.step()
         alone_optimizer.step()
-    seen = {"local": flat(model), "global": script.weights(), "alone": alone.flatten()}
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        script.optimizer.step()
-        seen["warned_too_early"] = bool(caught)
-        nn.init.zeros_(model.weight)
-        script.optimizer.step()
-    messages = [str(warning.message) for warning in caught]
-    return seen | {"warnings": messages, "rate": script.inner.param_groups[0]["lr"]}
+    with script.optimizer.shared_weights():
+        shared = flat(model)
+    rate = script.inner.param_groups[0]["lr"]
+    return {"local": flat(model), "shared": shared, "alone": alone.flatten(), "rate": rate}
 
 
 def stiff_descent(rank, ratio=100, nesterov=True, edge=1, steps=175, **settings):
@@ -85,8 +77,8 @@ def stacked(seen, name):
 @pytest.mark.full
 def test_where_replicas_disagree_no_update_is_lost(ranks):
     seen = ranks["on"]
-    assert all_equal(stacked(seen, "global"))
-    shared, local = seen[0]["global"], stacked(seen, "local").mean(0)
+    assert all_equal(stacked(seen, "shared"))
+    shared, local = seen[0]["shared"], stacked(seen, "local").mean(0)
     dense = stacked(seen, "alone").mean(0)
     assert torch.dist(shared + (local - shared) / 0.5, dense) < 0.02 * dense.norm()
     assert seen[0]["rate"] == RATE
@@ -102,11 +94,3 @@ def test_the_replicas_stay_closer_together(ranks):
 @pytest.mark.parametrize("shared_momentum", [False, True])
 def test_stiff_directions_still_converge(ranks, shared_momentum):
     assert ranks["stiff"][0][shared_momentum] < 0.1
-
-
-@pytest.mark.full
-def test_weights_changed_between_steps_get_a_warning(ranks):
-    on, off = ranks["on"][0], ranks["off"][0]
-    assert not on["warned_too_early"]
-    assert ["2.00 times as far" in message for message in on["warnings"]] == [True]
-    assert off["warnings"] == []

@@ -8,11 +8,10 @@ from gsbp_ray import NonFiniteError, Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.stream_link import StreamLink
 from gsbp_ray.collective.torch_transport import TorchTransport
-from gsbp_ray.compression.checks.status import Status
 from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.kernels import kernels_for, wire
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model import masters
+from gsbp_ray.compression.model import checksums, masters
 from gsbp_ray.compression.round import Layout, Round
 from gsbp_ray.compression.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
@@ -40,12 +39,12 @@ def exchange_alone(rank, device="cuda:0"):
     for step in range(2, 102):
         inner.zero_grad()
         loss_of(model, rank, step).backward()
-        with rule.local_step(inner):
+        with rule.local_step(inner, step):
             inner.step()
         if device.type == "cuda" and step > 4:
             torch.cuda.set_sync_debug_mode("error")  # any wait for the device now raises
         round_ = Round.blank(Layout(1, 60 * wire.record_size(rule.bits)), device, step)
-        codec.encode(round_, shared, local, 0.05, Status.STEPPING)
+        codec.encode(round_, shared, local, 0.05)
         round_.start(link, setup.channel, codec.reduce)
         codec.apply(round_, shared, local)
         if device.type == "cuda":
@@ -67,8 +66,23 @@ def train_as_usual(rank, devices, dtype, **settings):
     if device.type == "cuda":
         torch.cuda.set_device(device)
     script = Script("optimizer", mlp(seed=rank).to(device, dtype), **{"ratio": 100} | settings)
-    assert script.method.rule.outer_momentum
+    assert script.method.codec.rule.outer_momentum
     return script.train(rank, 120).weights().cpu(), script.test_loss()
+
+
+def mask_and_resume(rank, device="cuda:0"):
+    """Through a portable state, which passes between the ranks as plain messages."""
+
+    def masked(script, first):
+        for step in range(first, first + 10):
+            script.train(rank, 1, step).model[2].weight.data[:, ::2] = 0
+        return script
+
+    script = masked(Script("optimizer", mlp().to(device), ratio=100), 0)
+    resumed = Script("optimizer", mlp().to(device), ratio=100)
+    resumed.optimizer.load_state_dict(script.optimizer.portable_state_dict(everywhere=True))
+    ends = [masked(each, 10).weights().cpu() for each in (script, resumed)]
+    return all_equal(ends), int((ends[0] == 0).sum())
 
 
 def diverge(rank, device="cuda:0"):
@@ -97,6 +111,7 @@ class OnGpu(unittest.TestCase):
         kernel_checks.check_non_finite(kernels, "cuda:0")
         kernel_checks.check_sampler(kernels, "cuda:0")
         kernel_checks.check_masters(masters.absorber, "cuda:0")
+        kernel_checks.check_checksums(checksums.checksummer, "cuda:0")
 
     def test_one_nccl_rank_exchanges_without_waiting_for_the_device(self):
         assert run_ranks(1, exchange_alone, backend="nccl")[0] < 0.35
@@ -107,7 +122,7 @@ class OnGpu(unittest.TestCase):
 
     def test_two_gloo_ranks_share_the_card(self):
         cases = [("optimizer", method) for method in METHODS]
-        for form, method in [*cases, ("hook", "gsbp"), ("hook", "dense"), ("hook", "fp16")]:
+        for form, method in [*cases, ("hook", "topk"), ("hook", "dense"), ("hook", "fp16")]:
             with self.subTest(form=form, method=method):
                 weights, losses = zip(*run_ranks(2, train, form, method), strict=True)
                 assert all_equal(weights)
@@ -116,6 +131,9 @@ class OnGpu(unittest.TestCase):
     def test_gloo_ranks_train_with_the_usual_rule(self):
         check_usual_runs(["cuda:0"] * 2)
         check_usual_runs(["cuda:0"] * 3)
+
+    def test_gloo_ranks_keep_a_mask_and_resume(self):
+        assert run_ranks(2, mask_and_resume) == [(True, 96 * 48)] * 2
 
     def test_nan_is_reported_a_step_later(self):
         for message, finite in run_ranks(2, diverge):
@@ -130,4 +148,5 @@ class OnCpu(unittest.TestCase):
         assert run_ranks(1, exchange_alone, "cpu")[0] < 0.35
         assert run_ranks(2, train, "optimizer", "gsbp", "cpu")[0][1] < 0.35
         assert "at step 4" in run_ranks(2, diverge, "cpu")[0][0]
+        assert run_ranks(2, mask_and_resume, "cpu") == [(True, 96 * 48)] * 2
         check_usual_runs(["cpu"] * 2)

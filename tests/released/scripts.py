@@ -16,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 
+# The releases themselves run these scripts too, to write the fixtures.
+HOOK_REFUSES_GSBP = hasattr(gsbp_ray.CompressedOptimizer, "join_hook")
 RATE = 2**-5
 SAVED_AGAIN_AFTER, LAST_STEP = 11, 20
 # The released restraint multiplies the rate by these, by the number of replicas.
@@ -172,17 +174,20 @@ class Script:
             inner = torch.optim.AdamW(parameters, rate, case.betas, weight_decay=0, fused=True)
         else:
             inner = torch.optim.SGD(parameters, rate, momentum=case.momentum)
-        arguments = case.method, case.ratio
+        arguments, options = (case.method, case.ratio), case.options
+        if case.hook and case.method == "gsbp" and HOOK_REFUSES_GSBP:
+            arguments = "topk", case.ratio  # as the changelog says
+            options = {name: value for name, value in options.items() if name == "seed"}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*cannot reach a ratio")
             if case.hook:
                 self.module = DistributedDataParallel(self.model)
                 self.module.broadcast_buffers = False  # a name that every torch has
                 self.optimizer = inner
-                self.exchange = gsbp_ray.register_ddp_hook(self.module, *arguments, **case.options)
+                self.exchange = gsbp_ray.register_ddp_hook(self.module, *arguments, **options)
             else:
                 self.optimizer = self.exchange = gsbp_ray.CompressedOptimizer(
-                    inner, self.model, *arguments, **case.options
+                    inner, self.model, *arguments, **options
                 )
 
     def train_to(self, last_step):

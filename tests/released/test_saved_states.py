@@ -50,6 +50,11 @@ def _continue_one(rank, case, path):
     opened = {"totals": script.totals(), "state": script.save(), "local": script.local_weights()}
     # Once before any step, and once after some.
     again = Script(case, rank).load(opened["state"]).train_to(SAVED_AGAIN_AFTER)
+    if case.method == "gsbp" and not case.hook:
+        drained = Script(case, rank).load(path.read_bytes())
+        drained.optimizer.drain()
+        with drained.optimizer.shared_weights():
+            opened["drained"] = drained.local_weights()
     return opened | {
         "global": script.global_weights(),
         "ending": script.ending(),
@@ -94,7 +99,8 @@ def test_its_tensors_open_as_they_were_saved(ranks_of, release, name):
         )
         for key, tensor in then["method"].items():
             is_warm_start = (release, key[0]) == ("fbc7a37", "q")  # of another rank of PowerSGD
-            if key != "last_mean" and not is_warm_start:
+            is_of_the_draw = name.startswith("hook-gsbp") and key != "residual"
+            if not (is_warm_start or is_of_the_draw):
                 assert torch.equal(today["method"][key], tensor), key
         if release == "fbc7a37" and today.get("notes", {}).get("outer_momentum") and then["steps"]:
             stride = STRIDES.get(today["identity"]["place"]["replicas"], 1)
@@ -105,13 +111,15 @@ def test_its_tensors_open_as_they_were_saved(ranks_of, release, name):
 
 
 @pytest.mark.parametrize("name", E02DD01_CASES)
-def test_its_global_weights_are_those_of_the_release(ranks_of, stored_by, name):
-    """With what was in flight."""
-    folder = stored_by("e02dd01") / "states" / name
-    for rank, (_, _, now) in enumerate(ranks_of("e02dd01", name)):
+def test_its_weights_are_those_of_the_release(ranks_of, stored_by, name):
+    """For `gsbp`, that release showed the shared weights, with what was in flight."""
+    folder, ranks = stored_by("e02dd01") / "states" / name, list(ranks_of("e02dd01", name))
+    for rank, (_, _, now) in enumerate(ranks):
         then = safetensors.torch.load_file(folder / f"weights-{rank}.safetensors")
         assert torch.equal(now["local"], then["local"])
-        torch.testing.assert_close(now["global"], then["global"], rtol=0, atol=1e-6)
+        torch.testing.assert_close(
+            now.get("drained", now["global"]), then["global"], rtol=0, atol=1e-6
+        )
 
 
 @each_case

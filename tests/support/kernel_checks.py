@@ -6,6 +6,7 @@ from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.model.checksums import checksums
 from gsbp_ray.compression.model.masters import absorb_in_chunks
 from gsbp_ray.spec.methods import GsbpOptions
 
@@ -99,6 +100,22 @@ def check_non_finite(kernels, device):
     kernels.apply(blocks, drawn, sent, sent[None], outer, RULES["momentum"])
     assert not outer.velocity[:2].any()
     assert not shared[0][: 2 * wire.BLOCK].any()
+
+
+def check_checksums(checksummer, device):
+    """They follow each value, its sign and its place, past the end of any chunk."""
+    generator = torch.Generator().manual_seed(0)
+    kinds = [(2**18 + 9, torch.float32), (9000, torch.bfloat16), (7, torch.float16)]
+    tensors = [torch.randn(size, generator=generator).to(device, dtype) for size, dtype in kinds]
+    read, seen = checksummer(tensors), []
+    for change in torch.clone, torch.neg, torch.zeros_like:
+        for tensor in tensors:
+            tensor[-2:] = change(tensor[-2:])
+        seen.append(read().cpu())
+        assert torch.equal(seen[-1], checksums([tensor.cpu() for tensor in tensors]))
+    for tensor in tensors:
+        tensor[:2] = tensor[:2].flip(0)
+    assert len(torch.cat([*seen, read().cpu()]).unique()) == 12
 
 
 def check_masters(absorber, device):

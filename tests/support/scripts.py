@@ -43,7 +43,8 @@ def all_equal(tensors):
 class Script:
     """`form` is "optimizer", "hook", or to compare with, stock "ddp" or "none" for no exchange."""
 
-    def __init__(self, form, model=None, method="gsbp", ratio=20, inner=None, ddp=None, **options):
+    def __init__(self, form, model=None, method=None, ratio=20, inner=None, ddp=None, **options):
+        method = method or ("topk" if form == "hook" else "gsbp")
         self.form, self.model = form, mlp() if model is None else model
         self.inner = inner or torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
         self.module, self.optimizer = self.model, self.inner

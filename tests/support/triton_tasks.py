@@ -8,7 +8,7 @@ from triton.compiler import ASTSource
 from gsbp_ray.compression.gsbp.kernels import cuda
 from gsbp_ray.compression.gsbp.kernels.blocks import Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
-from gsbp_ray.compression.model import masters_cuda
+from gsbp_ray.compression.model import checksums_cuda, masters_cuda
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 
@@ -21,6 +21,7 @@ def interpret():
         kernel_checks.check_codec(cuda, "cpu", rule, replicas=replicas, seed=replicas)
     kernel_checks.check_non_finite(cuda, "cpu")
     kernel_checks.check_masters(masters_cuda.absorber, "cpu")
+    kernel_checks.check_checksums(checksums_cuda.checksummer, "cpu")
     for options in (GsbpOptions(), GsbpOptions(temperature=0, prior=False)):
         kernel_checks.check_sampler(cuda, "cpu", options=options)
     print("agrees")
@@ -49,7 +50,8 @@ def compile_for(architecture):
         assert f".target sm_{architecture}" in compiled.asm["ptx"]
         print(kernel.__name__)
 
-    cuda.launch = masters_cuda.launch = compile_instead
+    cuda.launch = masters_cuda.launch = checksums_cuda.launch = compile_instead
+    checksums_cuda.checksummer([torch.zeros(3)])()
     masters_cuda.absorber([torch.zeros(3)], [torch.zeros(3).bfloat16()])()
     blocks, _ = kernel_checks.make_replica(kernel_checks.AWKWARD_SIZES, 0, "cpu")
     outer = Momentum.at_rest(blocks.count, "cpu")

@@ -32,19 +32,19 @@ class Diloco(AveragingMethod):
                 f"be at most {self.every - 1}. Fewer fragments or a higher ratio allow more."
             )
         self.options = options
-        self.residual_gain = options.outer_lr / (1 - options.outer_momentum)
         self.state["velocity"] = setup.zeros()
 
     def encode(self, round_: Round, weights: Sequence[Tensor], rate: float) -> None:
         place, own = self._fragment(round_, weights)
         self.code.write(round_, self.state["global_weights"][place] - torch.cat(own))
 
-    def apply(self, round_: Round, weights: Sequence[Tensor], later: Sequence[Round]) -> None:
+    def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
         options, (place, own) = self.options, self._fragment(round_, weights)
         shared = self.state["global_weights"][place]
         change = self.checked(self.code.read(round_, len(shared)))
-        velocity = self.state["velocity"][place].mul_(options.outer_momentum).add_(change)
-        shared.sub_(change.add_(velocity, alpha=options.outer_momentum), alpha=options.outer_lr)
+        momentum, rate = (options.outer_momentum, options.outer_lr) if self.amplifies else (0, 1)
+        velocity = self.state["velocity"][place].mul_(momentum).add_(change)
+        shared.sub_(change.add_(velocity, alpha=momentum), alpha=rate)
         for local, target in zip(own, shared.split([len(view) for view in own]), strict=True):
             local.copy_(target.lerp(local, options.keep_local))
 

@@ -19,6 +19,6 @@ class LocalSgd(AveragingMethod):
         # The change since the last round loses far less to rounding than the weights would.
         self.code.write(round_, torch.cat(list(weights)).sub_(self.state["global_weights"]))
 
-    def apply(self, round_: Round, weights: Sequence[Tensor], later: Sequence[Round]) -> None:
+    def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
         self.state["global_weights"] += self.checked(self.code.read(round_, self.setup.size))
         torch._foreach_copy_(list(weights), self.shared)

@@ -4,10 +4,8 @@ import math
 from abc import ABC
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.baselines.rounded_mean import RoundedMean
 from gsbp_ray.compression.method import Setup, WeightMethod
 from gsbp_ray.compression.round import Layout, Round
@@ -20,10 +18,16 @@ class PeriodicMethod(WeightMethod, ABC):
         """The fewest steps whose budget pays for one round."""
         return math.ceil(layout.bytes_sent(self.setup.replicas) / self.setup.budget)
 
-    def mean_weights(self, channel: Channel, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        last = self.state["global_weights"]
-        change = torch.cat(list(weights)).sub_(last).div_(self.setup.replicas)
-        return self.checked(channel.all_reduce(change).add_(last)).split(self.setup.sizes)
+    def own_share(self) -> float:
+        assert self.own_plan
+        return 1.0 if self.steps < self.own_plan.every else 1 / self.setup.replicas
+
+    def restart(self, weights: Sequence[Tensor], chosen: Sequence[int]) -> None:
+        super().restart(weights, chosen)
+        for name in self.state.keys() - {"global_weights"}:
+            parts = self.state[name].split(self.setup.sizes)
+            for index in chosen:
+                parts[index].zero_()
 
     def checked(self, mean: Tensor) -> Tensor:
         if not mean.sum().isfinite():

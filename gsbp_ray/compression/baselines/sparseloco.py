@@ -47,7 +47,7 @@ class Sparseloco(PeriodicMethod):
         round_.payload.copy_(self._encode(error).flatten())
         round_.notes["error"] = error
 
-    def apply(self, round_: Round, weights: Sequence[Tensor], later: Sequence[Round]) -> None:
+    def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
         error, total = round_.notes["error"], self.setup.zeros()
         for rank, records in enumerate(round_.received.unflatten(1, (self._chunks, -1))):
             sent = self._decode(records)

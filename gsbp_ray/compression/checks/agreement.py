@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel
+from gsbp_ray.compression.model.checksums import checksums
 from gsbp_ray.errors import RankMismatchError
-
-_DIGEST_CHUNK = 2**16
 
 
 def require_same(channel: Channel, facts: dict[str, list[str]]) -> None:
@@ -26,11 +24,8 @@ def require_same(channel: Channel, facts: dict[str, list[str]]) -> None:
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
-    """A checksum of flat fp32 tensors' bits, the same on any device."""
-    # In chunks, because the sum widens its input to int64 first.
-    chunks = (chunk for tensor in tensors for chunk in tensor.split(_DIGEST_CHUNK))
-    sums = torch.stack([chunk.view(torch.int32).sum() for chunk in chunks])
-    return f"{hash(tuple(sums.tolist())) % 2**32:08x}"
+    """One checksum of all the tensors' bits, the same on any device."""
+    return f"{hash(tuple(checksums(list(tensors)).tolist())) % 2**32:08x}"
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

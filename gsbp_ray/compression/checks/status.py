@@ -22,14 +22,14 @@ class Status(IntEnum):
     STEPPING = 0
     STOPPED = 1
     NON_FINITE = 2
-    LOADED = 3  # stepping, from weights that the script has just loaded
 
 
 # The header's int16 fields. A rank that has stopped sends its step count in the first two.
 CHECKSUM, RATE, STATUS = range(3)
 HEADER_BYTES = 6
+_EDITED = 0x100  # in the status, as its second byte: the script has edited the weights
 _FIELD = 2**15
-# The all-reduce has a byte for each of the first three statuses, then one for each parameter.
+# The all-reduce has a byte for each status, then one for each parameter.
 _FLAGS = 3
 
 
@@ -52,6 +52,14 @@ def write_header(rows: Tensor, *fields: Tensor | int) -> None:
 
 def write_stop(rows: Tensor, steps: int) -> None:
     write_header(rows, *divmod(steps, _FIELD), Status.STOPPED)
+
+
+def write_edited(rows: Tensor, is_edited: Tensor) -> None:
+    rows[:, HEADER_BYTES - 1] = is_edited
+
+
+def any_edited(headers: list[list[int]]) -> bool:
+    return any(header[STATUS] & _EDITED for header in headers)
 
 
 class FlagExchange:
@@ -107,7 +115,7 @@ def check_headers(steps: int, headers: list[list[int]]) -> None:
     """Of a round that started in the step after so many."""
     ranks: dict[Status, list[int]] = {}
     for rank, header in enumerate(headers):
-        ranks.setdefault(Status(header[STATUS]), []).append(rank)
+        ranks.setdefault(Status(header[STATUS] & ~_EDITED), []).append(rank)
     counts = {r: headers[r][0] * _FIELD + headers[r][1] for r in ranks.get(Status.STOPPED, [])}
     if counts:
         steps = min(counts.values())

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.futures import Future
 
 from gsbp_ray.compression.baselines.cast import Dense
-from gsbp_ray.compression.checks.undeclared import find_scaler
 from gsbp_ray.compression.model.parameters import flat_view, narrowed
 from gsbp_ray.compression.sync.base import Average
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
@@ -42,8 +41,7 @@ class Buckets(ABC):
         self._start(buffer)
         if bucket.is_last():
             try:
-                with self._synchronizer.watching_saves():
-                    self._synchronizer.step(self)
+                self._synchronizer.step(self)
                 for waiting, done in zip(self._futures, self._buckets, strict=True):
                     waiting.set_result(done.buffer())
             finally:
@@ -55,6 +53,9 @@ class Buckets(ABC):
 
     @abstractmethod
     def average_gradients(self, average: Average) -> bool: ...
+
+    def adjust_gradients(self, adjust: Callable[[], None]) -> None:
+        raise NotImplementedError  # only a method on weights asks for it
 
     def apply(self) -> None:  # noqa: B027
         """The script steps its optimizer itself, after the backward pass."""
@@ -94,12 +95,12 @@ class CompressedBuckets(Buckets):
         used = [not self._may_be_unused or index in self._used for index in range(len(views))]
         self._used.clear()
 
-        self._scaler = self._scaler or find_scaler()
         # The method sees true gradients, so its residuals outlive a change of the loss scale.
-        scale = self._scaler.get_scale()
+        scale = self._scaler.get_scale() if self._scaler else 1
         if scale != 1:
             torch._foreach_div_(gradients, scale)
-        average(gradients, used, self._scaler.is_enabled())
+        # An overflow that a scaler may be waiting for reaches all ranks, as under DDP.
+        average(gradients, used, self._scaler is None or self._scaler.is_enabled())
         if scale != 1:
             torch._foreach_mul_(gradients, scale)
         for view, gradient in zip(views, gradients, strict=True):

@@ -53,14 +53,16 @@ def register_ddp_hook(
 ) -> "HookHandle":
     """Compress the gradients that a DDP model exchanges. All ranks call it before any backward.
 
-    With `gsbp`, `CompressedOptimizer` reaches a better model than this does.
+    It runs the methods on gradients. `gsbp` works on weights, so it needs `CompressedOptimizer`.
 
     Args:
         ddp_model: The model, wrapped in `DistributedDataParallel`.
-        method: A built-in method's name, a subclass of `GradientMethod`, or `module:Class`.
+        method: The name of a built-in method on gradients, a subclass of `GradientMethod`, or
+            `module:Class`.
         ratio: How many times fewer bytes to send than dense training; 100 by default.
         group: The process group; by default, DDP's.
-        scaler: This model's `GradScaler`, if it has one.
+        scaler: This model's `GradScaler`, if it has one. What waits to be sent then outlives a
+            change of the loss scale exactly.
         seed: Of the method's random draws. Your own generators are never touched.
         workers_per_replica: So many consecutive ranks average densely and act as one replica.
             By default those of a node do, where there are several nodes.
@@ -125,6 +127,7 @@ class HookHandle:
 
     def global_weights(self) -> AbstractContextManager[None]:
         """Inside, buffers are the same on all ranks, as weights always are. All ranks enter."""
+        self._synchronizer.parameters.refresh_views()
         return self._synchronizer.global_weights()
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,17 +149,14 @@ class HookHandle:
             state_dict: What `state_dict()` returned on this rank, or `portable_state_dict()` on
                 rank 0, in this release or an earlier.
         """
-        synchronizer = self._synchronizer
-        if portable_state.is_portable(state_dict):
-            states = portable_state.ranks_of(state_dict)
-            if not (own := synchronizer.own_among(states, None)):
-                mean = synchronizer.mean_of_others(states, None)
-                synchronizer.continue_run(mean, mean["steps"])
-                stop_watching(synchronizer)
-                return
-            state_dict = own
-        self._synchronizer.load_state_dict(self._synchronizer.read_state(state_dict))
-        self._buckets.load_layout(state_dict["layout"])
+        synchronizer, states = self._synchronizer, portable_state.ranks_of(state_dict)
+        if own := synchronizer.own_among(states, None):
+            synchronizer.load_state_dict(synchronizer.read_state(own))
+            self._buckets.load_layout(own["layout"])
+        else:
+            mean = synchronizer.mean_of_others(states, None)
+            synchronizer.continue_run(mean, mean["steps"])
+            stop_watching(synchronizer)
 
 
 def _hook(buckets: Buckets, bucket: dist.GradBucket) -> Future[Tensor]:

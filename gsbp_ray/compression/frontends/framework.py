@@ -97,7 +97,9 @@ def _enter_all(contexts: Iterable[AbstractContextManager[None]]) -> Iterator[Non
 class Optimizers:
     """A trainer's compressed optimizers. A single process has none, and nothing to exchange."""
 
-    def __init__(self, candidates: Sequence[object] = ()) -> None:
+    def __init__(self, candidates: Sequence[object] = (), other_bytes: int = 0) -> None:
+        """`other_bytes` are what the framework itself has sent."""
+        self._other_bytes = other_bytes
         self.all = [each for each in candidates if isinstance(each, CompressedOptimizer)]
 
     def global_weights(self) -> AbstractContextManager[None]:
@@ -112,12 +114,27 @@ class Optimizers:
     @contextmanager
     def saving(self, everywhere: bool) -> Iterator[None]:
         """Inside, the framework's own code finds the global weights and the portable states."""
-        with self.global_weights(), ExitStack() as stack:
-            for optimizer in self.all:
-                state = optimizer.portable_state_dict(everywhere)
+        states = (optimizer.portable_state_dict(everywhere) for optimizer in self.all)
+        with self.global_weights(), self._giving([*states]):
+            yield
+
+    def saving_alone(self) -> AbstractContextManager[None]:
+        """In an emergency, no peer may answer. The checkpoint is then like one of stock DDP."""
+        return self._giving([optimizer._plain_state() for optimizer in self.all])
+
+    @contextmanager
+    def _giving(self, states: Sequence[State]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer, state in zip(self.all, states, strict=True):
                 vars(optimizer)["state_dict"] = state.copy
                 stack.callback(vars(optimizer).pop, "state_dict")
             yield
+
+    def follow_rank_0(self, has_loaded: bool) -> None:
+        """Where rank 0 `has_loaded` weights that the others may lack. All ranks call it."""
+        for optimizer in self.all:
+            if optimizer._synchronizer.links.world.gather_json(has_loaded)[0]:
+                optimizer._copy_rank_0()
 
     def finish(self) -> None:
         for optimizer in self.all:
@@ -127,6 +144,7 @@ class Optimizers:
         each = [dataclasses.asdict(optimizer.stats()) for optimizer in self.all]
         names = [field.name for field in dataclasses.fields(Stats)]
         totals = {name: sum(stats[name] for stats in each) for name in names}
+        totals["other_bytes"] += self._other_bytes
         totals["steps"] = max((stats["steps"] for stats in each), default=0)
         return Stats(**totals | {"replicas": each[0]["replicas"] if each else 1})
 
@@ -138,5 +156,6 @@ class Optimizers:
         return {
             "gsbp/compression_ratio": stats.compression_ratio,
             "gsbp/bytes_sent": stats.bytes_sent,
+            "gsbp/other_bytes": stats.other_bytes,
             "gsbp/wait_seconds": stats.wait_seconds,
         }

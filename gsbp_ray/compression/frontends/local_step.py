@@ -44,6 +44,21 @@ class LocalStep:
 
         return average_gradients(self._parameters, unscaled)
 
+    def adjust_gradients(self, adjust: Callable[[], None]) -> None:
+        closure = self._closure
+
+        def adjusted() -> Any:
+            loss = closure() if closure else None
+            with torch.no_grad():
+                self._unscale()
+                adjust()
+            return loss
+
+        if closure:
+            self._closure = adjusted
+        else:
+            adjusted()
+
     def apply(self) -> None:
         optimizer, scale, found_inf = self._optimizer, self._scale, self._found_inf
         if found_inf is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -56,10 +71,13 @@ class LocalStep:
             return
         if found_inf:
             return
-        if scale is not None:
-            for parameter in self._parameters:
-                if parameter.grad is not None:
-                    parameter.grad.div_(scale)
+        self._unscale()
         loss = optimizer.step(self._closure) if self._closure else optimizer.step()
         if self.loss is None:
             self.loss = loss
+
+    def _unscale(self) -> None:
+        scale, self._scale = self._scale, None
+        for parameter in self._parameters:
+            if scale is not None and parameter.grad is not None:
+                parameter.grad.div_(scale)

@@ -1,26 +1,33 @@
 """`CompressedOptimizer`: data-parallel training with compression, instead of DDP."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
-from gsbp_ray.compression.checks.undeclared import refuse_ddp
 from gsbp_ray.compression.frontends.distributed_state import DistributedState
+from gsbp_ray.compression.frontends.join import Joining
+from gsbp_ray.compression.frontends.kept_ddp import unwrap, watch_for_wrapper
 from gsbp_ray.compression.frontends.local_step import LocalStep
+from gsbp_ray.compression.frontends.own_methods import with_exchange
 from gsbp_ray.compression.frontends.script_checks import (
+    UnexchangedWatch,
     is_schedule_free,
     note_exchange,
-    warn_of_unexchanged,
 )
+from gsbp_ray.compression.gsbp.update_rule import overridden
 from gsbp_ray.compression.method import GradientMethod, WeightMethod
-from gsbp_ray.compression.model.buffers import broadcast_tensors, saved_buffers
+from gsbp_ray.compression.model.buffers import saved_buffers
+from gsbp_ray.compression.model.equalizing import broadcast_tensors
+from gsbp_ray.compression.model.late_gradients import allow_late_gradients
 from gsbp_ray.compression.model.optimizer_chain import OptimizerChain, members_of
 from gsbp_ray.compression.model.sharding import (
     as_sharded,
@@ -34,25 +41,27 @@ from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.resizing import fold_in_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
-from gsbp_ray.compression.sync.assembly import make_synchronizer
+from gsbp_ray.compression.sync.assembly import make_synchronizer, with_other_parameters
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.spec.methods import METHODS
 
 _CALL_THE_CLOSURE_FIRST = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
+_THE_INNERS_OWN = "param_groups", "state", "defaults"
 
 
-class CompressedOptimizer(torch.optim.Optimizer):
+class CompressedOptimizer(torch.optim.Optimizer, Joinable):
     """Wraps an optimizer so that each `step` also exchanges, compressed, with the other ranks.
 
-    All ranks make it at the same point, and it gives them rank 0's weights.
+    All ranks make it at the same point, and it gives them rank 0's weights. The optimizer's own
+    attributes and methods work on it too, and it can be given to torch's `Join`.
 
     Args:
         optimizer: Any optimizer, with the settings that you would use for dense training; or a
             list of them, which then step together and share one budget of bytes.
-        model: The model that it trains, on its device and not wrapped in DDP. `fully_shard` may
-            have split it inside each node.
+        model: The model that it trains, on its device. `fully_shard` may have split it inside
+            each node. A DDP wrapper may stay, and then stops averaging.
         method: A built-in method's name, a subclass of `GradientMethod`, or `module:Class`.
         ratio: How many times fewer bytes to send than dense training; 100 by default. With
             "auto", `gsbp` sends as many as the link carries without slowing the step.
@@ -100,9 +109,9 @@ class CompressedOptimizer(torch.optim.Optimizer):
             optimizer = optimizer[0] if len(optimizer) == 1 else OptimizerChain(optimizer)
         if any(isinstance(member, CompressedOptimizer) for member in members_of(optimizer)):
             raise SetupError("this optimizer is a CompressedOptimizer already")
+        model = unwrap(model)
         reshard(model)
         named = _name_parameters(optimizer, model)
-        refuse_ddp(parameter for _, parameter in named)
         transport = group if isinstance(group, Transport) else TorchTransport(group, timeout_s)
         self._model, self._mesh = model, shard_mesh(model, [p for _, p in named])
         if self._mesh:
@@ -120,16 +129,30 @@ class CompressedOptimizer(torch.optim.Optimizer):
         note_exchange(self._synchronizer)
 
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._inner, self._checked_for_ddp, self._has_stepped = optimizer, False, False
-        self._mirror(optimizer)
-        optimizer.register_load_state_dict_post_hook(self._mirror)
-        if is_schedule_free(optimizer):  # scripts and trainers call these where they find them
-            vars(self).update({name: getattr(optimizer, name, None) for name in ("train", "eval")})
+        Joinable.__init__(self)
+        for name in _THE_INNERS_OWN:
+            delattr(self, name)
+        self._inner, self._unexchanged = optimizer, UnexchangedWatch(model)
+        self._group = dist.group.WORLD if group is None or isinstance(group, Transport) else group
+        self._joining: Joining | None = None
+        self._wrapper_watch = watch_for_wrapper(model)
+        self._settings_outside_step: list[dict[str, Any]] | None = None
+        allow_late_gradients(optimizer)
+        self._copy_rank_0()
 
-        tensors = {*model.parameters()}
-        extra = [parameter for _, parameter in named if parameter not in tensors]
-        everything = [*model.parameters(), *extra, *saved_buffers(model).values()]
-        broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        found = getattr(self._inner, name)
+        if not inspect.ismethod(found):
+            return found
+        return with_exchange(found, self._synchronizer.parameters.all, self._around_own_step)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _THE_INNERS_OWN and "_inner" in vars(self):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step and exchange. All ranks call it the same number of times.
@@ -141,22 +164,64 @@ class CompressedOptimizer(torch.optim.Optimizer):
 
     # Not on `step` itself: torch 2.6 loses `self` when it compiles a disabled method.
     @torch.compiler.disable
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
-        synchronizer = self._synchronizer
-        synchronizer.require_outside_global_weights("step() was called")
-        self._look_at_model()
-        if not self._has_stepped and synchronizer.links.membership.workers > 1:
-            warn_of_unexchanged(self._model)
-        self._has_stepped = True
-        synchronizer.require_agreement()
-        scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        update = LocalStep(self._inner, synchronizer.parameters.tensors, closure, *scaling)
-        # These call it once and first anyway. Inside, it would see a replica's learning rate.
-        if synchronizer.averages_gradients or type(self._inner) in _CALL_THE_CLOSURE_FIRST:
-            update.evaluate_closure()
-        with synchronizer.watching_saves():
-            synchronizer.step(update)
+    def _step(self, closure: Callable[[], Any] | None, is_idle: bool = False) -> Any:
+        with self._taking_step(closure) as update:
+            # These call it once and first anyway. Inside, it would see a replica's learning rate.
+            averages = self._synchronizer.averages_gradients
+            if averages or type(self._inner) in _CALL_THE_CLOSURE_FIRST:
+                update.evaluate_closure()
+            with self._synchronizer.stepping(update) as has_gradients:
+                if has_gradients and not is_idle:
+                    update.apply()
         return update.loss
+
+    @contextmanager
+    def _around_own_step(self) -> Iterator[None]:
+        with self._taking_step(None) as update, self._synchronizer.stepping(update):
+            yield
+
+    @contextmanager
+    def _taking_step(self, closure: Callable[[], Any] | None) -> Iterator[LocalStep]:
+        self._synchronizer.require_outside_global_weights("step() was called")
+        if self._joining:
+            self._joining.announce_step(overlaps=False)
+        if places := self._grown_places():
+            self._train(places)
+        self._look_at_model()
+        synchronizer = self._synchronizer
+        if synchronizer.links.membership.workers > 1:
+            self._unexchanged.look(synchronizer.steps)
+        synchronizer.require_agreement()
+        scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        self._settings_outside_step = [group.copy() for group in self.param_groups]
+        try:
+            yield LocalStep(self._inner, synchronizer.parameters.tensors, closure, *scaling)
+        finally:
+            self._settings_outside_step = None
+        if self._joining:
+            self._joining.end_step()
+        if self._wrapper_watch:
+            self._wrapper_watch.remove()
+            self._wrapper_watch = None
+
+    def _grown_places(self) -> list[int] | None:
+        """Of all parameters to train, if the script has added or unfrozen any."""
+        known = self._synchronizer.parameters
+        # Frozen ones stay, since scripts with several optimizers freeze and thaw in every step.
+        earlier, tensors = {known.all[place] for place in known.trained}, _tensors_of(self._inner)
+        places = [
+            i for i, tensor in enumerate(tensors) if tensor.requires_grad or tensor in earlier
+        ]
+        return places if len(places) > len(earlier) else None
+
+    def _train(self, places: list[int]) -> None:
+        """From now on, these of the optimizer's parameters."""
+        self._look_at_model()
+        reshard(self._model)
+        named = _name_parameters(self._inner, self._model)
+        self._synchronizer = with_other_parameters(self._synchronizer, self._model, named, places)
+        broadcast_tensors(self._synchronizer.links.world, [local_part(p) for _, p in named])
+        note_exchange(self._synchronizer)
 
     def overlap_backward(self) -> AbstractContextManager[None]:
         """Around a step's last backward pass: a node's workers then average beside it, as in DDP.
@@ -169,6 +234,11 @@ class CompressedOptimizer(torch.optim.Optimizer):
                 loss.backward()
             optimizer.step()
         """
+        # New parameters must wait for `step()`, since the backward pass needs the weights intact.
+        if not self._synchronizer.intra_replica or self._grown_places():
+            return nullcontext()
+        if self._joining:
+            self._joining.announce_step(overlaps=True)
         self._look_at_model()
         return self._synchronizer.overlap_backward()
 
@@ -176,12 +246,23 @@ class CompressedOptimizer(torch.optim.Optimizer):
         self._inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_inner"):
-            raise SetupError(
-                "parameters cannot be added after set-up: add the group to the inner optimizer, "
-                "and make a new CompressedOptimizer"
-            )
-        super().add_param_group(param_group)
+        """As for any optimizer. All ranks add their `param_group` before the same step."""
+        if "_inner" in vars(self):
+            self._inner.add_param_group(param_group)
+        else:
+            super().add_param_group(param_group)
+
+    def join_hook(self, **_: Any) -> JoinHook:
+        self._joining = Joining(self)
+        return self._joining
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._synchronizer.parameters.device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._group
 
     def drain(self) -> None:
         """Wait for the exchanges that a delay has left in flight, and apply them.
@@ -195,7 +276,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
     def finish(self) -> None:
         """Leave the global weights in the model, on every rank. All ranks call it at the end.
 
-        What a rank has not sent yet is dropped, so save a state that you may resume before it.
+        They are the exact mean of the ranks' own, which takes one uncompressed exchange.
         """
         self._synchronizer.require_outside_global_weights("finish() was called")
         self._look_at_model()
@@ -220,8 +301,8 @@ class CompressedOptimizer(torch.optim.Optimizer):
     def global_weights(self) -> Iterator[None]:
         """Inside, the model is the same on every rank: evaluate and export it here.
 
-        All ranks enter. On exit each gets its own weights and buffers back, and training goes on
-        as if it had not.
+        All ranks enter, which takes one uncompressed exchange. On exit each gets its own weights
+        and buffers back, and training goes on as if it had not.
         """
         self._look_at_model()
         with self._synchronizer.global_weights():
@@ -232,7 +313,8 @@ class CompressedOptimizer(torch.optim.Optimizer):
         """Inside, the parameters are those that the ranks last agreed on: update an average here.
 
         It sends nothing, so it suits every step, and a rank may enter alone. Unlike
-        `global_weights`, it leaves out an exchange in flight, and buffers stay each rank's own.
+        `global_weights`, it leaves out what is not sent yet, and buffers stay each rank's own. So
+        do the tensors that the script has edited.
         """
         self._synchronizer.parameters.refresh_views()
         with self._synchronizer.shared_weights():
@@ -261,7 +343,7 @@ class CompressedOptimizer(torch.optim.Optimizer):
         return DistributedState(self, saved_at)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state: each rank saves and loads its own."""
+        """This rank's state. A run resumes from that of any one rank, and exactly from all."""
         own = self._synchronizer.state_dict() | self._synchronizer.local_state()
         return self._inner.state_dict() | {"gsbp": own}
 
@@ -269,40 +351,53 @@ class CompressedOptimizer(torch.optim.Optimizer):
         """Restore this rank's state, its own weights and buffers included. Load the model first.
 
         Args:
-            state_dict: What `state_dict()` returned on this rank, or `portable_state_dict()` on
+            state_dict: What `state_dict()` returned on any rank, or `portable_state_dict()` on
                 rank 0, in this release or an earlier.
         """
         self._synchronizer.require_outside_global_weights("a state cannot be loaded")
-        if portable_state.is_portable(state_dict):
-            self._load_portable(portable_state.ranks_of(state_dict))
-            return
-        if "gsbp" not in state_dict:
+        states = portable_state.ranks_of(state_dict)
+        first = next(filter(None, states))  # a distributed checkpoint gives a rank only its own
+        if "gsbp" not in first:
             raise SetupError(
                 "this state is not from a CompressedOptimizer: "
                 "load it into the inner optimizer before wrapping that"
             )
-        own = self._synchronizer.read_state(state_dict["gsbp"])
-        self._load_inner(state_dict)
-        self._synchronizer.load_state_dict(own)
-
-    def _load_portable(self, states: list[dict[str, Any]]) -> None:
+        self._train_as_saved(upgrade(first["gsbp"]))
         synchronizer = self._synchronizer
         if own := synchronizer.own_among(states, "gsbp"):
-            CompressedOptimizer.load_state_dict(self, own)
+            ours = synchronizer.read_state(own["gsbp"])
+            self._load_inner(own)
+            synchronizer.load_state_dict(ours)
         else:
             mean = synchronizer.mean_of_others(states, "gsbp")
-            earlier_steps = upgrade(mean["gsbp"]).get("rounds", {}).get("earlier_steps", 0)
-            self._continue_run(mean, earlier_steps + mean["gsbp"]["steps"])
+            ours = upgrade(mean["gsbp"])
+            steps = ours.get("rounds", {}).get("earlier_steps", 0) + ours["exchanges"]
+            is_alone = len(states) < ours["identity"]["place"]["workers"]
+            self._continue_run(mean, steps, ours.get("own_share", 1) if is_alone else 1)
+
+    def _train_as_saved(self, saved: dict[str, Any]) -> None:
+        """The run may have unfrozen parameters that the script has not come to yet."""
+        places = saved["identity"]["trained"]
+        is_other = places and places != self._synchronizer.parameters.trained
+        if is_other and places[-1] < len(_tensors_of(self._inner)):
+            self._train(places)
+
+    def _plain_state(self) -> dict[str, Any]:
+        """The inner optimizer's, which needs no peer. A signal may come in the middle of a step."""
+        groups = self.param_groups
+        with overridden(groups, self._settings_outside_step or [{}] * len(groups)):
+            return self._inner.state_dict()
 
     def _load_inner(self, state: dict[str, Any]) -> None:
         inner = {key: value for key, value in state.items() if key != "gsbp"}
         self._inner.load_state_dict(as_sharded(inner, self._mesh) if self._mesh else inner)
 
-    def _continue_run(self, mean: dict[str, Any], steps: int) -> None:
+    def _continue_run(self, mean: dict[str, Any], steps: int, share: float = 1) -> None:
         """Before the first step, take over the mean state of a different set of ranks."""
-        self._load_inner(mean)
         own = upgrade(mean["gsbp"])
-        fold_in_unsent(own["weights"], own)
+        self._train_as_saved(own)
+        self._load_inner(mean)
+        fold_in_unsent(own["weights"], own, share)
         self._look_at_model()
         self._synchronizer.load_local_state(own)
         self._synchronizer.continue_run(own, steps)
@@ -310,15 +405,14 @@ class CompressedOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a CompressedOptimizer cannot be pickled or copied; save its state_dict()")
 
-    def _mirror(self, inner: torch.optim.Optimizer) -> None:
-        self.param_groups, self.state = inner.param_groups, inner.state
+    def _copy_rank_0(self) -> None:
+        parameters = dict.fromkeys([*self._model.parameters(), *_tensors_of(self._inner)])
+        everything = [*parameters, *saved_buffers(self._model).values()]
+        broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
 
     def _look_at_model(self) -> None:
-        """Scripts move tensors, and wrap the model, after making the optimizer."""
+        """Scripts move tensors after making the optimizer."""
         self._synchronizer.parameters.refresh_views()
-        if not self._checked_for_ddp:
-            refuse_ddp(self._synchronizer.parameters.tensors)
-            self._checked_for_ddp = True
 
 
 def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> None:
@@ -336,12 +430,16 @@ def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -
         )
 
 
+def _tensors_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    """A tied parameter may be listed twice."""
+    return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
+
+
 def _name_parameters(
     optimizer: torch.optim.Optimizer, model: nn.Module
 ) -> list[tuple[str, nn.Parameter]]:
     names = {parameter: name for name, parameter in model.named_parameters()}
-    # A tied parameter may be listed twice.
-    parameters = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
+    parameters = _tensors_of(optimizer)
     if names.keys().isdisjoint(parameters):
         raise SetupError("none of the optimizer's parameters belongs to this model")
     if any(nn.parameter.is_lazy(parameter) for parameter in parameters):

@@ -9,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gsbp_ray.compression.model.sharding import reshard
+from gsbp_ray.compression.checks.agreement import digest
+from gsbp_ray.compression.model.sharding import local_part, reshard
 from gsbp_ray.compression.sync.base import Synchronizer
 
 _NAMES_SHOWN = 5
@@ -26,19 +27,34 @@ def note_exchange(synchronizer: Synchronizer) -> None:
     _exchanging.add(synchronizer)
 
 
-def warn_of_unexchanged(model: nn.Module) -> None:
-    """At the first step, when the script has made all its optimizers."""
-    exchanged = {p for synchronizer in _exchanging for p in synchronizer.parameters.all}
-    reshard(model)
-    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and p.numel())
-    if names := [name for name, parameter in trained if parameter not in exchanged]:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        warnings.warn(
-            f"nothing keeps these trainable parameters in step between the ranks: "
-            f"{', '.join(names[:_NAMES_SHOWN])}{more}. If another optimizer trains them, pass "
-            "both, as in CompressedOptimizer([first, second], model). Otherwise freeze them.",
-            stacklevel=1,
+class UnexchangedWatch:
+    """Warns if something trains parameters that no optimizer of ours holds."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._digests = model, dict[str, str]()
+
+    def look(self, steps: int) -> None:
+        """Ever more seldom, since it reads those parameters."""
+        if steps & (steps - 1):
+            return
+        exchanged = {p for synchronizer in _exchanging for p in synchronizer.parameters.all}
+        reshard(self._model)
+        earlier, self._digests = (
+            self._digests,
+            {
+                name: digest([local_part(parameter)])
+                for name, parameter in self._model.named_parameters()
+                if parameter.requires_grad and parameter not in exchanged
+            },
         )
+        if names := [name for name, now in self._digests.items() if earlier.get(name, now) != now]:
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            warnings.warn(
+                f"nothing keeps these trained parameters in step between the ranks: "
+                f"{', '.join(names[:_NAMES_SHOWN])}{more}. If another optimizer trains them, pass "
+                "both, as in CompressedOptimizer([first, second], model).",
+                stacklevel=1,
+            )
 
 
 def watch_for_resumed_optimizer(synchronizer: Synchronizer) -> None:

@@ -14,6 +14,13 @@ def opening_layout(setup: Setup) -> Layout:
     return Layout.in_shares(setup.replicas, -(-len(setup.sizes) // setup.replicas))
 
 
+def highest_ratio(setup: Setup, bits: int) -> float:
+    """At which a step's bytes still pay for the opening, and for a block of each replica."""
+    layouts = Layout.in_shares(setup.replicas, wire.record_size(bits)), opening_layout(setup)
+    least = max(layout.bytes_sent(setup.replicas) for layout in layouts)
+    return math.floor(10 * setup.ratio_at(least)) / 10
+
+
 def blocks_per_replica(setup: Setup, blocks: int, bits: int, plan: RoundPlan, span: int) -> int:
     """How many of the `blocks` each replica owns in a round that has `span` steps' bytes."""
     replicas = setup.replicas
@@ -27,12 +34,10 @@ def blocks_per_replica(setup: Setup, blocks: int, bits: int, plan: RoundPlan, sp
             f"gsbp cannot compress this model: it has {blocks} blocks of {wire.BLOCK} values, "
             f"and needs one for each of the {replicas} replicas{rounds}. Use method='dense'."
         )
-    least = max(headers + per_block, opening_layout(setup).bytes_sent(replicas))
-    if budget < least:
-        reachable = math.floor(10 * setup.ratio_at(least)) / 10
+    if plan.ratio > (reachable := highest_ratio(setup, bits)):
         advice = "Lower the ratio" if reachable >= 1 else "Use method='dense'"
         raise SetupError(
             f"gsbp cannot reach a ratio of {plan.ratio:g} with {setup.size:,} parameters and "
             f"{replicas} replicas: the most it can reach is {reachable:g}. {advice}."
         )
-    return min(int((span * budget - headers) // per_block), most)
+    return min(max(int((span * budget - headers) // per_block), 1), most)

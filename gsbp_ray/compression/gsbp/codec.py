@@ -16,6 +16,7 @@ from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import (
     IN_FLIGHT,
     NO_ENERGY,
+    OCTAVE,
     Posterior,
     log_rate,
     step_salt,
@@ -29,6 +30,8 @@ from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
 
 Weights = Sequence[Tensor]
+
+_SAMPLED_BLOCKS = 1024
 
 
 class Codec:
@@ -54,9 +57,10 @@ class Codec:
         outer = self.outer._asdict() if self._rule.outer_momentum else {}
         return {"energy": self.posterior.energy, "age": self.posterior.age, **outer}
 
-    def configure(self, plan: RoundPlan) -> None:
+    def configure(self, plan: RoundPlan, amplifies: bool = True) -> None:
         """Nothing may be in flight."""
-        self.plan, self.rule = plan, self._rule.at(plan)
+        rule = self._rule.at(plan)
+        self.plan, self.rule = plan, rule if amplifies else rule.without_gain()
         least_age = -(-self.rule.least_age // plan.every)
         self.posterior.configure(self.blocks_in(plan, plan.every), self._options, least_age)
 
@@ -72,9 +76,7 @@ class Codec:
         record = wire.record_size(self._rule.at(plan).bits)
         return Layout.in_shares(self._setup.replicas, share * record)
 
-    def encode(
-        self, round_: Round, shared: Weights, local: Weights, rate: float, status: Status
-    ) -> None:
+    def encode(self, round_: Round, shared: Weights, local: Weights, rate: float) -> None:
         """Draw the round's blocks, and encode their residuals, `shared` less `local`."""
         checksum: Tensor | int = 0
         if round_.step == 1:
@@ -96,7 +98,7 @@ class Codec:
                 with self._timings.of("empty launch"):
                     self._kernels.encode(self.blocks, drawn[:1], records[:1, :1])
             scales, checksum = records[..., 0], (drawn.square().sum() + salt) % 32749
-        outcome = torch.where(scales.amax() == wire.NON_FINITE, Status.NON_FINITE, status)
+        outcome = torch.where(scales.amax() == wire.NON_FINITE, Status.NON_FINITE, Status.STEPPING)
         # Ages count rounds, and noise grows with the root of the steps in each.
         write_header(round_.sent, checksum, log_rate(rate * round_.span**0.5), outcome)
 
@@ -122,10 +124,9 @@ class Codec:
                     kernels.feed_back(blocks, self._owned(round_), received, own, self.rule)
             with self._timings.of("kernel to apply"):
                 kernels.apply(blocks, round_.notes["drawn"], sent, terms, self.outer, self.rule)
-        self.learn(round_)
+        self._learn(round_)
 
-    def learn(self, round_: Round) -> None:
-        """The part of `apply` that updates the posterior."""
+    def _learn(self, round_: Round) -> None:
         # Rank 0's rate serves all, so their schedules need not agree.
         posterior, rate = self.posterior, headers_of(round_.wait().received)[0, RATE].int()
         if round_.step == 1:
@@ -148,13 +149,36 @@ class Codec:
             return self._records(round_.received)[:, None]
         return self._records(round_.reduced)[None]
 
-    def add_mean(
-        self, drawn: Tensor, terms: Tensor, factor: float, shared: Weights, local: Weights
-    ) -> None:
-        """Move `shared` and `local` alike, by `factor` times a round's mean update."""
-        self.blocks.bind(shared, local)
-        nothing_sent, rule = torch.zeros_like(terms[0]), UpdateRule(overshoot=factor)
-        self._kernels.apply(self.blocks, drawn, nothing_sent, terms, self.outer, rule)
+    def forget_rounds(self) -> None:
+        self.posterior.age.clamp_(min=0)
+
+    def drop_momentum(self, tensors: Sequence[int]) -> None:
+        for tensor in self.outer if self._rule.outer_momentum else ():
+            parts = tensor.split(self.blocks.counts)
+            for index in tensors:
+                parts[index].zero_()
+
+    def excess(self, round_: Round) -> Tensor:
+        """What this replica sent beyond the mean. Over the replicas, it sums to zero."""
+        replicas, rank = self._setup.replicas, self._setup.channel.rank
+        mean = reference.decode(self.terms_of_mean(round_)).mean(0)
+        excess = reference.decode(self._records(round_.payload)).sub_(mean)
+        if round_.reduced is not None:
+            total = reference.decode(self._records(round_.received)).sum(0)
+            excess[rank] -= total - replicas * mean[rank]
+        return excess.flatten(0, 1)
+
+    def rate_of(self, round_: Round) -> Tensor:
+        """Rank 0's learning rate, which all replicas know."""
+        return 2 ** (headers_of(round_.wait().received)[0, RATE] / OCTAVE) / round_.span**0.5
+
+    def own_share(self, round_: Round) -> float:
+        """The slope of the round's mean update over this replica's own, in some of its blocks."""
+        sent = self._records(round_.payload).flatten(0, 1)
+        stride = -(-len(sent) // _SAMPLED_BLOCKS)
+        own = reference.decode(sent[::stride])
+        mean = reference.decode(self.terms_of_mean(round_).flatten(1, 2)[:, ::stride]).mean(0)
+        return float(((own * mean).sum() / own.square().sum()).nan_to_num(0).clamp(0, 1))
 
     def _draw(self, round_: Round, count: int, salt: int) -> Tensor:
         round_.notes["drawn"] = drawn = self._kernels.draw(self.posterior, count, salt)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gsbp_ray.compression.model.optimizer_chain import members_of
@@ -18,6 +19,8 @@ SHORTEST_STRIDE, LARGEST_OVERSHOOT = 0.5, 1.4
 LEAST_MOMENTUM_TO_SHARE = 0.8
 # Under this ratio, blocks are drawn so often that one bit a value and an overshoot gain nothing.
 LOW_RATIO = 70.0
+# The outer momentum takes about so many steps to build up, and Adam's rate makes up for it.
+BUILD_UP_STEPS = 10
 
 _LEAST_MOMENTUM = 0.01  # at 0, SGD would leave its buffer stale
 _NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
@@ -40,6 +43,7 @@ class UpdateRule:
     # than it would not. Its landings are then plain averages, `cooldown` times.
     restart_margin: int = 24
     cooldown: int = 0
+    overshoots_when_late: bool = False  # by itself, so that a delay takes the overshoot's place
     sgd_rate: float = 1.0  # the share of the user's rate; the inner momentum makes up for it
     adam_beta1: float = 0.5
     adam_gain: float = 1.0  # makes up for Adam dividing by one replica's noise, not the mean's
@@ -73,12 +77,12 @@ class UpdateRule:
             if lowest_ratio >= rule.lowest_ratio:
                 return rule
         strength = min(max(replicas - FEW_REPLICAS, 0) / (MANY_REPLICAS - FEW_REPLICAS), 1)
-        stride = 1 + strength * (SHORTEST_STRIDE - 1) if _follows_its_rate(optimizer) else 1.0
+        stride = 1 + strength * (SHORTEST_STRIDE - 1) if follows_its_rate(optimizer) else 1.0
         return cls(stride, 1 + strength * (LARGEST_OVERSHOOT - 1))
 
     def at(self, plan: RoundPlan) -> "UpdateRule":
         """The rule under one plan. Its gains stay, so a run can change between them."""
-        if self.cooldown and plan.delay:  # a late landing overshoots by itself
+        if self.overshoots_when_late and plan.delay:
             return dataclasses.replace(self, overshoot=1.0)
         if not self.outer_momentum or plan.ratio >= LOW_RATIO:
             return self
@@ -87,14 +91,30 @@ class UpdateRule:
         # The larger level of the two-bit code overshoots by itself; with more, residuals can grow.
         return dataclasses.replace(self, adam_beta1=beta1, bits=2, overshoot=1.0)
 
+    def without_gain(self) -> "UpdateRule":
+        """Replicas step as the user asked, and an exchange moves no further. The wire stays."""
+        return dataclasses.replace(self, stride=1.0, outer_momentum=0.0, cooldown=0)
+
     @contextmanager
-    def local_step(self, optimizer: Optimizer) -> Iterator[None]:
-        """Inside, the optimizer has a replica's settings; outside, the user's own."""
+    def local_step(self, optimizer: Optimizer, steps: int) -> Iterator[None]:
+        """Inside, the optimizer has a replica's settings after `steps`; outside, the user's own."""
         groups = optimizer.param_groups
-        with overridden(groups, [self._local_settings(optimizer, group) for group in groups]):
+        with overridden(groups, [self._local_settings(optimizer, g, steps) for g in groups]):
             yield
 
-    def _local_settings(self, optimizer: Optimizer, group: Group) -> Group:
+    def step_sizes(self, optimizer: Optimizer) -> dict[Tensor, tuple[float, bool]]:
+        """For each parameter: how far a steady gradient moves it in a local step, in units of the
+        highest learning rate; and whether the optimizer divides by that gradient's size."""
+        highest = max(float(group["lr"]) for group in optimizer.param_groups)
+        sizes: dict[Tensor, tuple[float, bool]] = {}
+        for group in optimizer.param_groups:
+            local = group | self._local_settings(optimizer, group, BUILD_UP_STEPS)
+            damping = max(1 - local.get("momentum", 0), 0.01)
+            size = highest and float(local["lr"]) / highest / damping
+            sizes |= dict.fromkeys(group["params"], (size, "eps" in group or "betas" in group))
+        return sizes
+
+    def _local_settings(self, optimizer: Optimizer, group: Group, steps: int) -> Group:
         if not self.outer_momentum:
             return {"lr": self.stride * group["lr"]} if self.stride < 1 else {}
         # The exchange multiplies each step by 1 / (1 - outer momentum).
@@ -106,8 +126,9 @@ class UpdateRule:
             momentum = max(1 - self.sgd_rate * kept, _LEAST_MOMENTUM)
             return {"lr": group["lr"] * (1 - momentum) / kept, "momentum": momentum}
         beta1, beta2 = group["betas"]
+        missing = max(1 - steps / BUILD_UP_STEPS, 0)
         settings = {
-            "lr": share * self.adam_gain * group["lr"],
+            "lr": (missing + (1 - missing) * share * self.adam_gain) * group["lr"],
             "betas": (beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2),
         }
         if group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
@@ -127,6 +148,7 @@ _SGD = UpdateRule(
     lowest_ratio=LOW_RATIO,
     least_age=2,
     cooldown=8,
+    overshoots_when_late=True,
     sgd_rate=0.7,
 )
 
@@ -154,7 +176,7 @@ def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
     return all(LEAST_MOMENTUM_TO_SHARE <= momentum < 1 for momentum in momenta)
 
 
-def _follows_its_rate(optimizer: Optimizer | None) -> bool:
+def follows_its_rate(optimizer: Optimizer | None) -> bool:
     if optimizer is None:
         return False
     if any(isinstance(member, _NOT_PROPORTIONAL_TO_RATE) for member in members_of(optimizer)):

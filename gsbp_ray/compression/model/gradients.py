@@ -32,6 +32,20 @@ def average_gradients(
     return any(used_anywhere)
 
 
+def flat_gradient(parameter: Tensor) -> Tensor | None:
+    """A view in the parameter's own order, or None where it has no dense gradient."""
+    if parameter.grad is None or parameter.grad.is_sparse:
+        return None
+    if local_part(parameter.grad).stride() != local_part(parameter).stride():
+        parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
+    return flat_view(parameter.grad)
+
+
+def start_gradient(parameter: Tensor) -> None:
+    if parameter.grad is None and parameter.requires_grad:
+        parameter.grad = torch.zeros_like(parameter)
+
+
 def dense_fp32_gradient(parameter: Tensor) -> Tensor:
     """The gradient itself where it is laid out like its parameter, and else a copy that is."""
     if (whole := parameter.grad) is None:

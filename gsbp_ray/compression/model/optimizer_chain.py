@@ -18,13 +18,22 @@ class OptimizerChain(Optimizer):
         if not all(isinstance(member, Optimizer) for member in self.members):
             raise SetupError("CompressedOptimizer takes an optimizer, or a list of them")
         try:
-            super().__init__([g for member in self.members for g in member.param_groups], {})
+            super().__init__(self.param_groups, {})
         except ValueError as error:
             raise SetupError(f"these optimizers cannot be joined: {error}") from error
-        self.state: Any = ChainMap()
-        self._mirror()
-        for member in self.members:
-            member.register_load_state_dict_post_hook(self._mirror)
+        del self.param_groups, self.state  # the members' own can change
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "param_groups":
+            return [group for member in self.members for group in member.param_groups]
+        if name == "state":
+            return ChainMap(*(member.state for member in self.members))
+        raise AttributeError(name)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "param_groups" not in vars(self):
+            raise SetupError("add the group to that optimizer of the list which is to train it")
+        super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -45,11 +54,6 @@ class OptimizerChain(Optimizer):
             raise SetupError(f"this state is of {count} optimizers, and not {len(self.members)}")
         for member, state in zip(self.members, state_dict["optimizers"], strict=True):
             member.load_state_dict(state)
-
-    def _mirror(self, _: Optimizer | None = None) -> None:
-        """In place, since the wrapper holds these too. Loading gives a member new ones."""
-        self.param_groups[:] = [group for member in self.members for group in member.param_groups]
-        self.state.maps[:] = [member.state for member in self.members]
 
 
 def members_of(optimizer: Optimizer) -> list[Optimizer]:

@@ -1,13 +1,13 @@
 """The trained parameters as methods see them: flat, fp32, and in the order they have in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.compression.checks.agreement import digest
+from gsbp_ray.compression.model.checksums import checksummer
 from gsbp_ray.compression.model.masters import absorber
 from gsbp_ray.compression.model.sharding import local_part
 from gsbp_ray.errors import SetupError
@@ -67,18 +67,21 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def is_trained(parameter: Tensor) -> bool:
-    return parameter.requires_grad and local_part(parameter).numel() > 0
+def needing_gradients(parameters: Sequence[Tensor]) -> list[int]:
+    return [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
 
 
 class Parameters:
     """The user's tensors stay where they are; only half-precision ones get an fp32 master."""
 
-    def __init__(self, named: Sequence[tuple[str, nn.Parameter]]) -> None:
-        self._frozen = [(name, p) for name, p in named if not p.requires_grad]
+    def __init__(
+        self, named: Sequence[tuple[str, nn.Parameter]], trained: Collection[int] | None = None
+    ) -> None:
+        """`trained` has places in `named`; by default, of those that require a gradient."""
         self.all = [parameter for _, parameter in named]
-        self.names = [name for name, p in named if is_trained(p)]
-        self.tensors = [p for _, p in named if is_trained(p)]
+        self.trained = needing_gradients(self.all) if trained is None else sorted(trained)
+        held = [named[place] for place in self.trained if local_part(self.all[place]).numel()]
+        self.names, self.tensors = [name for name, _ in held], [p for _, p in held]
         _require_supported(self.names, [local_part(p) for p in self.tensors])
         self.device = self.tensors[0].device
         self.shapes = [local_part(p).shape for p in self.tensors]
@@ -87,16 +90,11 @@ class Parameters:
         self.views: list[Tensor] = []
         self._masters: dict[int, Tensor] = {}
         self._absorb: Callable[[], None] | None = None
+        self._checksums: Callable[[], Tensor] | None = None
         self.refresh_views()
 
     def refresh_views(self) -> None:
         """Keep up with storage that has moved, as cuDNN's `flatten_parameters` moves it."""
-        for name, parameter in self._frozen:
-            if parameter.requires_grad and parameter.grad is not None:
-                raise SetupError(
-                    f"{name} was frozen at set-up and now has a gradient, which would not be "
-                    "exchanged. Make a new CompressedOptimizer after unfreezing parameters."
-                )
         addresses = [local_part(parameter).data_ptr() for parameter in self.tensors]
         if addresses == self._addresses:
             return
@@ -106,12 +104,13 @@ class Parameters:
                     f"{name} was {spell_layout(layout)} on {self.device} at set-up, and is now "
                     f"{describe(parameter)} on {parameter.device}. Convert or move the model first."
                 )
-        self._addresses, self._absorb = addresses, None
+        self._addresses, self._absorb, self._checksums = addresses, None, None
         self.views = [flat_view(parameter) for parameter in self.tensors]
 
-    def digest(self) -> str:
-        """A checksum of the model's own values."""
-        return digest(view.float() for view in self.views)
+    def checksums(self) -> Tensor:
+        """Of the model's own values."""
+        self._checksums = self._checksums or checksummer(self.views)
+        return self._checksums()
 
     def make_masters(self) -> None:
         halves = (i for i, view in enumerate(self.views) if view.dtype != torch.float32)
@@ -130,6 +129,12 @@ class Parameters:
             halves = [self.views[index] for index in self._masters]
             self._absorb = self._absorb or absorber(list(self._masters.values()), halves)
             self._absorb()
+
+    def take_from_model(self, chosen: Sequence[bool]) -> None:
+        """Drop the finer digits of these masters, which would turn a masked value from zero."""
+        for index, master in self._masters.items():
+            if chosen[index]:
+                master.copy_(self.views[index])
 
     def copy_masters_to_model(self) -> None:
         if self._masters:

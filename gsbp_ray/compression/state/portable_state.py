@@ -28,6 +28,9 @@ def of_ranks(states: list[State] | None) -> State:
 
 
 def ranks_of(portable: State) -> list[State]:
+    """One rank's own state counts as a list of one."""
+    if not is_portable(portable):
+        return [portable]
     if portable[_KEY] != FORMAT:
         raise SetupError(
             f"this portable state has format {portable[_KEY]!r}; this release of gsbp-ray reads "

@@ -11,12 +11,12 @@ from gsbp_ray.compression.state.portable_state import State, on_the_host
 from gsbp_ray.compression.state.upgrades import upgrade
 
 
-def fold_in_unsent(weights: Sequence[Tensor], saved: dict[str, Any]) -> None:
+def fold_in_unsent(weights: Sequence[Tensor], saved: dict[str, Any], share: float = 1) -> None:
     """Turn the local weights of a `saved` state into where they would take the global ones.
 
     Under `gsbp`'s rule, a residual and the outer momentum both move the global weights further
     than their own size. A round in flight has taken nothing from either yet. `sparseloco` keeps
-    what it has not sent apart from the weights.
+    what it has not sent apart from the weights. Only a `share` of the residual counts.
     """
     state, notes, sizes = saved["method"], saved.get("notes", {}), [len(w) for w in weights]
     if weights and "error" in state:
@@ -26,8 +26,10 @@ def fold_in_unsent(weights: Sequence[Tensor], saved: dict[str, Any]) -> None:
         return
     momentum = notes["outer_momentum"]
     gain = 1 / (notes["stride"] * (1 - momentum))
-    for local, shared in zip(weights, state["global_weights"].split(sizes), strict=True):
-        local += (gain - 1) * (local - shared.to(local.device))
+    tensors = zip(weights, state["global_weights"].split(sizes), saved["edited"], strict=True)
+    for local, shared, is_edited in tensors:
+        if not is_edited:
+            local += (gain * share - 1) * (local - shared.to(local.device))
     if momentum:
         rows = state["velocity"].split([-(-size // BLOCK) for size in sizes])
         for local, velocity in zip(weights, rows, strict=True):

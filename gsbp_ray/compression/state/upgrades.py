@@ -50,29 +50,37 @@ def _from_2(state: State) -> State:
     if identity["settings"]["method"] == "powersgd" and progress.get("revision") == 1:
         # These were only a warm start, for another rank of the approximation.
         tensors = {name: tensor for name, tensor in tensors.items() if name == "residual"}
-    if identity["settings"]["method"] == "gsbp" and "last_mean" in tensors:
-        mean = tensors["last_mean"]  # two replicas now keep two terms, whose mean it is
-        tensors["last_mean"] = (
-            mean.flatten(0, 1).expand(2, 1, -1, -1) if len(mean) == 2 else mean[None]
-        )
-    state |= {"identity": identity, "method": tensors}
+    if identity["settings"]["method"] == "gsbp" and identity["place"]["is_hook"]:
+        # The hook has no `gsbp` any more. What it had not sent is a residual like that of `topk`.
+        identity["settings"] |= {"method": "topk", "delay": None, "options": {}}
+        tensors = {name: tensor for name, tensor in tensors.items() if name == "residual"}
+    state |= {"identity": identity, "method": tensors, "spared_values": 0}
     if "peak_rate" not in state:  # only methods on weights have rounds
         return state
 
     ratio = identity["settings"]["ratio"] or 100.0
     ratio, delay = progress.get("setting") or (ratio, 0)
-    rule = progress.get("rule")
-    notes = {name: rule[name] for name in ("stride", "outer_momentum")} if rule else {}
+    rule, in_flight = progress.get("rule"), progress.get("in_flight", [])
+    notes = (
+        {name: rule[name] for name in ("stride", "outer_momentum")} | {"drift": None}
+        if rule
+        else {}
+    )
     # A fragment that `diloco` had in flight is still in the local weights, and waits for its turn.
     rounds = {
         "earlier_steps": progress.get("earlier_steps", 0),
         "decisions": [entry | {"every": 1} for entry in progress.get("decisions", [])],
         "plan": {"ratio": ratio, "every": 1, "delay": delay},
         "last_start": state["exchanges"],
-        "rate": state["peak_rate"],
-        "in_flight": [_round_from_2(saved, delay) for saved in progress.get("in_flight", [])],
+        "edited": [],
+        "in_flight": [_round_from_2(saved, delay) for saved in in_flight],
     }
-    return state | {"rounds": rounds, "notes": notes and notes | {"loaded": None}}
+    # Weights that the script had just loaded are an edit, which no round may carry.
+    is_loaded = state.pop("loaded") or any(saved["loaded"] is not None for saved in in_flight)
+    if in_flight and (is_loaded or any(saved["obsolete"] for saved in in_flight)):
+        rounds["in_flight"], tensors["age"] = [], tensors["age"].clamp(min=0)
+    edits = {"edited": [is_loaded] * len(state["weights"]), "last_edit": None, "amplifies": True}
+    return state | edits | {"rounds": rounds, "notes": notes, "own_share": 1.0, "zeros": {}}
 
 
 def _round_from_2(saved: State, delay: int) -> State:
@@ -83,7 +91,7 @@ def _round_from_2(saved: State, delay: int) -> State:
         "sent": saved["sent"],
         "received": saved["received"],
         "reduced": saved["reduced"].flatten(1),
-        "notes": {name: saved[name] for name in ("drawn", "ages", "loaded", "obsolete")},
+        "notes": {name: saved[name] for name in ("drawn", "ages")},
     }
 
 
@@ -115,6 +123,7 @@ def _identity_from_text(text: State) -> State:
         "place": {"is_hook": form == "a DDP hook", **place},
         "settings": settings,
         "unknown_options": text.get("unknown_options", []),
+        "trained": None,
         "parameters": [_layout_from_text(line) for line in text["parameters"]],
     }
 

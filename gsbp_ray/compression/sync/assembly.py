@@ -3,7 +3,7 @@
 `CompressedOptimizer` and the DDP hook are adapters over these two kinds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import nn
@@ -37,11 +37,36 @@ def make_synchronizer(
     parameters = Parameters(named)
     links = Links(transport, parameters.device, settings.workers_per_replica)
     links.setup_bytes = first_contact.bytes_sent
+    return _assemble(model, parameters, settings, links, optimizer)
 
+
+def with_other_parameters(
+    earlier: Synchronizer,
+    model: nn.Module,
+    named: Sequence[tuple[str, nn.Parameter]],
+    trained: Collection[int],
+) -> Synchronizer:
+    """The same run, in which these places of `named` are trained. All ranks call it."""
+    links, optimizer = earlier.links, earlier.method.setup.optimizer
+    if earlier.steps:
+        earlier.finish()
+    require_same(links.world, {"trained parameters": [named[place][0] for place in trained]})
+    later = _assemble(model, Parameters(named, trained), earlier.settings, links, optimizer)
+    later.take_over(earlier)
+    return later
+
+
+def _assemble(
+    model: nn.Module,
+    parameters: Parameters,
+    settings: Settings,
+    links: Links,
+    optimizer: torch.optim.Optimizer | None,
+) -> Synchronizer:
     setup = Setup(
         links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer
     )
-    method = make_method(settings, setup, links)
+    method = make_method(settings, setup)
     if isinstance(method, WeightMethod):
         return WeightSynchronizer(model, parameters, settings, links, method)
     assert isinstance(method, GradientMethod)

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.stopwatch import Stopwatch
 from gsbp_ray.compression.checks.agreement import require_same
-from gsbp_ray.compression.checks.save_watch import SaveWatch
 from gsbp_ray.compression.method import Method
-from gsbp_ray.compression.model.buffers import saved_buffers, shared_buffers
+from gsbp_ray.compression.model.buffers import saved_buffers, share_buffers
+from gsbp_ray.compression.model.equalizing import differing
 from gsbp_ray.compression.model.parameters import Parameters, to_host
 from gsbp_ray.compression.model.sharding import reshard
 from gsbp_ray.compression.settings import Settings
@@ -23,7 +24,7 @@ from gsbp_ray.compression.state.resizing import mean_of_portable
 from gsbp_ray.compression.state.upgrades import FORMAT, upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.node_average import NodeAverage
-from gsbp_ray.errors import SetupError
+from gsbp_ray.errors import RankMismatchError, SetupError
 from gsbp_ray.spec.decisions import Decision
 
 # Takes flat fp32 gradients, which of them this rank used, and whether a loss scale is in use.
@@ -45,6 +46,9 @@ class Update(Protocol):
     def average_gradients(self, average: Average) -> bool:
         """Pass the gradients through `average`. Returns whether there is anything to apply."""
 
+    def adjust_gradients(self, adjust: Callable[[], None]) -> None:
+        """Call `adjust` once the parameters have their gradients, free of any loss scale."""
+
     def apply(self) -> None:
         """Let the optimizer step."""
 
@@ -58,21 +62,34 @@ class Synchronizer(ABC):
         self._model, self.parameters, self.settings, self.links = model, parameters, settings, links
         self.intra_replica = links.intra_replica and NodeAverage(links.intra_replica, parameters)
         self.steps = 0
+        self._spared_values = 0  # summed over the steps in which fewer parameters were trained
         self._agreed = False
         self._busy = Stopwatch(parameters.device)
         self._earlier_seconds = {"busy": 0.0, "wait": 0.0}
         # This rank's own weights and buffers, while the model holds the global ones.
         self._set_aside: dict[str, Any] | None = None
         self._shows_shared = False
-        self._saves = SaveWatch(links.transport)
 
     @property
     def averages_gradients(self) -> bool:
         return self.intra_replica is not None
 
-    @abstractmethod
     def step(self, update: Update) -> None:
         """One training step, with its exchange. All ranks take the same number."""
+        with self.stepping(update) as has_gradients:
+            if has_gradients:
+                update.apply()
+
+    @contextmanager
+    def stepping(self, update: Update) -> Iterator[bool]:
+        """As `step`, around the optimizer's own step. Yields whether there is one to take."""
+        has_gradients = True
+        if self.averages_gradients:
+            with self.exchanging():
+                has_gradients = update.average_gradients(self._average)
+        with self.method.around_optimizer_step():
+            yield has_gradients
+        self.steps += 1
 
     def drain(self) -> None:  # noqa: B027
         """Land every round that is in flight."""
@@ -90,6 +107,13 @@ class Synchronizer(ABC):
         The model already holds the mean of their local weights.
         """
 
+    def take_over(self, earlier: "Synchronizer") -> None:
+        """Go on with a run that trained fewer parameters, and has finished."""
+        self.steps, self._agreed = earlier.steps, False
+        added = self.method.setup.size - earlier.method.setup.size
+        self._spared_values = earlier._spared_values + self.steps * added
+        self._busy, self._earlier_seconds = earlier._busy, earlier._earlier_seconds
+
     @contextmanager
     def global_weights(self) -> Iterator[None]:
         """Inside, the model is the same on every rank. All ranks enter."""
@@ -99,11 +123,13 @@ class Synchronizer(ABC):
         self._meet("global_weights() was entered")
         self._set_aside = local = self.local_state()
         try:
-            with self._showing_global_weights(local), shared_buffers(self._model, self.links.world):
+            with self._showing_global_weights(local):
+                share_buffers(self._model, self.links.world)
                 reshard(self._model)
                 yield
         finally:
             self._set_aside = None
+            self._load_buffers(local)
             reshard(self._model)
 
     @contextmanager
@@ -129,11 +155,9 @@ class Synchronizer(ABC):
     def finish(self) -> None:
         """Keep what `global_weights` shows. All ranks call it."""
         self._meet("finish() was called")  # first, as a rank that has more steps is an error
-        self._flush()
-        with self.global_weights():
-            self._set_aside = None
-            shown = self.local_state()
-        self.load_local_state(shown)
+        self._keep_global_weights()
+        share_buffers(self._model, self.links.world)
+        reshard(self._model)
 
     def _meet(self, action: str) -> None:
         """Raises on all ranks unless all have stopped after the same step."""
@@ -143,20 +167,6 @@ class Synchronizer(ABC):
         if self.intra_replica:
             self.intra_replica.announce_stop()
         self._announce_stop()
-        self._saves.check()
-
-    @property
-    def most_in_flight(self) -> int:
-        """The exchanges that a rank may start before it hears from the others."""
-        return 1
-
-    @contextmanager
-    def watching_saves(self) -> Iterator[None]:
-        """Around a step."""
-        sent = self.links.exchange.group_bytes
-        yield
-        if self.averages_gradients or self.links.exchange.group_bytes != sent:
-            self._saves.count_exchange(self.most_in_flight)
 
     def require_outside_global_weights(self, action: str) -> None:
         if self._set_aside is not None:
@@ -179,10 +189,11 @@ class Synchronizer(ABC):
     def stats(self) -> Stats:
         links, seconds = self.links, self._seconds()
         replicas = links.membership.replicas
+        values = self.steps * self.method.setup.size - self._spared_values
         return Stats(
             steps=self.steps,
             bytes_sent=links.exchange.bytes_sent,
-            dense_bytes=self.steps * 8 * (replicas - 1) * self.method.setup.size // replicas,
+            dense_bytes=8 * (replicas - 1) * values // replicas,
             other_bytes=links.setup_bytes + links.world.bytes_sent + links.control.bytes_sent,
             codec_seconds=max(seconds["busy"] - seconds["wait"], 0.0),
             wait_seconds=seconds["wait"],
@@ -194,8 +205,9 @@ class Synchronizer(ABC):
             self.require_outside_global_weights("a state cannot be saved")
         return {
             "format": FORMAT,
-            "identity": self._saves.watched(self._identity(), self.steps),
+            "identity": self._identity(),
             "steps": self.steps,
+            "spared_values": self._spared_values,
             "exchanges": self.method.steps,
             "method": {name: to_host(tensor) for name, tensor in self.method.state.items()},
             "bytes": {
@@ -214,10 +226,7 @@ class Synchronizer(ABC):
         """It has no weights where those are the same on all ranks, as the script saves them."""
         if state["weights"]:
             self.parameters.assign(state["weights"])
-        for buffer, values in zip(
-            saved_buffers(self._model).values(), state["buffers"], strict=True
-        ):
-            buffer.data.copy_(values)
+        self._load_buffers(state)
 
     def gather_states(self, own: Callable[[], State], everywhere: bool) -> State:
         """The portable state. All ranks call it."""
@@ -226,13 +235,17 @@ class Synchronizer(ABC):
         return portable_state.gather(own(), self.links.world, everywhere)
 
     def own_among(self, states: list[State], key: str | None) -> State | None:
-        """A copy of this rank's, if ranks like ours saved them. Our part of each is under `key`."""
-        membership = self.links.membership
-        if len(states) == membership.workers:
-            own = states[membership.rank]
-            if upgrade(_ours(own, key))["identity"]["place"] == self._identity()["place"]:
-                return portable_state.on_the_host(own)
-        return None
+        """A copy of this rank's, if ranks like ours saved them. Our part of each is under `key`.
+
+        Where only one of those ranks saved its state, that serves all.
+        """
+        own = states[self.links.membership.rank % len(states)]
+        saved = upgrade(_ours(own, key))["identity"]
+        return (
+            portable_state.on_the_host(own)
+            if saved_state.has_same_ranks(saved, self._identity())
+            else None
+        )
 
     def mean_of_others(self, states: list[State], key: str | None) -> State:
         """For `continue_run`, of the states of another number of ranks or replicas."""
@@ -242,15 +255,16 @@ class Synchronizer(ABC):
         return mean_of_portable(states, lambda state: _ours(state, key))
 
     def read_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The state in today's format, if it is this rank's. Nothing is changed yet."""
+        """The state in today's format, if it is of this run. Nothing is changed yet."""
         state = upgrade(state)
-        saved_state.require_identity(state["identity"], self._identity())
+        saved_state.require_same_run(state["identity"], self._identity(), ignored=())
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes what `read_state` returned."""
         self._agreed = False
         self.steps, self.method.steps = state["steps"], state["exchanges"]
+        self._spared_values = state["spared_values"]
         for name, tensor in self.method.state.items():
             if name in state["method"]:  # an earlier format may lack one, which then starts afresh
                 tensor.copy_(state["method"][name])
@@ -259,31 +273,36 @@ class Synchronizer(ABC):
         for name, seconds in self._seconds().items():
             self._earlier_seconds[name] += state["seconds"][name] - seconds
         if "buffers" in state:
-            buffers = saved_buffers(self._model).values()
-            for buffer, values in zip(buffers, state["buffers"], strict=True):
-                buffer.data.copy_(values)
+            self._load_buffers(state)
 
     @abstractmethod
     def _announce_stop(self) -> None:
         """Answer the next exchange as a rank that has stopped."""
 
-    def _flush(self) -> None:  # noqa: B027
-        """Exchange what is due for the steps so far."""
+    @abstractmethod
+    def _keep_global_weights(self) -> None: ...
 
-    @contextmanager
-    def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:
-        yield
+    @abstractmethod
+    def _showing_global_weights(self, local: dict[str, Any]) -> AbstractContextManager[None]: ...
 
     def _agree(self) -> None:
         require_same(self.links.world, {"states": [f"step {self.steps}"]})
 
-    def _update(self, update: Update) -> None:
-        if self.averages_gradients:
-            with self.exchanging():
-                if not update.average_gradients(self._average):
-                    return
-        with self.method.around_optimizer_step():
-            update.apply()
+    def _require_same_weights(self, weights: Sequence[Tensor]) -> None:
+        """But for tables with a `max_norm`, which the first forward pass has edited already."""
+        tables = (m for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        renormed = {table.weight for table in tables if table.max_norm}
+        named = zip(self.parameters.names, self.parameters.tensors, strict=True)
+        for name, tensor in compress(named, differing(self.links.world, weights)):
+            if tensor not in renormed:
+                raise RankMismatchError(
+                    f"the ranks have different weights in {name}. Load the same on all of them."
+                )
+
+    def _load_buffers(self, state: dict[str, Any]) -> None:
+        buffers = saved_buffers(self._model).values()
+        for buffer, values in zip(buffers, state["buffers"], strict=True):
+            buffer.data.copy_(values)
 
     def _average(
         self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool

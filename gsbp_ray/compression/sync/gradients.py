@@ -1,6 +1,8 @@
 """Keeps the replicas identical, by giving them all the same gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -8,11 +10,11 @@ from torch import Tensor, nn
 
 from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.baselines.cast import Dense
-from gsbp_ray.compression.checks.agreement import require_same
 from gsbp_ray.compression.method import GradientMethod
+from gsbp_ray.compression.model.equalizing import differing, equalize_weights
 from gsbp_ray.compression.model.parameters import Parameters, to_host
 from gsbp_ray.compression.settings import Settings
-from gsbp_ray.compression.sync.base import Synchronizer, Update
+from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
 
 
@@ -39,10 +41,6 @@ class GradientSynchronizer(Synchronizer):
     def averages_gradients(self) -> bool:
         return self._has_peers or super().averages_gradients
 
-    def step(self, update: Update) -> None:
-        self._update(update)
-        self.steps += 1
-
     def residual_norm(self) -> float:
         return self.method.residual_norm()
 
@@ -60,6 +58,20 @@ class GradientSynchronizer(Synchronizer):
             if name in mean["method"] and mean["method"][name].shape == tensor.shape:
                 tensor.copy_(mean["method"][name])
 
+    def take_over(self, earlier: Synchronizer) -> None:
+        """With what was not sent yet. The rest of a method's state starts afresh."""
+        super().take_over(earlier)
+        assert isinstance(earlier, GradientSynchronizer)
+        places = {tensor: place for place, tensor in enumerate(self.parameters.tensors)}
+        moved = {i: places[p] for i, p in enumerate(earlier.parameters.tensors) if p in places}
+        self._exchange.held = {moved[i]: t for i, t in earlier._exchange.held.items() if i in moved}
+        for name, flat in earlier.method.state.items():
+            if flat.shape == (earlier.method.setup.size,):
+                old = flat.split(earlier.method.setup.sizes)
+                new = self.method.state[name].split(self.method.setup.sizes)
+                for source, target in moved.items():
+                    new[target].copy_(old[source])
+
     def _load_held(self, state: dict[str, Any]) -> None:
         held, device = state.get("held", {}), self.parameters.device
         self._exchange.held = {index: t.to(device, copy=True) for index, t in held.items()}
@@ -71,12 +83,27 @@ class GradientSynchronizer(Synchronizer):
         elif self._has_peers:
             self._exchange.announce_stop(self.links.control)
 
+    def _keep_global_weights(self) -> None:
+        """Weights differ only where the ranks' scripts have edited them differently."""
+        views = self.parameters.views
+        equalize_weights(self.links, views, edited=[True] * len(views))
+
+    @contextmanager
+    def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:
+        views = self.parameters.views
+        unequal = list(compress(views, differing(self.links.world, views)))
+        own = [view.clone() for view in unequal]
+        try:
+            equalize_weights(self.links, unequal, edited=[True] * len(unequal))
+            yield
+        finally:
+            for view, values in zip(unequal, own, strict=True):
+                view.copy_(values)
+
     def _agree(self) -> None:
         super()._agree()
         if self.method.setup.optimizer is not None:  # DDP sees to this itself
-            require_same(
-                self.links.world, {"weights": [f"the checksum {self.parameters.digest()}"]}
-            )
+            self._require_same_weights(self.parameters.views)
 
     def _average(
         self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool

@@ -5,8 +5,7 @@ however early it arrived. So a run does not depend on the clock.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,11 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.transport import RoundLimits
 from gsbp_ray.compression.checks.deferred_check import DeferredCheck
-from gsbp_ray.compression.checks.status import HEADER_BYTES, check_headers, headers_of, write_stop
+from gsbp_ray.compression.checks.status import (
+    HEADER_BYTES,
+    any_edited,
+    check_headers,
+    headers_of,
+    write_edited,
+    write_stop,
+)
 from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.round import Layout, Round
 from gsbp_ray.compression.settings import Settings
@@ -40,53 +45,44 @@ class Pipeline:
         self._verdict = DeferredCheck()
         self.earlier_steps = 0  # those of another set of replicas, whose run this one continues
         self.landed = 0  # the rounds so far
-        self._last_start, self._rate = 0, 0.0
+        self._last_start = 0
+        self._edited_rounds: set[int] = set()  # by their steps
+        # A replica's script has edited its weights. No round starts until `resume`.
+        self.is_interrupted = False
         self._configure(self._schedule.plan_at(1))
 
     @property
     def decisions(self) -> list[Decision]:
         return [] if self._method.own_plan else [d.copy() for d in self._schedule.decisions]
 
-    def after_step(self, weights: Weights, rate: float) -> None:
+    def after_step(self, weights: Weights, rate: float, is_edited: Tensor | None) -> None:
         """Land what is due, and start a round if one is. `rate` is the step's learning rate."""
-        step, self._rate = self._method.steps + 1, rate
+        step = self._method.steps + 1
         self._schedule.end_computing(step)
         self._land_due(step, weights)
         if plan := self._plan_starting_at(step):
             if plan != self.plan:
                 self.drain(weights)
                 self._configure(plan)
-            delay = 0 if self._opens(step) else plan.delay
-            self._start(step, self._span(step, plan), delay, weights, self._links.exchange)
-            self._land_due(step, weights)
-            if self._schedule.wants_review(step):
-                self._await_in_flight()  # which tells of a replica that has stopped
+            if not self.is_interrupted:
+                self._start(step, weights, rate, is_edited)
+                self._land_due(step, weights)
+            if self._schedule.wants_review(step) and self.await_round_of(step):
                 self._schedule.review(self._link, self._links, step, self.earlier_steps)
         self._schedule.begin_computing()
+
+    def await_round_of(self, step: int) -> bool:
+        """Whether one started in this step. If so, all replicas are known to have come this far."""
+        if self._last_start != step or self.is_interrupted:
+            return False
+        with self._links.exchange.waiting.running():
+            self._await_in_flight()
+        return True
 
     def drain(self, weights: Weights) -> None:
         """Land every round that is in flight."""
         while self._in_flight:
             self._land_oldest(weights)
-
-    def flush(self, weights: Weights) -> None:
-        """As `drain`, and then a round for the steps since the last. All replicas call it."""
-        self.drain(weights)
-        if self._uncovered_steps:
-            self._start(self._method.steps, self._uncovered_steps, 0, weights, self._links.control)
-            self.drain(weights)
-        self._verdict.flush()
-
-    def global_weights(self, weights: Weights) -> Weights:
-        """Follows `announce_stop`. It may overwrite `weights`, but leaves no other trace."""
-        if mean := self._method.mean_weights(self._links.control, weights):
-            return mean
-        if not self._in_flight and not self._uncovered_steps:
-            return self._method.shared
-        with self._undone(), self._method.undone():
-            self.flush(weights)
-            torch._foreach_copy_(list(weights), self._method.shared)
-        return weights
 
     def announce_stop(self) -> None:
         """Answer the next round as a replica that has stopped. It raises unless all have."""
@@ -110,7 +106,7 @@ class Pipeline:
             "decisions": self.decisions,
             "plan": self.plan._asdict(),
             "last_start": self._last_start,
-            "rate": self._rate,
+            "edited": sorted(self._edited_rounds),
             "in_flight": [own.state_dict() for own in self._in_flight],
         }
 
@@ -119,24 +115,27 @@ class Pipeline:
         self.continue_run(state["decisions"], state["earlier_steps"])
         if not self._method.own_plan:  # that of the last round, which the next may change
             self._configure(RoundPlan(**state["plan"]))
-        self._last_start, self._rate = state["last_start"], state["rate"]
+        self._last_start, self._edited_rounds = state["last_start"], set(state["edited"])
         device = self._links.exchange.device
         self._in_flight = deque(Round.load(saved, device) for saved in state["in_flight"])
 
     def discard_in_flight(self) -> None:
         """Nothing is lost, since a round takes from a residual only when it lands."""
+        self._await_in_flight()
         self._in_flight.clear()
+        self._edited_rounds.clear()
+        self._method.forget_rounds()
+
+    def resume(self) -> None:
+        """After an interruption, in which the method's rule may have changed."""
+        self.is_interrupted = False
+        self._configure(self.plan)
 
     def continue_run(self, decisions: list[Decision], earlier_steps: int) -> None:
         """Go on with a run in which another set of replicas has taken `earlier_steps`."""
         self.earlier_steps = earlier_steps
         self._schedule.continue_from(decisions, self._method.steps, earlier_steps)
         self._configure(self._schedule.plan_at(earlier_steps + self._method.steps + 1))
-
-    @property
-    def _uncovered_steps(self) -> int:
-        """Where they are worth a round of their own."""
-        return 0 if self._method.own_plan else self._span(self._method.steps, self.plan)
 
     def _opens(self, step: int) -> bool:
         return step == 1 and self._method.has_opening_round
@@ -162,12 +161,16 @@ class Pipeline:
         longest = HEADER_BYTES + max(each.row_bytes for each in layouts)
         return RoundLimits(longest, max(plan.in_flight for plan in plans), layouts[0].rows > 1)
 
-    def _start(self, step: int, span: int, delay: int, weights: Weights, channel: Channel) -> None:
-        method = self._method
+    def _start(self, step: int, weights: Weights, rate: float, is_edited: Tensor | None) -> None:
+        method, channel, span = self._method, self._links.exchange, self._span(step, self.plan)
+        delay = 0 if self._opens(step) else self.plan.delay
         with self._timings.of("start"):
             layout = method.layout(self.plan, step, span)
             started = Round.blank(layout, channel.device, step, span, delay)
-            method.encode(started, weights, self._rate)
+            method.encode(started, weights, rate)
+            if is_edited is not None:
+                write_edited(started.sent, is_edited)
+                started.payload.masked_fill_(is_edited, 0)
             started.start(self._link, channel, method.reduce)
         self._in_flight.append(started)
         self._last_start = step
@@ -181,8 +184,23 @@ class Pipeline:
             self._in_flight[0].wait()
         with self._timings.of("land"):
             self._check(self._in_flight[0])  # a failed one stays, so every later call raises too
-            self._method.apply(self._in_flight.popleft(), weights, self._in_flight)
+            if self._has_heard_of_edit(self._in_flight[0].step):
+                self.is_interrupted = True
+                self.discard_in_flight()
+                return
+            self._method.apply(self._in_flight.popleft(), weights)
         self.landed += 1
+
+    def _has_heard_of_edit(self, step: int) -> bool:
+        """At the same landing on all replicas, although a GPU's host reads headers a round late.
+
+        The round that tells of it lands too, with zeros in place of the edit. That suits `gsbp`,
+        but would reset the weights under a method with its own plan, whose host waits anyway.
+        """
+        if self._method.own_plan:
+            self._verdict.flush()
+            step += 1
+        return any(edited < step for edited in self._edited_rounds)
 
     def _await_in_flight(self) -> None:
         for each in self._in_flight:
@@ -191,13 +209,10 @@ class Pipeline:
 
     def _check(self, arriving: Round) -> None:
         headers = headers_of(arriving.wait().received)
-        self._verdict.submit(headers, partial(check_headers, arriving.step - 1))
+        self._verdict.submit(headers, partial(_read_headers, arriving.step, self._edited_rounds))
 
-    @contextmanager
-    def _undone(self) -> Iterator[None]:
-        in_flight, last_start = self._in_flight.copy(), self._last_start
-        try:
-            with self._timings.paused():
-                yield
-        finally:
-            self._in_flight, self._last_start = in_flight, last_start
+
+def _read_headers(step: int, edited_rounds: set[int], headers: list[list[int]]) -> None:
+    check_headers(step - 1, headers)
+    if any_edited(headers):
+        edited_rounds.add(step)

@@ -179,6 +179,9 @@ def _reachable_loads(method: WeightMethod, plans: list[RoundPlan]) -> dict[Round
         return Load(method.blocks_in(plan), sent, layout.row_bytes)
 
     plans = [plan for plan in plans if plan.ratio >= method.lowest_ratio]
+    if all(plan.ratio > method.highest_ratio for plan in plans):
+        best = max(method.highest_ratio, method.lowest_ratio)
+        plans = list(dict.fromkeys(plan._replace(ratio=best) for plan in plans))
     loads = {}
     for plan in plans:
         with suppress(SetupError):

@@ -1,0 +1,57 @@
+"""Under torch's `Join`, a rank that has run out of data goes on with the exchanges."""
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from gsbp_ray.compression.gsbp.update_rule import overridden
+
+if TYPE_CHECKING:
+    from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+
+
+class Joining(JoinHook):
+    """A joined rank takes steps that have no gradient of its own."""
+
+    def __init__(self, optimizer: "CompressedOptimizer") -> None:
+        self._optimizer = optimizer
+        self._is_announced = False
+
+    def announce_step(self, overlaps: bool) -> None:
+        """Before a step's first exchange, on a rank that still has data."""
+        if not self._is_announced:
+            self._is_announced = True
+            Join.notify_join_context(self._optimizer)
+            self._share_step([overlaps, *self._rates()])
+
+    def end_step(self) -> None:
+        self._is_announced = False
+
+    def main_hook(self) -> None:
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        self._is_announced = True
+        overlaps, *rates = self._share_step([0] * (1 + len(groups))).tolist()
+        optimizer.zero_grad()
+        if overlaps:
+            with optimizer.overlap_backward():
+                pass
+        # It applies the others' gradient, so it needs their rates: its scheduler has stopped.
+        shares = optimizer._synchronizer.averages_gradients
+        with overridden(groups, [{"lr": rate} if shares else {} for rate in rates]):
+            optimizer._step(None, is_idle=not shares)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._optimizer._joining = None
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self._optimizer.param_groups]
+
+    def _share_step(self, values: list[float]) -> Tensor:
+        optimizer = self._optimizer
+        shared = torch.tensor(values, dtype=torch.float64, device=optimizer.join_device)
+        if optimizer._synchronizer.averages_gradients:
+            dist.all_reduce(shared, dist.ReduceOp.MAX, optimizer.join_process_group)
+        return shared
