@@ -1,11 +1,14 @@
 """Compression for Accelerate: `CompressedAccelerator()`. See docs/accelerate.md."""
 
+import dataclasses
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.utils import recursively_apply, slice_tensors
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from gsbp_ray.compression.frontends.framework import (
     Optimizers,
@@ -28,10 +31,11 @@ class CompressedAccelerator(Accelerator):
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. Every rank must then call `backward` equally often.
         **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`,
-            `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
-            the mapping `options`.
+            `delay`, `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's
+            own as the mapping `options`.
     """
+
+    dataloader_config: Any
 
     def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
         options = take_options(keywords)
@@ -46,6 +50,7 @@ class CompressedAccelerator(Accelerator):
 
     def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
         self._overlaps_backward = overlap_backward
+        self._next_loader_trains, self._dispatched_bytes = True, 0
         self._options, kind = options, self.distributed_type.value
         splits = self.parallelism_config and self.parallelism_config.non_data_parallel_size > 1
         if splits or not (kind == "NO" or kind.startswith("MULTI_")):
@@ -57,7 +62,9 @@ class CompressedAccelerator(Accelerator):
 
     @property
     def _compressed(self) -> Optimizers:
-        return Optimizers([prepared.optimizer for prepared in self._optimizers])
+        return Optimizers(
+            [prepared.optimizer for prepared in self._optimizers], self._dispatched_bytes
+        )
 
     def stats(self) -> Stats:
         """This replica's totals so far."""
@@ -114,6 +121,34 @@ class CompressedAccelerator(Accelerator):
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
         return super().prepare_optimizer(compress(optimizer, model, self._options), False)
 
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader,
+        device_placement: Any = None,
+        slice_fn_for_dispatch: Any = None,
+    ) -> Any:
+        """As `Accelerator.prepare_data_loader`, with its `data_loader`, `device_placement` and
+        `slice_fn_for_dispatch`.
+
+        Each rank reads a stream for training itself. One for validation still comes from rank 0,
+        since only then does `gather_for_metrics` leave out what fills the last batch.
+        """
+        config, trains = self.dataloader_config, self._next_loader_trains
+        self._next_loader_trains = False
+
+        def counted(batch: Any, *arguments: Any, **keywords: Any) -> Any:
+            sizes: list[int] = []
+            recursively_apply(lambda tensor: sizes.append(tensor.nbytes), batch)
+            self._dispatched_bytes += sum(sizes) * (self.num_processes - 1) // self.num_processes
+            return (slice_fn_for_dispatch or slice_tensors)(batch, *arguments, **keywords)
+
+        if trains and has_peers() and config.dispatch_batches is None and data_loader.batch_size:
+            self.dataloader_config = dataclasses.replace(config, dispatch_batches=False)
+        try:
+            return super().prepare_data_loader(data_loader, device_placement, counted)
+        finally:
+            self.dataloader_config = config
+
     def save_state(self, *arguments: Any, **keywords: Any) -> Any:
         """As `Accelerator.save_state`, with its `arguments` and `keywords`. All ranks call it."""
         with self._compressed.saving(self.project_configuration.save_on_each_node):
@@ -123,11 +158,6 @@ class CompressedAccelerator(Accelerator):
         """As `Accelerator.load_state`, with its `arguments` and `keywords`."""
         # The file holds the states of all ranks, which a GPU may have no room for.
         return super().load_state(*arguments, **{"map_location": "cpu"} | keywords)
-
-    def save_model(self, *arguments: Any, **keywords: Any) -> None:
-        """As `Accelerator.save_model`, with its `arguments` and `keywords`. All ranks call it."""
-        with self.global_weights():
-            super().save_model(*arguments, **keywords)
 
     def log(self, values: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
         """Log `values` and the exchange's totals, with `Accelerator.log`'s `arguments` and

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import (
-    BaseFinetuning,
     Callback,
     LearningRateMonitor,
     StochasticWeightAveraging,
@@ -29,13 +29,6 @@ from gsbp_ray.errors import SetupError
 
 __all__ = ["CompressedStrategy"]
 
-_REFUSED_CALLBACKS = {
-    StochasticWeightAveraging: "StochasticWeightAveraging would average each rank's own weights: "
-    "use Lightning's WeightAveraging callback instead",
-    BaseFinetuning: "a fine-tuning callback unfreezes parameters in mid-run, and nothing would "
-    "exchange those: call fit once for each stage instead",
-}
-
 
 class CompressedStrategy(DDPStrategy):
     """Takes the place of `strategy="ddp"`.
@@ -43,10 +36,10 @@ class CompressedStrategy(DDPStrategy):
     Args:
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. No rank may then skip a backward pass that the others take.
-        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`, `decisions`, `seed`,
-            `workers_per_replica` and `timeout_s`; the method's own as the mapping `options`; and
-            those of `DDPStrategy` that concern its processes, such as `start_method`.
+        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `every`, `delay`, `decisions`,
+            `seed`, `workers_per_replica` and `timeout_s`; the method's own as the mapping
+            `options`; and those of `DDPStrategy` that concern its processes, such as
+            `start_method`.
     """
 
     strategy_name = "gsbp"
@@ -62,6 +55,7 @@ class CompressedStrategy(DDPStrategy):
             )
         self._compressed, self._final_stats = Optimizers(), Optimizers().stats()
         self._validating = ExitStack()
+        self._is_emergency = False  # a checkpoint then waits for no other rank
 
     def stats(self) -> Stats:
         """This replica's totals, during or after `fit`."""
@@ -85,9 +79,14 @@ class CompressedStrategy(DDPStrategy):
             for plain in self.optimizers:
                 accept_portable_states(plain)
             return
-        for kind, cause in _REFUSED_CALLBACKS.items():
-            if any(isinstance(callback, kind) for callback in callbacks):
-                raise SetupError(cause)
+        if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
+            raise SetupError(
+                "StochasticWeightAveraging would average each rank's own weights: use Lightning's "
+                "WeightAveraging callback instead"
+            )
+        signals: Any = trainer._signal_connector
+        requeue = partial(type(signals)._slurm_sigusr_handler_fn, signals)
+        signals._slurm_sigusr_handler_fn = partial(self._requeue, requeue)
         model = self.lightning_module
         self.optimizers = [compress(each, model, self._options) for each in self.optimizers]
         self._compressed = Optimizers(self.optimizers)
@@ -143,7 +142,27 @@ class CompressedStrategy(DDPStrategy):
         scaler.update()
         return loss
 
+    def _requeue(self, handler: Callable[..., None], *signal: Any) -> None:
+        """SLURM's signal reaches each rank at a moment of its own."""
+        self._is_emergency = True
+        try:
+            handler(*signal)
+        finally:
+            self._is_emergency = False
+
+    def barrier(self, *arguments: Any, **keywords: Any) -> None:
+        if not self._is_emergency:
+            super().barrier(*arguments, **keywords)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if self._is_emergency else super().broadcast(obj, src)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self._is_emergency else super().reduce_boolean_decision(decision, all)
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._is_emergency:
+            return super().lightning_module_state_dict()
         with self.global_weights():
             state = super().lightning_module_state_dict()
             if self._compressed.all and self.is_global_zero:
@@ -152,7 +171,8 @@ class CompressedStrategy(DDPStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if isinstance(optimizer, CompressedOptimizer):
-            return optimizer.portable_state_dict()
+            alone = self._is_emergency
+            return optimizer._plain_state() if alone else optimizer.portable_state_dict()
         return super().optimizer_state(optimizer)
 
     def on_validation_end(self) -> None:
@@ -164,6 +184,7 @@ class CompressedStrategy(DDPStrategy):
     def teardown(self) -> None:
         """A checkpoint that is saved from here on has the global weights, and plain states."""
         self._validating.close()
+        self._is_emergency = False
         if self._compressed.all:
             assert self.lightning_module is not None
             callbacks: list[Callback] = self.lightning_module.trainer.callbacks
@@ -189,6 +210,9 @@ class _Hooks(Callback):
             if metrics := self._strategy._compressed.metrics():
                 for logger in trainer.loggers:
                     logger.log_metrics(metrics, step - 1)
+
+    def on_exception(self, *_: Any) -> None:
+        self._strategy._is_emergency = True
 
     def on_train_end(self, *_: Any) -> None:
         self._strategy._compressed.finish()

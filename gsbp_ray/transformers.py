@@ -1,6 +1,8 @@
 """Compression for Hugging Face's `Trainer`: `CompressedTrainer(...)`. See docs/transformers.md."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,8 @@ class CompressionMixin(_Trainer):
         *arguments: Those of the trainer.
         overlap_backward: A node's workers average their gradients beside the backward pass.
         **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`,
-            `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's own as
-            the mapping `options`.
+            `delay`, `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's
+            own as the mapping `options`.
     """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -42,6 +43,11 @@ class CompressionMixin(_Trainer):
         self._compression_options = take_options(keywords), overlap_backward
         super().__init__(*arguments, **keywords)
         self.callback_handler.callbacks.insert(0, _Finish(self.accelerator))
+        self._is_emergency = False
+        for callback in self.callback_handler.callbacks:
+            if manager := getattr(callback, "jit_manager", None):
+                save = manager.execute_jit_checkpoint
+                manager.execute_jit_checkpoint = partial(self._save_on_signal, save)
 
     def stats(self) -> Stats:
         """This replica's totals, during or after `train`."""
@@ -58,6 +64,7 @@ class CompressionMixin(_Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         CompressedAccelerator._take_over(self.accelerator, *self._compression_options)
+        self.accelerator._next_loader_trains = False
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
         """On the global weights, with the trainer's own `arguments` and `keywords`."""
@@ -69,10 +76,9 @@ class CompressionMixin(_Trainer):
         with self.global_weights():
             return super().predict(*arguments, **keywords)
 
-    def save_model(self, *arguments: Any, **keywords: Any) -> None:
-        """The global weights, with the trainer's own `arguments` and `keywords`."""
-        with self.global_weights():
-            super().save_model(*arguments, **keywords)
+    def get_train_dataloader(self) -> Any:
+        self.accelerator._next_loader_trains = True
+        return super().get_train_dataloader()
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
         """`logs` of training get the exchange's totals. `arguments` and `keywords` pass on."""
@@ -81,9 +87,28 @@ class CompressionMixin(_Trainer):
         super().log(logs, *arguments, **keywords)
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        optimizers, everywhere = self.accelerator._compressed, self.args.save_on_each_node
-        with self.global_weights() if self.args.save_only_model else optimizers.saving(everywhere):
+        optimizers = self.accelerator._compressed
+        if self._is_emergency:
+            saving = optimizers.saving_alone()
+        elif self.args.save_only_model:
+            saving = self.global_weights()
+        else:
+            saving = optimizers.saving(self.args.save_on_each_node)
+        with saving:
             super()._save_checkpoint(*arguments, **keywords)
+
+    def _save_on_signal(self, save: Callable[[], None]) -> None:
+        """Each rank gets to it at a moment of its own."""
+        # With a best step, the trainer would wait for all ranks before it looks for that folder.
+        self._is_emergency, best, self.state.best_global_step = True, self.state.best_global_step, 0
+        try:
+            save()
+        finally:
+            self._is_emergency, self.state.best_global_step = False, best
+
+    def store_flos(self) -> None:
+        if not self._is_emergency:  # it sums over the ranks
+            super().store_flos()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Not onto the GPU, as the trainer would: the file holds the states of all ranks."""
@@ -92,10 +117,6 @@ class CompressionMixin(_Trainer):
             for name, target in files.items():
                 path = Path(checkpoint, name)
                 target.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=True))
-
-    def _load_best_model(self) -> None:
-        self.accelerator.finish()  # or an exchange in flight would land on top of it
-        super()._load_best_model()
 
 
 class CompressedTrainer(CompressionMixin, Trainer):
@@ -106,5 +127,7 @@ class _Finish(TrainerCallback):
     def __init__(self, accelerator: CompressedAccelerator) -> None:
         self._accelerator = accelerator
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if args.load_best_model_at_end:  # without a shared disk, only rank 0 has found it
+            self._accelerator._compressed.follow_rank_0(state.best_model_checkpoint is not None)
         self._accelerator.finish()

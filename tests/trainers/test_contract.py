@@ -164,4 +164,5 @@ def test_the_totals_reach_the_frameworks_logger(runs):
     whole = runs["whole"][0]
     assert whole.logged["gsbp/compression_ratio"] == whole.stats.compression_ratio
     assert whole.logged["gsbp/bytes_sent"] == whole.stats.bytes_sent
+    assert 0 < whole.logged["gsbp/other_bytes"] <= whole.stats.other_bytes
     assert 0 < whole.logged["gsbp/wait_seconds"] <= whole.stats.wait_seconds

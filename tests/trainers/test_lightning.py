@@ -1,5 +1,8 @@
 """What is particular to Lightning."""
 
+import dataclasses
+import os
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -10,13 +13,14 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.trainer.connectors import signal_connector
 from torch.utils.data import DataLoader
 
 from gsbp_ray import SetupError
 from gsbp_ray.lightning import CompressedStrategy
-from harness.ranks import run_ranks
+from harness.ranks import outcomes, run_ranks
 from harness.trainers import pretend_launched, train, with_lightning
-from harness.trainers.recipe import flat
+from harness.trainers.recipe import Recipe, flat
 from tests.support.scripts import all_equal
 from tests.trainers.workload import Classifier, adamw, recipe, rows, sgd
 
@@ -47,7 +51,39 @@ class TwoPlayers(pl.LightningModule):
 
 class Unfreezing(BaseFinetuning):
     def freeze_before_training(self, module):
-        self.freeze(next(module.model.children()))
+        self.freeze(module.model.layers[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.model.layers[0], optimizer)
+        if epoch > 1:  # Lightning freezes it again when a run resumes
+            self.make_trainable(module.model.layers[0])
+
+
+class Emergency(pl.Callback):
+    """On rank 0 alone: SLURM's signal in the middle of a step, and later an exception."""
+
+    def on_train_start(self, trainer, _):
+        def signal(*_):
+            if trainer.is_global_zero and trainer.global_step == 2:
+                trainer._signal_connector._slurm_sigusr_handler_fn(10, None)
+
+        os.environ["SLURM_JOB_ID"], signal_connector.call = "1", lambda *_, **__: 0
+        trainer.optimizers[0]._inner.register_step_post_hook(signal)
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.is_global_zero and trainer.global_step == 4:
+            raise ValueError("a bad batch")
+
+
+class AtOneRate(Recipe):
+    def make_schedule(self, optimizer):
+        """torch's LambdaLR fails on a parameter group that is added later."""
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 1)
+
+
+def trained_only(parameters):
+    return adamw([parameter for parameter in parameters if parameter.requires_grad])
 
 
 def scenarios(rank, folder):
@@ -71,8 +107,13 @@ def scenarios(rank, folder):
 
     with pytest.raises(SetupError, match="use Lightning's WeightAveraging"):
         run(recipe({}), callbacks=[StochasticWeightAveraging(0.01)])
-    with pytest.raises(SetupError, match="call fit once for each stage"):
-        run(recipe({}), callbacks=[Unfreezing()])
+    staged = AtOneRate(**vars(recipe({}, make_optimizer=trained_only)))
+    latest = ModelCheckpoint(folder / "staged", save_top_k=-1)
+    found["staged"] = run(dataclasses.replace(staged, saves=True), callbacks=[Unfreezing(), latest])
+    checkpoint = sorted((folder / "staged").iterdir())[1]
+    found["staged again"] = run(
+        dataclasses.replace(staged, resumes_from=checkpoint), callbacks=[Unfreezing()]
+    )
 
     pretend_launched()
     players, strategy = TwoPlayers(), CompressedStrategy()
@@ -117,6 +158,36 @@ def test_two_optimizers_and_a_checkpoint_after_the_fit(ranks):
     weights, stats = zip(*(found["players"] for found in ranks), strict=True)
     assert all_equal([*weights, ranks[0]["after"]])
     assert (stats[0].steps, stats[0].compression_ratio >= 100) == (12, True)
+
+
+def test_a_layer_that_is_unfrozen_later_trains_and_resumes_exactly(ranks):
+    staged = ranks[0]["staged"]
+    assert all_equal(
+        [each[name].last_weights for each in ranks for name in ("staged", "staged again")]
+    )
+    layer = slice(32 * 1024)
+    assert torch.equal(staged.validated[0][layer], staged.first_weights[layer])
+    assert not torch.equal(staged.last_weights[layer], staged.first_weights[layer])
+
+
+def fail_on_rank_zero(rank, folder):
+    pretend_launched()
+    saves = ModelCheckpoint(folder, save_on_exception=True, save_last=True)
+    changes = {"callbacks": [Emergency(), saves], "default_root_dir": folder}
+    with_lightning.train(recipe({"delay": 1}, saves=True), folder, **changes)
+
+
+def resume(rank, folder, checkpoints):
+    return [train("lightning", recipe({}, resumes_from=path), folder).loss for path in checkpoints]
+
+
+def test_one_rank_alone_saves_checkpoints_in_an_emergency(tmp_path):
+    assert isinstance(outcomes(2, fail_on_rank_zero, tmp_path)[0], ValueError)
+    checkpoints = [tmp_path / name for name in ("hpc_ckpt_1.ckpt", "epoch=0-step=4.ckpt")]
+    for path in checkpoints:
+        [state] = torch.load(path, weights_only=True)["optimizer_states"]
+        assert state["param_groups"][0]["betas"][0] == 0.9
+    assert max(run_ranks(2, resume, tmp_path / "resumed", checkpoints)[0]) < 1  # from 1.39
 
 
 def test_an_argument_that_would_have_no_effect_is_refused():

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from gsbp_ray import SetupError
 from gsbp_ray.transformers import CompressedTrainer, CompressionMixin
@@ -27,6 +27,25 @@ class Subclass(Trainer):
 
 class CompressedSubclass(CompressionMixin, Subclass):
     pass
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class SaveOnRankZero(TrainerCallback):
+    """As when the signal's timer runs out there first."""
+
+    def __init__(self, manager):
+        self.manager = manager
+
+    def on_step_end(self, args, state, *_, **__):
+        if state.global_step == 17 and args.process_index == 0:
+            self.manager.execute_jit_checkpoint()
 
 
 def llama():
@@ -83,6 +102,28 @@ def scenarios(rank, folder):
     trainer.train()
     found["best"] = trainer.greeting, trainer.state.best_metric, trainer.evaluate()["eval_loss"]
     found["best weights"] = trained(trainer.model)
+
+    trainer = trainer_of(CompressedTrainer, llama(), folder / f"disk of {rank}", worst)
+    trainer.train()
+    found["own disks"] = trainer.state.best_metric, trainer.evaluate()["eval_loss"]
+
+    streamed = {"eval_strategy": "no", "save_strategy": "no", "max_steps": 4}
+    trainer = trainer_of(CompressedTrainer, llama(), folder / "stream", streamed)
+    trainer.train_dataset, held_out = Stream(trainer.train_dataset), trainer.train_dataset[:19]
+    trainer.train()
+    before = trainer.stats().other_bytes
+    predicted = len(trainer.predict(Stream(held_out)).predictions)
+    dispatched = before - trainer.accelerator._compressed.all[0].stats().other_bytes
+    found["stream"] = dispatched, predicted, trainer.stats().other_bytes - before
+
+    on_signal = {"enable_jit_checkpoint": True, "metric_for_best_model": "loss"}
+    trainer = trainer_of(CompressedTrainer, llama(), folder / "signal", on_signal)
+    [callback] = (c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
+    trainer.add_callback(SaveOnRankZero(callback.jit_manager))
+    trainer.train()
+    again = trainer_of(CompressedTrainer, llama(), folder / "after the signal")
+    again.train(str(folder / "signal" / "checkpoint-17"))
+    found["signal"] = trainer.evaluate()["eval_loss"], again.evaluate()["eval_loss"]
     return found
 
 
@@ -115,6 +156,22 @@ def test_a_subclass_ends_with_the_best_model_as_it_was_scored(ranks):
     greeting, best, loss = ranks[0]["best"]
     assert (greeting, loss) == ("hi", best)
     assert all_equal([found["best weights"] for found in ranks])
+
+
+def test_the_best_model_reaches_ranks_that_share_no_disk(ranks):
+    best, loss = ranks[0]["own disks"]
+    assert loss == best
+
+
+def test_a_stream_is_not_sent_for_training_and_is_counted_for_validation(ranks):
+    in_training, predicted, in_validation = ranks[0]["stream"]
+    assert (in_training, predicted) == (0, 19)
+    assert in_validation >= 19 * 12 * 8  # half of the ids and of the labels
+
+
+def test_a_checkpoint_that_one_rank_saves_on_a_signal_resumes(ranks):
+    whole, resumed = ranks[0]["signal"]
+    assert resumed < 1.3 * whole  # the shared momentum, which is a few steps' worth, starts afresh
 
 
 def alone(rank, folder):
