@@ -15,6 +15,7 @@ from gsbp_ray.spec.tasks import SCORES
 _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {
     "loss": ("Training loss", "{:.4f}".format),
     "bytes_sent": ("Sent by each worker", megabytes),
+    "other_bytes": ("  and outside the steps", megabytes),
     "compression_ratio": ("Compression ratio", ratio),
     "step_ms": ("Step time", milliseconds),
     "data_ms": ("  waiting for data", milliseconds),

@@ -187,6 +187,7 @@ def _summary(before: Status, metric: Metric) -> Summary:
         steady=before.summary.steady,
         compression_ratio=metric.compression_ratio,
         bytes_sent=metric.bytes_sent,
+        other_bytes=metric.other_bytes,
         dense_bytes=metric.dense_bytes,
         step_ms=step_ms,
         data_ms=running_mean(before.summary.data_ms, metric.data_ms),

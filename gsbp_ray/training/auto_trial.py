@@ -37,5 +37,5 @@ def first_decision(spec: JobSpec, transport: Transport, device: torch.device) ->
     for _ in range(steps):
         parts = list(zip(islice(batches, len(weights)), weights, strict=True))
         take_step(task, parallel, parts, _RATE, bf16)
-    with parallel.exchange.global_weights():  # so that nothing is in flight when a worker leaves
-        return next(reversed(parallel.decisions()), None)
+    parallel.exchange._synchronizer.drain()  # so that nothing is in flight when a worker leaves
+    return next(reversed(parallel.decisions()), None)

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.model.buffers import average_tensors, running_statistics
+from gsbp_ray.compression.model.buffers import running_statistics
+from gsbp_ray.compression.model.equalizing import average_tensors
 from gsbp_ray.training.batches import Loaders, load_batches
 from gsbp_ray.workloads.models.preparation import batch_norms
 from gsbp_ray.workloads.task import Evaluation, Task, evaluating

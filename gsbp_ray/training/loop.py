@@ -164,7 +164,7 @@ class Trainer:
                 keeps = is_best and self._spec.checkpoint.keep_best
             except _ValidationCutShortError as cut:
                 [asked] = cut.args
-            metric.elapsed_s = meter.elapsed_s()
+            metric.elapsed_s, metric.other_bytes = meter.elapsed_s(), meter.other_bytes()
         self._record(metric)
         is_done = is_last and metric.score is not None
         if keeps or (not is_done and (asked or saves)):

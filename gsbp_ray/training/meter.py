@@ -49,6 +49,10 @@ class Meter:
     def elapsed_s(self) -> float:
         return time.perf_counter() - self._began
 
+    def other_bytes(self) -> int:
+        sent = self._exchange.stats().other_bytes + self._channel.bytes_sent
+        return sent + self._offsets["other_bytes"]
+
     def step_ms(self) -> float:
         """This worker's mean in the interval so far."""
         return 1000 * (time.perf_counter() - self._since) / self._steps
@@ -76,7 +80,7 @@ class Meter:
         parts_ms = [1000 * seconds / steps for seconds in parts]
         figures = [loss / steps, self._exchange.residual_norm(), step_ms, *parts_ms]
         known |= {name: count + self._offsets[name] for name, count in _totals(stats).items()}
-        known["other_bytes"] += self._channel.bytes_sent
+        known["other_bytes"] = self.other_bytes()
         if in_force := [d for d in self._parallel.decisions() if d["step"] <= known["step"]]:
             known |= {name: value for name, value in in_force[-1].items() if name != "step"}
         elif plan := self._parallel.own_plan():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.compression.frontends.script_checks import is_schedule_free
+from gsbp_ray.compression.model.late_gradients import allow_late_gradients
 from gsbp_ray.compression.model.optimizer_chain import OptimizerChain, members_of
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.recipe import OptimizerSpec
@@ -21,7 +22,9 @@ def make_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
         return torch.optim.AdamW(groups, betas=(spec.momentum, spec.beta2), **shared)
     if spec.name == "sgd":
         nesterov = spec.nesterov and spec.momentum > 0
-        return torch.optim.SGD(groups, momentum=spec.momentum, nesterov=nesterov, **shared)
+        optimizer = torch.optim.SGD(groups, momentum=spec.momentum, nesterov=nesterov, **shared)
+        allow_late_gradients(optimizer)
+        return optimizer
     return _from_factory(spec, model, groups)
 
 

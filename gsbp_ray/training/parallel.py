@@ -12,18 +12,21 @@ from torch.nn.parallel import DistributedDataParallel
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.frontends.ddp_hook import DDP_SYNCS_BUFFERS, HookHandle, register_ddp_hook
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
-from gsbp_ray.compression.gsbp.on_weights import Gsbp
+from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.method import WeightMethod
+from gsbp_ray.compression.model.buffers import saved_buffers
+from gsbp_ray.compression.model.equalizing import broadcast_tensors
 from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import facts_of
 from gsbp_ray.spec.workload import is_own_model
+from gsbp_ray.training.frozen_weights import FrozenWeights
 from gsbp_ray.training.optimizers import make_optimizer
 from gsbp_ray.training.sampling import SamplingWatch
 from gsbp_ray.training.weight_average import WeightAverage
 
 
-@dataclass(frozen=True)
+@dataclass
 class Parallel:
     model: nn.Module
     module: nn.Module  # what a training step calls
@@ -33,19 +36,22 @@ class Parallel:
     rate_shares: list[float]
     average: WeightAverage | None
 
+    def __post_init__(self) -> None:
+        self.frozen = FrozenWeights(self.model)
+
     def set_rate(self, rate: float) -> None:
         for group, share in zip(self.optimizer.param_groups, self.rate_shares, strict=True):
             group["lr"] = share * rate
 
     def update_average(self, step: int) -> None:
         if self.average:
-            with self.exchange._synchronizer.shared_weights():
-                self.average.update(step)
+            self.average.update(step)
 
     @contextmanager
     def result_weights(self) -> Iterator[None]:
         """Inside, the model is the one to score and to export. All workers enter."""
-        averaged = self.average.in_the_model() if self.average else nullcontext()
+        world = self.exchange._synchronizer.links.world
+        averaged = self.average.in_the_model(world) if self.average else nullcontext()
         with self.exchange.global_weights(), averaged:
             yield
 
@@ -60,14 +66,14 @@ class Parallel:
         return ours.overlap_backward() if isinstance(ours, CompressedOptimizer) else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
-        """This worker's own, with its local weights."""
-        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        """This worker's own."""
+        state = self.frozen.model_state() | {"optimizer": self.optimizer.state_dict()}
         if isinstance(self.exchange, HookHandle):
             state["hook"] = self.exchange.state_dict()
         return state | ({"average": self.average.tensors} if self.average else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
+        self.frozen.load_model(state)
         self.optimizer.load_state_dict(state["optimizer"])
         if isinstance(self.exchange, HookHandle):
             self.exchange.load_state_dict(state["hook"])
@@ -76,7 +82,7 @@ class Parallel:
 
     def continue_run(self, mean: dict[str, Any], steps: int) -> None:
         """Begin a new exchange from the mean state of another set of workers."""
-        self.model.load_state_dict(mean["model"])
+        self.frozen.load_model(mean)
         if isinstance(self.optimizer, CompressedOptimizer):
             self.optimizer._continue_run(mean["optimizer"], steps)
         else:
@@ -125,11 +131,15 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
     local_buffers: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
     ddp = DistributedDataParallel(
         model,
+        init_sync=False,  # it would send the weights that are the same already
         gradient_as_bucket_view=True,
         find_unused_parameters=is_own_model(spec.model.name) or _has_experts(model),
         **local_buffers,
     )
-    return Parallel(model, ddp, optimizer, register_ddp_hook(ddp, **settings), shares, average())
+    hook = register_ddp_hook(ddp, **settings)
+    tensors = [*model.parameters(), *saved_buffers(model).values()]
+    broadcast_tensors(hook._synchronizer.links.world, tensors)
+    return Parallel(model, ddp, optimizer, hook, shares, average())
 
 
 def _has_experts(model: nn.Module) -> bool:

@@ -1,10 +1,18 @@
-"""An exponential moving average of the global weights, which is the same on every worker."""
+"""An exponential moving average of the global weights.
+
+Each worker averages its own weights. The mean of those averages is the average of their mean.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
+
+from gsbp_ray.collective.channel import Channel
+from gsbp_ray.compression.model.equalizing import average_tensors, differing
+from gsbp_ray.compression.model.parameters import flat_view
 
 
 class WeightAverage:
@@ -26,10 +34,13 @@ class WeightAverage:
             own.copy_(saved)
 
     @contextmanager
-    def in_the_model(self) -> Iterator[None]:
+    def in_the_model(self, world: Channel) -> Iterator[None]:
+        """All workers enter."""
         before = [parameter.detach().clone() for parameter in self._parameters]
         self._show(self.tensors)
         try:
+            views = [flat_view(parameter) for parameter in self._parameters]
+            average_tensors(world, list(compress(views, differing(world, views))))
             yield
         finally:
             self._show(before)

@@ -133,10 +133,10 @@ def test_other_workers_start_where_the_saved_ones_were_heading(tmp_path, spec, d
         assert torch.dist(weights, drained[0]) < 0.05 * lost_by_the_plain_mean
 
 
-def local_and_global_weights(rank, folder):
+def local_and_shared_weights(rank, folder):
     trainer = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 1)
     local = trainer.model.fc.weight.detach().clone()
-    with trainer.parallel.exchange.global_weights():
+    with trainer.parallel.exchange.shared_weights():
         return local, trainer.model.fc.weight.detach().clone()
 
 
@@ -144,7 +144,7 @@ def test_other_workers_make_up_for_the_short_strides_of_the_saved_ones(tmp_path,
     changes = {"cluster": {"workers": 7}, "compression": {"options": {"shared_momentum": False}}}
     changes["training"] = TRAINING | {"batch_size": 2}
     folder = continue_locally(create_run(tmp_path, **spec | changes), last_step=4)
-    local, (shared, *_) = zip(*run_ranks(7, local_and_global_weights, folder), strict=True)
+    local, (shared, *_) = zip(*run_ranks(7, local_and_shared_weights, folder), strict=True)
     unsent = (torch.stack(local).mean(0) - shared) / (7 / 8)
     assert (
         torch.dist(run_ranks(2, restored_weights, folder)[0] - shared, unsent)

@@ -14,7 +14,7 @@ from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from gsbp_ray.workloads.prediction import Predictor
 from gsbp_ray.workloads.tasks import open_task
-from harness.local_run import load_model, run_locally
+from harness.local_run import continue_locally, create_run, load_model, run_locally
 from harness.service import REPOSITORY, gsbp
 from tests.support.boxes import write_coco, write_voc
 from tests.support.images import colour_data
@@ -132,6 +132,28 @@ def test_fine_tuning_gets_a_new_head_and_leaves_frozen_layers_alone(
     for name in ("conv1.weight", "bn1.running_mean", "layer1.1.bn2.running_var"):
         assert torch.equal(trained[name], given[name])
     assert 0 < torch.dist(trained["layer2.0.conv1.weight"], given["layer2.0.conv1.weight"]) < 1
+
+
+def test_a_checkpoint_leaves_out_frozen_weights_and_notices_other_ones(tmp_path, colours):
+    weights = torchvision.models.squeezenet1_1().state_dict()
+    torch.save(weights, path := tmp_path / "weights.pt")
+    spec = {
+        "model": {"name": "squeezenet1_1", "weights": str(path), "freeze": ["features"]},
+        "data": colours | {"image_size": 32},
+        "training": {"batch_size": 4, "max_steps": 6},
+        "compression": {"ratio": 10},
+        "checkpoint": {"every_steps": 2},
+    }
+    folder = continue_locally(create_run(tmp_path, **spec), last_step=3)
+    parts = [part.stat().st_size for part in tmp_path.glob("**/checkpoints/*/*.pt")]
+    assert len(parts) == 2
+    assert max(parts) < path.stat().st_size / 20
+    torch.save(weights | {"features.0.bias": weights["features.0.bias"] + 1}, path)
+    with pytest.raises(SetupError, match=r"frozen weight features\.0\.bias is not what it was"):
+        continue_locally(folder)
+    torch.save(weights, path)
+    resumed, whole = continue_locally(folder), run_locally(tmp_path, **spec)
+    torch.testing.assert_close(load_model(resumed), load_model(whole), rtol=0, atol=0)
 
 
 def test_torchvisions_weights_by_name(colours, imagenet_weights, monkeypatch):

@@ -129,6 +129,8 @@ def _fill_in(entry: Entry, outcomes: list[_Outcome], target: float | None, task:
     entry.score = intervals.estimate_score([o.score for o in outcomes], _samples(first, task))
     entry.step_ms = fmean(outcome.step_ms for outcome in outcomes)
     entry.bytes_sent = fmean(outcome.summary.bytes_sent or 0 for outcome in outcomes)
+    others = [outcome.summary.other_bytes for outcome in outcomes]
+    entry.other_bytes = None if None in others else fmean(count or 0 for count in others)
     if entry.bytes_sent:
         dense_bytes = fmean(outcome.summary.dense_bytes or 0 for outcome in outcomes)
         entry.compression_ratio = dense_bytes / entry.bytes_sent

@@ -51,6 +51,7 @@ class Entry(BaseModel):
     seeds_to_settle: int | None = None  # further ones, to tell whether it is as good as dense
     compression_ratio: float | None = None
     bytes_sent: float | None = None
+    other_bytes: float | None = None
     step_ms: float | None = None
     speedup: float | None = None  # dense's step time over its own
     speedup_interval: tuple[float, float] | None = None  # 95%; null with one seed

@@ -10,7 +10,7 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
     kind, target = comparison.request.spec.task_facts.scores[0], comparison.target
     times = "Step", "Speed against dense", f"To {kind.spell(target) if target else 'target'}"
     headings = ["Method", kind.heading + ", %" * kind.is_share, f"Against dense, {kind.unit}"]
-    headings += ["Ratio", "Sent"]
+    headings += ["Ratio", "Sent", "Other bytes"]
     headings += [title + ", projected" * comparison.is_projected for title in times]
     return [headings, *(_row(entry, kind) for entry in comparison.entries)]
 
@@ -23,6 +23,7 @@ def _row(entry: Entry, kind: ScoreKind) -> list[str]:
         _estimate(entry.difference, kind, "+"),
         cell(entry.compression_ratio, ratio),
         cell(entry.bytes_sent, megabytes),
+        cell(entry.other_bytes, megabytes),
         cell(entry.step_ms, milliseconds),
         cell(entry.speedup, "{:.2f}x".format) + reach,
         cell(entry.time_to_target_s, "{:,.1f} s".format),

@@ -170,7 +170,12 @@ function tiles(job) {
           tile(
             "Sent by each worker",
             format.bytes(summary.bytes_sent),
-            summary.dense_bytes != null && `dense: ${format.bytes(summary.dense_bytes)}`,
+            [
+              summary.other_bytes != null && `and ${format.bytes(summary.other_bytes)} outside the steps`,
+              summary.dense_bytes != null && `dense: ${format.bytes(summary.dense_bytes)}`,
+            ]
+              .filter(Boolean)
+              .join("; "),
           ),
         ],
     tile("Step time", format.milliseconds(summary.step_ms), waiting),

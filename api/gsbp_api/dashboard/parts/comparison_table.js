@@ -15,6 +15,7 @@ export function resultTable(comparison) {
     `Against dense, ${kind.unit}`,
     "Ratio",
     "Sent by each worker",
+    "Other bytes",
     `Step${projected}`,
     `Speed against dense${projected}`,
     `Time to ${target == null ? "target" : spell(target)}${projected}`,
@@ -29,6 +30,7 @@ export function resultTable(comparison) {
         : "–",
       format.ratio(entry.compression_ratio),
       format.bytes(entry.bytes_sent),
+      format.bytes(entry.other_bytes),
       format.milliseconds(entry.step_ms),
       speed(entry),
       entry.score && target != null && entry.time_to_target_s == null
