@@ -24,9 +24,9 @@ def accuracy(results: Results) -> Rows:
 
 def elastic(results: Results) -> Rows:
     calm, changes = load("images"), []
-    yield ["Seed", "Steps with 3 workers", "Recovery, s", "Ratio", "Accuracy, %", "Calm run, %"]
+    yield ["Seed", "Steps with 3 workers", "Recovery, s", "Ratio", "Accuracy, %", "Dense, %"]
     for seed, run in results.items():
-        scores = 100 * run["accuracy"], 100 * calm[f"4 workers/gsbp/{seed}"][-1]["accuracy"]
+        scores = 100 * run["accuracy"], 100 * calm[f"4 workers/dense/{seed}"][-1]["accuracy"]
         changes.append(scores[0] - scores[1])
         steps = f"{run['steps with 3 workers']} of {run['step']}"
         figures = f"{run['recovery_s']:.0f}", f"{run['compression_ratio']:.1f}x"

@@ -20,7 +20,6 @@ from benchmarks import arguments, machine
 from gsbp_ray import Setup
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Arrival, Reduce, RoundLink
-from gsbp_ray.compression.checks.status import Status
 from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.round import Round
@@ -80,7 +79,7 @@ def codec_step(weights: list[Tensor], workers: int) -> Callable[[], None]:
 
     def step() -> None:
         round_ = Round.blank(codec.layout(plan, number := next(steps), 1), device, number)
-        codec.encode(round_, shared, weights, 0.001, Status.STEPPING)
+        codec.encode(round_, shared, weights, 0.001)
         round_.start(link, setup.channel, codec.reduce)
         codec.apply(round_, shared, weights)
 

@@ -34,8 +34,8 @@ def gpu_training(results: Results) -> Rows:
 
 
 def memory(results: Results) -> Rows:
-    yield ["Form", "Kept", "At a step's peak"]
-    for form in ("optimizer", "hook"):
+    yield ["Data", "Kept", "At a step's peak"]
+    for form in [name for name in results if name != "model_bytes"]:
         yield [form, *(f"{times:.3f}x" for times in results[form].values())]
 
 

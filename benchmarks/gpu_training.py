@@ -5,6 +5,7 @@ import sysconfig
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import gsbp_ray
 from benchmarks.resnet import resnet
 from benchmarks.transformer import Transformer
 from gsbp_ray.compression.gsbp import codec
+from gsbp_ray.compression.model import checksums, parameters
 
 _CLASSES, _PIXELS, _NOISE = 100, 32, 4.0
 _HELD_OUT_BATCHES = 8
@@ -42,6 +44,7 @@ def interpret_triton_kernels() -> None:
     """Gives CPU tensors to the GPU's kernels, which needs TRITON_INTERPRET=1."""
     kernels = codec.kernels_for(torch.device("cuda"))
     codec.kernels_for = lambda device: kernels
+    parameters.checksummer = import_module(f"{checksums.__name__}_cuda").checksummer
 
 
 def images(size: Size, device: torch.device) -> Workload:

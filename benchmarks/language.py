@@ -3,7 +3,7 @@
     python -m benchmarks.language FOLDER [PATTERN...]
 
 FOLDER holds python-docs.txt. A pattern, such as "*/dense/*/1", picks trials by
-recipe/method/rate/seed. Every rank is a real process, with `CompressedOptimizer` or the hook.
+recipe/method/rate/seed. Every rank is a real process.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 from benchmarks import arguments, machine, tokens
@@ -35,7 +34,6 @@ class Trial(NamedTuple):
     lr: float = RATE
     steps: int = 1000
     batch: int = 64  # in all
-    hook: bool = False
     large: bool = False  # 5 M parameters on BPE tokens, in place of 0.1 M on bytes
     muon: bool = False  # on the hidden matrices
 
@@ -55,8 +53,6 @@ def trials() -> dict[str, Trial]:
         "8 replicas, delay 1": Trial(8, {"delay": 1}),
         "8 replicas, 300x, delay 1": Trial(8, {"ratio": 300, "delay": 1}),
         "8 replicas, no shared momentum": Trial(8, earlier),
-        "4 replicas, hook": Trial(4, {}, hook=True),
-        "4 replicas, hook, no extrapolation": Trial(4, {"restraint": False}, hook=True),
     }
     long |= {f"{label}/{RATE}": trial for label, trial in compared.items()}
     swept = {"dense": Trial(1, {}), "gsbp": Trial(4, {}), "no shared momentum": Trial(4, earlier)}
@@ -134,16 +130,11 @@ def train(rank: int, folder: str, trial: Trial, seed: int) -> dict[str, Any]:
         model = Transformer(4, 256, 4, tokens.CONTEXT, tokens.VOCABULARY)
     else:
         (text, held_out), model = read_text(folder), small_transformer()
-    module: nn.Module = model
     optimizer: Any = (
         with_muon(model, trial.lr) if trial.muon else adamw(model.parameters(), trial.lr)
     )
     settings: dict[str, Any] = {"seed": seed, "timeout_s": _DAY_S, **trial.settings}
-    if trial.hook:
-        module = DistributedDataParallel(model)
-        exchange: Any = gsbp_ray.register_ddp_hook(module, **settings)
-    else:
-        exchange = optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, **settings)
+    optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, **settings)
 
     schedule, order = OptimizerSpec(lr=trial.lr), torch.Generator().manual_seed(seed)
     for step in range(trial.steps):
@@ -153,7 +144,7 @@ def train(rank: int, folder: str, trial: Trial, seed: int) -> dict[str, Any]:
         for group in optimizer.param_groups:
             group["lr"] = schedule.rate_at(step, trial.steps)
         optimizer.zero_grad()
-        module(sequences).backward()
+        model(sequences).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
         optimizer.step()
 
@@ -163,9 +154,9 @@ def train(rank: int, folder: str, trial: Trial, seed: int) -> dict[str, Any]:
         dist.all_reduce(total)
         return round(float(total) / len(held_out[split]), 4)
 
-    with exchange.global_weights(), torch.no_grad():
+    with optimizer.global_weights(), torch.no_grad():
         result: dict[str, Any] = {"loss": loss_on("test"), "validation_loss": loss_on("validation")}
-    result["compression_ratio"] = exchange.stats().compression_ratio
+    result["compression_ratio"] = optimizer.stats().compression_ratio
     return result
 
 

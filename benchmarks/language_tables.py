@@ -30,9 +30,6 @@ def pairs(results: Results) -> Rows:
         losses = {}
         for method in "dense", "gsbp":
             tried = _validation_losses(results, recipe, method)
-            if not tried:
-                yield [recipe, method, "", "", "not run", ""]
-                continue
             lr = min(tried, key=tried.__getitem__)
             runs = _by_trial(results)[f"{recipe}/{method}/{lr}"]
             losses[method] = own = {seed: run["loss"] for seed, run in runs.items()}

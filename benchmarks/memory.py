@@ -17,12 +17,12 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 import torchvision
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 from benchmarks import arguments, machine
 
 WORKERS = 2
+ALIKE, DIFFERENT = "drawn alike", "different on each replica"
 
 
 def resident(field: str) -> int:
@@ -32,23 +32,17 @@ def resident(field: str) -> int:
 
 def train(model: nn.Module, form: str) -> tuple[int, int]:
     """The resident bytes between steps, and at the peak of a step."""
-    module = (
-        DistributedDataParallel(model, forward_sync_buffers=False)
-        if form in ("ddp", "hook")
-        else model
-    )
     optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9)
-    if form == "optimizer":
+    if form != "alone":
         optimizer = gsbp_ray.CompressedOptimizer(optimizer, model)
-    elif form == "hook":
-        gsbp_ray.register_ddp_hook(module)
-    for step in range(6):
-        if step == 3:
+    for step in range(steps := 36 if form == DIFFERENT else 6):
+        if step == steps - 3:
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         optimizer.zero_grad(set_to_none=False)
-        module(torch.randn(2, 3, 32, 32)).square().mean().backward()
+        outputs = model(torch.randn(2, 3, 32, 32))
+        (outputs - 10 * dist.get_rank() * (form == DIFFERENT)).square().mean().backward()
         optimizer.step()
     ctypes.CDLL(None).malloc_trim(0)
     return resident("VmRSS"), resident("VmHWM")
@@ -57,8 +51,7 @@ def train(model: nn.Module, form: str) -> tuple[int, int]:
 def work(rank: int, folder: str, form: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=WORKERS)
-    for warm_up in ("optimizer", "hook"):
-        train(nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), warm_up)
+    train(nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), DIFFERENT)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     before = resident("VmRSS")
@@ -77,9 +70,9 @@ def main() -> None:
     # Large blocks go straight back to the system when freed, so that resident means in use.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "GLOO_SOCKET_IFNAME": "lo"}
     model_bytes = sum(p.nbytes for p in torchvision.models.resnet50().parameters())
-    results = {}
-    for form, baseline in (("optimizer", "alone"), ("hook", "ddp")):
-        kept, peak = ((measure(form) - measure(baseline)) / model_bytes).tolist()
+    results, alone = {}, measure("alone")
+    for form in ALIKE, DIFFERENT:
+        kept, peak = ((measure(form) - alone) / model_bytes).tolist()
         results[form] = {"kept": round(kept, 3), "peak_in_a_step": round(peak, 3)}
     machine.save("memory", {"model_bytes": model_bytes, **results}, torch.device("cpu"))
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 from benchmarks.transformer import VOCABULARY, Transformer
-from gsbp_ray.compression.sync.schedule import FIRST_GAP
+from gsbp_ray.compression.gsbp.data_check import WINDOW
 from gsbp_ray.spec.decisions import RoundPlan
 from harness.hosts import bytes_on_the_link, shape_own_link
 
@@ -79,7 +79,7 @@ def measure(name: str, rate: str, burst_kb: int, settings: dict[str, Any]) -> di
             ours.optimizer, ours.model, seed=seed, **settings
         )
         shape_own_link(rate, burst_kb)
-        ours.steps(FIRST_GAP if settings else 2)
+        ours.steps(WINDOW if settings else 2)  # past the first review, and the data's first check
         plan = RoundPlan.of(exchange.decisions()[-1])
         timed(ours, plan.every)  # so that a round is in flight, as one is at the end
         before, steps = exchange.stats(), -(-STRETCH // plan.every) * plan.every

@@ -125,7 +125,7 @@ def plot() -> Figure:
             _draw(axes, name, [(_long_seconds(name, link), finals.long_run(name)[1]["loss"])])
         axes.set_xlim(0.8 * min(times), 1.25 * max(times))
         axes.set_ymargin(1)
-        title = f"Transformer, {finals.LONG_FACTOR}x as long, {LINKS[link]}"
+        title = f"Transformer, {finals.LONG_FACTOR}x as long,\n{LINKS[link]}"
         _finish(axes, title, finals.long_run("dense")[1]["loss"])
         axes.set_xlabel("Wall time, seconds")
     long_row[0].set_ylabel("Test loss")
@@ -152,7 +152,7 @@ def _finish(axes: Axes, title: str, target: float) -> None:
     axes.set_title(title, fontsize=10)
     axes.set_xscale("log")
     low, high = axes.get_xlim()
-    ticks = [t for t in (10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500, 1000) if low < t < high]
+    ticks = [t for t in (10, 20, 30, 50, 100, 200, 300, 500, 1000) if low < t < high]
     ticks = ticks[:: 1 + len(ticks) // 7]
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
