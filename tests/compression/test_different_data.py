@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gsbp_ray.compression.gsbp import data_check
 from harness.ranks import run_ranks
 from tests.compression.test_script_loops import scaled_step
 from tests.support.scripts import CLASSES, Script, all_equal, batch, loss_of, mlp
@@ -90,7 +91,10 @@ def with_own_heads(rank):
         return nn.functional.cross_entropy(model[1 + rank](model[0](inputs)), (labels + rank) % 4)
 
     inner = torch.optim.AdamW(model.parameters(), 0.002)
-    script = Script("optimizer", model, ratio=100, inner=inner).train(rank, STEPS, loss=loss)
+    with pytest.MonkeyPatch.context() as patch:
+        # The heads soon absorb what differs, so the check alone would not begin the correction.
+        patch.setattr(data_check, "LEAST_CORRELATION", -1)
+        script = Script("optimizer", model, ratio=100, inner=inner).train(rank, STEPS, loss=loss)
     script.optimizer.finish()
     return drift_of(script) is not None, float(loss(model, rank, 999, 1000).detach())
 
