@@ -14,11 +14,11 @@ from urllib.parse import quote
 import httpx
 
 from gsbp_api.comparisons.schemas import Comparison
-from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries
+from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries, ModelList
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
-from gsbp_ray.spec.records import DecisionRecord, Metric
+from gsbp_ray.spec.records import DecisionRecord, ExportedModel, Metric
 from gsbp_ray.spec.stored import as_document
 
 __all__ = ["Client", "Comparison", "Job", "JobSpec", "Metric", "ServiceError"]
@@ -161,6 +161,10 @@ class Client:
                 on_text(text)
 
         return self.wait(job_id, fetch_more)
+
+    def models(self, job_id: str) -> list[ExportedModel]:
+        """The models that the job `job_id` has exported, each with its own step and score."""
+        return ModelList.model_validate(self._json("GET", f"{_job(job_id)}/models")).items
 
     def export(self, job_id: str, path: str | Path, best: bool = False) -> None:
         """Save a job's model as safetensors.

@@ -8,7 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.fields import Section, Whole
 from gsbp_ray.spec.job import MAX_WORKERS
-from gsbp_ray.spec.records import DecisionRecord, Layer, Metric, Progress, State, Summary
+from gsbp_ray.spec.records import (
+    DecisionRecord,
+    ExportedModel,
+    Layer,
+    Metric,
+    Progress,
+    State,
+    Summary,
+)
 from gsbp_ray.spec.stored import StoredSpec
 
 ACTIVE_STATES = ("queued", "starting", "running")
@@ -51,6 +59,11 @@ class MetricSeries(BaseModel):
 
 class DecisionList(BaseModel):
     items: list[DecisionRecord]
+
+
+class ModelList(BaseModel):
+    items: list[ExportedModel]
+    checkpoint_step: int | None  # after which a resume goes on; null if it would begin anew
 
 
 class LayerList(BaseModel):

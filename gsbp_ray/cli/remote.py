@@ -126,6 +126,12 @@ class Remote:
         if is_file and path.is_dir():
             raise SetupError(f"{path} is a folder, and this model is one file")
         (self._client.export if is_file else self._client.export_folder)(job_id, path, best)
+        for model in self._client.models(job_id):
+            if model.which == ("best" if best else "last") and model.step != job.progress.step:
+                kind = job.spec.task_facts.scores[0]
+                score = "" if model.score is None else f" ({kind.title} {kind.spell(model.score)})"
+                about = f"of step {model.step}{score}, and the job is at step {job.progress.step}"
+                print(f"This model is {about}.", file=sys.stderr)
         return path
 
     def _is_a_job(self, some_id: str) -> bool:

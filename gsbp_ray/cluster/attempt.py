@@ -75,7 +75,7 @@ class Attempt:
         self.number = self._outage.insist(folder.begin_attempt)
         if self._is_first:
             self._outage.insist(lambda: require_files(self._storage, folder.id, run))
-            if report := inspect_data(run):
+            if report := inspect_data(run, self._outage.insist(folder.earlier_data)):
                 self._outage.insist(lambda: folder.write_data_report(report))
         nodes = _ids(usable_nodes())
         config = {

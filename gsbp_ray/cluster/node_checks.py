@@ -17,6 +17,7 @@ from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.records import Run
+from gsbp_ray.spec.split_record import EarlierData
 
 Found = TypeVar("Found")
 
@@ -47,11 +48,12 @@ def require_files(storage: str, run_id: str, run: Run) -> None:
             raise SetupError(problem)
 
 
-def inspect_data(run: Run) -> DataReport | None:
+def inspect_data(run: Run, earlier: EarlierData | None) -> DataReport | None:
     """On one node, in a process that then ends. A user's own code is left to the workers."""
     if not run.spec.data.path or ("data", "name") in run.spec.own_code():
         return None
-    for found in on_nodes(_for_workers(run)[:1], partial(_inspect, run), max_calls=1).values():
+    check = partial(_inspect, run, earlier)
+    for found in on_nodes(_for_workers(run)[:1], check, max_calls=1).values():
         if isinstance(found, str):
             raise SetupError(found)
         return found
@@ -63,10 +65,11 @@ def _for_workers(run: Run) -> list[dict[str, Any]]:
     return [node for node in usable_nodes() if node["Resources"].get(needed)]
 
 
-def _inspect(run: Run) -> DataReport | str:
+def _inspect(run: Run, earlier: EarlierData | None) -> DataReport | str:
     log_to_stderr()
     try:
-        return OnWorker("gsbp_ray.training.inspection", "check_data")(run.spec, run.data_roots)
+        check_data = OnWorker("gsbp_ray.training.inspection", "check_data")
+        return check_data(run.spec, run.data_roots, earlier)
     except Exception as error:
         return explain(error, "in the check of the data")
 

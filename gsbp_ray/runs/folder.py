@@ -1,9 +1,10 @@
 """One run's files. None is ever appended to."""
 
+import json
 import posixpath
 import time
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import get_args
 
 from pyarrow import fs
 from pydantic import BaseModel, TypeAdapter
@@ -13,11 +14,20 @@ from gsbp_ray.runs.files import DamagedFileError, Files
 from gsbp_ray.runs.metric_log import MetricLog
 from gsbp_ray.spec.causes import STOPS, Cause, stop_named, strongest_stop
 from gsbp_ray.spec.data_report import DATA_REPORT_FORMAT, DataReport
-from gsbp_ray.spec.records import RUN_FORMAT, DecisionRecord, Layer, Run, Status
+from gsbp_ray.spec.records import (
+    RUN_FORMAT,
+    DecisionRecord,
+    ExportedModel,
+    Layer,
+    Run,
+    Status,
+    WhichModel,
+)
+from gsbp_ray.spec.split_record import EarlierData, SplitRecord
 from gsbp_ray.spec.stored import require_types
 
-WhichModel = Literal["last", "best"]
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
+_LONGEST_HEADER = 10**8  # of a safetensors file
 _LAYERS = TypeAdapter(list[Layer])
 _NAMES = TypeAdapter(list[str])
 _DECISIONS = TypeAdapter(list[DecisionRecord])
@@ -98,6 +108,17 @@ class RunFolder:
         self._require_format("data.json", content, DATA_REPORT_FORMAT)
         return DataReport.model_validate_json(content)
 
+    def write_split(self, record: SplitRecord) -> None:
+        self.files.write("split.npz", record.as_bytes(), durable=True)
+
+    def earlier_data(self) -> EarlierData | None:
+        """None while the run has kept nothing of its training, and is free to take other data."""
+        if not (self.checkpoints.committed() or self.models()):
+            return None
+        if (content := self.files.read("split.npz")) is None:
+            return EarlierData(None, self.read_data_report())
+        return EarlierData(SplitRecord.parse(content, f"{self.path}/split.npz"), None)
+
     def request_stop(self, cause: Cause = Cause.REQUESTED) -> None:
         """A stronger request stays as it is."""
         earlier = self.read_stop()
@@ -135,6 +156,21 @@ class RunFolder:
 
     def has_model(self, which: WhichModel = "last") -> bool:
         return self.files.exists(MODEL_FILES[which])
+
+    def models(self) -> dict[WhichModel, ExportedModel]:
+        """Those that exist, each by its own header."""
+        found = {which: self._describe_model(which) for which in get_args(WhichModel)}
+        return {which: model for which, model in found.items() if model}
+
+    def _describe_model(self, which: WhichModel) -> ExportedModel | None:
+        """None also for a damaged file, which is no model to offer or to keep."""
+        try:
+            with self.filesystem.open_input_file(f"{self.path}/{MODEL_FILES[which]}") as file:
+                length = min(int.from_bytes(file.read(8), "little"), file.size(), _LONGEST_HEADER)
+                about = json.loads(file.read(length))["__metadata__"]
+            return ExportedModel(which=which, step=about["step"], score=about.get("score"))
+        except (FileNotFoundError, ValueError, KeyError):
+            return None
 
     def read_model(self, which: WhichModel = "last") -> Iterator[bytes]:
         return self.files.read_pieces(MODEL_FILES[which])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from gsbp_ray.runs.files import Files
+from gsbp_ray.runs.files import DamagedFileError, Files
 from gsbp_ray.runs.thinning import thin
 from gsbp_ray.spec.records import Metric
 
@@ -43,9 +43,23 @@ class MetricLog:
         for (attempt, first, last), name in chunks:
             end = min((at for later, at in starts.items() if later > attempt), default=last + 1)
             if last > after_step and first < end:
-                yield from (m for m in self._read(f"metrics/{name}") if after_step < m.step < end)
+                yield from (
+                    m
+                    for m in self._read_chunk(f"metrics/{name}", last)
+                    if after_step < m.step < end
+                )
                 # A write that seemed to fail may have worked, and then its steps are there twice.
                 after_step = max(after_step, min(last, end - 1))
+
+    def _read_chunk(self, name: str, last_step: int) -> list[Metric]:
+        advice = "Delete it, and the other records can be read"
+        try:
+            metrics = self._files.read_parsed(name, _from_lines)
+        except DamagedFileError as error:
+            raise DamagedFileError(f"{error}. {advice}") from error
+        if metrics is not None and (not metrics or metrics[-1].step < last_step):
+            raise DamagedFileError(f"{self._files.path}/{name} is cut short. {advice}")
+        return metrics or []
 
     def _read(self, name: str) -> list[Metric]:
         return self._files.read_parsed(name, _from_lines) or []

@@ -5,7 +5,8 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from gsbp_ray.runs.folder import MODEL_FILES, RunFolder, WhichModel
+from gsbp_ray.runs.folder import MODEL_FILES, RunFolder
+from gsbp_ray.spec.records import WhichModel
 
 
 class _Pipe(io.RawIOBase):

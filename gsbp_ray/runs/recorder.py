@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from gsbp_ray.runs.folder import WhichModel
 from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.outage import Outage, StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
@@ -21,7 +20,9 @@ from gsbp_ray.spec.records import (
     Progress,
     Status,
     Summary,
+    WhichModel,
 )
+from gsbp_ray.spec.split_record import SplitRecord
 
 logger = logging.getLogger(__name__)
 
@@ -87,16 +88,24 @@ class Recorder:
 
         self._outage.insist(write)
 
-    def describe(self, data: DataReport, model_files: Mapping[str, bytes]) -> None:
-        """What does not change while the run trains."""
+    def describe(
+        self, data: DataReport, split: SplitRecord, model_files: Mapping[str, bytes]
+    ) -> None:
+        """What does not change while the workers train."""
 
         def write() -> None:
             self._launch.require_current()
-            if not self._folder.read_data_report():  # the driver's check is more thorough
+            self._folder.write_split(split)
+            # The driver's check is more thorough, but the data may have changed since.
+            if not (checked := self._folder.read_data_report()) or not checked.covers(data):
                 self._folder.write_data_report(data)
             self._folder.write_model_files(model_files)
 
         self._outage.insist(write)
+
+    def notify(self, notice: str) -> None:
+        with self._adding:
+            self.status = self.status.model_copy(update={"notice": notice})
 
     def add(self, metric: Metric, decisions: Sequence[Decision] = ()) -> None:
         """`decisions` are all of the run's so far. The step that it resumed from may come again."""

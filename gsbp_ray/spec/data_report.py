@@ -29,3 +29,8 @@ class DataReport(BaseModel):
     validation: SplitReport
     left_out: list[LeftOut]
     warnings: list[str]
+
+    def covers(self, other: "DataReport") -> bool:
+        """Whether it says all that the other does."""
+        same = self.description == other.description and self.left_out == other.left_out
+        return same and set(self.warnings) >= set(other.warnings)

@@ -13,6 +13,7 @@ from gsbp_ray.spec.upgrades import with_scores
 
 RUN_FORMAT = 3
 CHECKPOINT_FORMAT = 1
+WhichModel = Literal["last", "best"]
 FinalState = Literal["succeeded", "failed", "stopped"]
 State = Literal["queued", "starting", "running", "succeeded", "failed", "stopped"]
 
@@ -138,6 +139,12 @@ class Metric(Scored):
         """Each single number but the step, for an experiment tracker."""
         numbers = {name: value for name, value in self if isinstance(value, int | float)}
         return {name: value for name, value in numbers.items() if name != "step"} | self.scores
+
+
+class ExportedModel(BaseModel):
+    which: WhichModel
+    step: int
+    score: float | None  # the task's main one; null where a stop left no time to validate
 
 
 class Progress(BaseModel):

@@ -40,7 +40,10 @@ class Checkpoints:
         channel: Channel,
         attempt: int,
         spec: JobSpec,
+        notify: Callable[[str], None],
     ) -> None:
+        """`notify` tells the user that saving fails, and that it works again."""
+        self._notify = notify
         self._store, self._parallel, self._channel = store, parallel, channel
         self._attempt, self._spec = attempt, spec.checkpoint
         self._replicas = parallel.exchange.stats().replicas
@@ -59,7 +62,16 @@ class Checkpoints:
 
         While the storage fails, one that `may_wait` is left to a later step.
         """
-        write = partial(self._write, step, position, prepare)
+
+        def write() -> None:
+            try:
+                self._write(step, position, prepare)
+            except OSError as error:
+                self._notify(f"no checkpoint can be saved, and the job keeps trying: {error}")
+                raise
+            if self._outage.is_on:
+                self._notify(f"checkpoints could not be saved for a while, until step {step}")
+
         if may_wait:
             self._outage.attempt(write)
         else:

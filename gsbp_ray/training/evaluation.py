@@ -10,6 +10,7 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.model.buffers import running_statistics
 from gsbp_ray.compression.model.equalizing import average_tensors
 from gsbp_ray.training.batches import Loaders, load_batches
+from gsbp_ray.training.precision import full_fp32
 from gsbp_ray.workloads.models.preparation import batch_norms
 from gsbp_ray.workloads.task import Evaluation, Task, evaluating
 
@@ -23,7 +24,7 @@ def calibrate_batch_norm(
     momenta = {norm: norm.momentum for norm in batch_norms(model) if norm.training}
     if not momenta:
         return
-    with evaluating(model):
+    with evaluating(model), full_fp32():
         for norm in momenta:
             norm.reset_running_stats()
             norm.momentum = None  # a plain mean over the batches
@@ -46,6 +47,6 @@ def evaluate(
     """The batches pass through `watch`, which may break the evaluation off."""
     shard = torch.arange(len(task.data.validation))[channel.rank :: channel.world_size]
     orders = [(positions, 0) for positions in shard.split(batch_size) if len(positions)]
-    with evaluating(model):
+    with evaluating(model), full_fp32():
         batches = load_batches(task.validation_batch, orders, *loaders)
         return task.score(model, watch(batches), channel)

@@ -9,6 +9,7 @@ import torch
 from gsbp_ray.spec.data_report import DataReport, SplitReport
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.training.batches import Sampler
 from gsbp_ray.workloads.data.decoding import SCALING, Scaling
 from gsbp_ray.workloads.data.findings import printable
@@ -21,8 +22,8 @@ TRIAL_S = 2.0
 _NAMES_SHOWN = 10
 
 
-def check_data(spec: JobSpec, roots: DataRoots) -> DataReport:
-    report = inspect(task := find_task(spec, torch.device("cpu"), roots))
+def check_data(spec: JobSpec, roots: DataRoots, earlier: EarlierData | None = None) -> DataReport:
+    report = inspect(task := find_task(spec, torch.device("cpu"), roots, earlier))
     require_a_step(task)
     return report
 
@@ -40,6 +41,8 @@ def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
         _describe(task, samples, trial_s, scalings) for samples in (data.train, data.validation)
     )
     warnings = list(data.findings.warnings)
+    if data.changes:
+        warnings.insert(0, f"{data.changes.capitalize()}.")
     for role, split in {"training": train, "validation": validation}.items():
         if absent := [name for name, count in (split.per_class or {}).items() if not count]:
             listing = ", ".join(absent[:_NAMES_SHOWN]) + ", ..." * (len(absent) > _NAMES_SHOWN)
@@ -84,6 +87,6 @@ def _describe(task: Task, samples: Samples, trial_s: float, scalings: set[Scalin
     for index in np.random.default_rng(0).permutation(len(samples)).tolist():
         if time.monotonic() >= deadline:
             break
-        scalings.update(filter(None, [samples[index][0].info.get(SCALING)]))
+        scalings.update(filter(None, [getattr(samples[index][0], "info", {}).get(SCALING)]))
         report.decoded += 1
     return report

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -14,12 +15,13 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.checks.agreement import require_same
 from gsbp_ray.errors import NonFiniteError
-from gsbp_ray.runs.folder import RunFolder, WhichModel
+from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.recorder import Recorder
 from gsbp_ray.runs.trackers import tracking
 from gsbp_ray.spec.causes import Interruption
-from gsbp_ray.spec.records import Metric, Run
+from gsbp_ray.spec.records import Metric, Run, WhichModel
 from gsbp_ray.spec.scores import spell_scores
 from gsbp_ray.spec.tasks import SCORES
 from gsbp_ray.training.batches import Loaders, Sampler, derive_seed, load_batches
@@ -64,7 +66,8 @@ class Trainer:
         self._bf16 = uses_bf16(spec.training.precision, device)
         self._loaders, self._folder = Loaders.of(spec, device), folder
 
-        self._task = open_task(spec, device, run.data_roots)
+        reading = Outage("read the run's folder", spec.cluster.storage_timeout_s)
+        self._task = open_task(spec, device, run.data_roots, reading.insist(folder.earlier_data))
         self._sampler = Sampler.of(
             spec, len(self._task.data.train), channel.rank, channel.world_size
         )
@@ -79,10 +82,16 @@ class Trainer:
         self._require_same_data()
 
         self.parallel = parallelize(spec, self.model, transport)
-        self._checkpoints = Checkpoints(folder.checkpoints, self.parallel, channel, attempt, spec)
+        self._checkpoints = Checkpoints(
+            folder.checkpoints, self.parallel, channel, attempt, spec, self._recorder.notify
+        )
         self._resumed, self._notice = self._checkpoints.restore()
         self._plan = Plan(spec, self._sampler, self._resumed)
-        self._best_score = self._resumed.best_score if self._resumed else None
+        # The best model may be from after the checkpoint, so its own score is the one to beat.
+        best = reading.insist(folder.models).get("best")
+        self._best_step, self._best_score = channel.gather_json(
+            (best.step, best.score) if best else (None, None)
+        )[0]
         self._polls = Polls(channel, lambda: Wishes(interruption(), self._checkpoints.is_overdue()))
         self._is_save_wished = False
 
@@ -96,8 +105,10 @@ class Trainer:
             if self._leads:
                 self._announce()
                 self._track = stack.enter_context(tracking(self._folder.id, self._spec, plan.total))
-                recorder.describe(self._report, self._task.model_files())
-                recorder.begin(plan.total, meter.layers, self._resumed, self._notice)
+                data = self._task.data
+                recorder.describe(self._report, data.record, self._task.model_files())
+                notice = "; ".join(filter(None, [self._notice, data.changes])) or None
+                recorder.begin(plan.total, meter.layers, self._resumed, notice)
                 stack.enter_context(recorder.recording())
                 stack.callback(self._record_what_is_left)
             is_cut_short = last and plan.evaluates(last.step) and last.score is None
@@ -219,8 +230,9 @@ class Trainer:
             metric.scores = found.scores
             metric.eval_samples, kind = found.samples, self._spec.task_facts.scores[0]
             score, best = found.scores[kind.name], self._best_score
-            if is_best := best is None or kind.gain(score - best) > 0:
-                self._best_score = score
+            comes_again = (metric.step, score) == (self._best_step, best)
+            if is_best := best is None or comes_again or kind.gain(score - best) > 0:
+                self._best_step, self._best_score = metric.step, score
                 self._export("best", metric)
             if export:
                 self._export("last", metric)
@@ -260,8 +272,10 @@ class Trainer:
         return load_batches(self._task.training_batch, orders, *self._loaders)
 
     def _require_same_data(self) -> None:
-        classes = [f"the class {name}" for name in self._task.data.classes]
-        require_same(self._channel, {"data": [self._task.describe_data(), *classes]})
+        data = self._task.data
+        classes = [f"the class {name}" for name in data.classes]
+        split = f"the split {zlib.crc32(data.record.sides.tobytes()):08x}"
+        require_same(self._channel, {"data": [self._task.describe_data(), *classes, split]})
 
     def _announce(self) -> None:
         spec, channel = self._spec, self._channel

@@ -1,4 +1,7 @@
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -21,6 +24,24 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     if precision == "bf16" and not native:
         logger.warning("This CPU emulates bf16, which is several times slower than fp32.")
     return native or precision == "bf16"
+
+
+@contextmanager
+def full_fp32() -> Iterator[None]:
+    """By default cuDNN rounds fp32 to TF32, and a user's code may allow more of that."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+        settings: list[Any] = [(owner, "fp32_precision", "ieee") for owner in owners]
+    else:  # an older torch
+        settings = [
+            (owner, "allow_tf32", False) for owner in (backends.cudnn, backends.cuda.matmul)
+        ]
+    with ExitStack() as stack:
+        for owner, name, value in settings:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 def _cpu_has_bf16() -> bool:

@@ -15,6 +15,7 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads import image_views
 from gsbp_ray.workloads.data.decoded import decode_once
 from gsbp_ray.workloads.data.samples import Samples
@@ -34,8 +35,14 @@ Reader = Callable[[Tensor], Batch]
 
 
 class Classification(ImageTask):
-    def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
-        super().__init__(spec, device, roots)
+    def __init__(
+        self,
+        spec: JobSpec,
+        device: torch.device,
+        roots: DataRoots = None,
+        earlier: EarlierData | None = None,
+    ) -> None:
+        super().__init__(spec, device, roots, earlier)
         self._augmentations = spec.data.augmentations
         self._expected = expected = preprocessing_of(spec.model, roots)
         self._normalize = image_views.Normalize(expected.mean, expected.std, device)

@@ -12,6 +12,7 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads.coco_score import coco_score
 from gsbp_ray.workloads.data.boxes import Boxes
 from gsbp_ray.workloads.image_task import ImageTask
@@ -31,8 +32,14 @@ class Detection(ImageTask):
 
     background_outputs, has_fixed_shapes = 1, False
 
-    def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
-        super().__init__(spec, device, roots)
+    def __init__(
+        self,
+        spec: JobSpec,
+        device: torch.device,
+        roots: DataRoots = None,
+        earlier: EarlierData | None = None,
+    ) -> None:
+        super().__init__(spec, device, roots, earlier)
         self.image_size = spec.data.image_size
         chosen = [name for name in _AUGMENTATIONS if name in spec.data.augmentations]
         self._transforms = [transform for name in chosen for transform in _AUGMENTATIONS[name]]

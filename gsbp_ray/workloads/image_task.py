@@ -7,6 +7,7 @@ from torch import nn
 
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads.data.splits import open_data
 from gsbp_ray.workloads.models.preparation import prepare_model
 from gsbp_ray.workloads.task import Task
@@ -16,10 +17,16 @@ class ImageTask(Task):
     image_size: int | None = None
     background_outputs = 0
 
-    def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
-        super().__init__(spec, device, roots)
+    def __init__(
+        self,
+        spec: JobSpec,
+        device: torch.device,
+        roots: DataRoots = None,
+        earlier: EarlierData | None = None,
+    ) -> None:
+        super().__init__(spec, device, roots, earlier)
         assert spec.task is not None
-        self.data = open_data(spec.data, spec.task, roots)
+        self.data = open_data(spec.data, spec.task, roots, earlier)
 
     def build_model(self) -> nn.Module:
         classes = self.data.classes

@@ -12,6 +12,7 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.spec.workload import hub_of
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Samples
@@ -51,8 +52,14 @@ class Family(Protocol):
 
 
 class Language(Task):
-    def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
-        super().__init__(spec, device, roots)
+    def __init__(
+        self,
+        spec: JobSpec,
+        device: torch.device,
+        roots: DataRoots = None,
+        earlier: EarlierData | None = None,
+    ) -> None:
+        super().__init__(spec, device, roots, earlier)
         kind = HuggingFaceFamily if hub_of(spec.model.name) else MiniFamily
         self._family: Family = kind(spec.model, roots)
         length = spec.data.sequence_length or self._family.usual_length
@@ -61,8 +68,11 @@ class Language(Task):
         self.tokens_per_sample = self._length = length
         findings = Findings()
         source = open_text(spec.data, roots, findings, self._family.tokenizer, length)
-        share = min(HELD_OUT_SHARE, MOST_HELD_OUT / (length * len(source.train)))
-        self.data = split_source(source, spec.data, findings, share)
+
+        def share(sequences: int) -> float:
+            return min(HELD_OUT_SHARE, MOST_HELD_OUT / (length * sequences))
+
+        self.data = split_source(source, spec.data, findings, share, earlier)
 
     def build_model(self) -> nn.Module:
         model = self._family.build(self._length)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads.data.splits import DataSet
 
 MODEL_FORMAT = 1
@@ -29,7 +30,14 @@ class Task(ABC):
     # Whether all batches have one shape, so that it pays to search for the fastest kernels.
     has_fixed_shapes = True
 
-    def __init__(self, spec: JobSpec, device: torch.device, roots: DataRoots = None) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        device: torch.device,
+        roots: DataRoots = None,
+        earlier: EarlierData | None = None,
+    ) -> None:
+        """`earlier` is what a resumed run knows of its data."""
         self.spec, self.device, self._roots = spec, device, roots
 
     def prepare(self) -> None:  # noqa: B027

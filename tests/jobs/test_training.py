@@ -123,3 +123,25 @@ def test_divergence_is_an_error(tmp_path, colours, method):
             optimizer={"lr": 1e6, "weight_decay": 10},
             training={"batch_size": 8},
         )
+
+
+def tf32_in_use(rank, folder):
+    trainer, seen = Trainer(folder.read_run(), folder, TorchTransport(), torch.device("cpu"), 0), {}
+
+    def note(model, inputs):
+        convolutions = getattr(torch.backends.cudnn, "conv", None)  # an older torch has none
+        is_on = (
+            convolutions.fp32_precision == "tf32"
+            if convolutions
+            else torch.backends.cudnn.allow_tf32
+        )
+        seen.setdefault(torch.is_grad_enabled(), set()).add(is_on)
+
+    trainer.model.register_forward_pre_hook(note)
+    trainer.train()
+    return seen
+
+
+def test_evaluation_does_without_the_tf32_that_training_may_use(tmp_path):
+    folder = create_run(tmp_path, training={"max_steps": 2, "eval_every_steps": 1})
+    assert run_ranks(2, tf32_in_use, folder)[0] == {True: {True}, False: {False}}

@@ -4,9 +4,9 @@ from PIL import Image
 COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 40), "red": (220, 30, 40)}
 
 
-def write_classes(folder, per_class, names=COLOURS, size=16):
+def write_classes(folder, per_class, names=COLOURS, size=16, seed=None):
     """Noisy squares, each class of one colour."""
-    generator = np.random.default_rng(per_class)
+    generator = np.random.default_rng(seed or per_class)
     for name in names:
         (folder / name).mkdir(parents=True)
         for index in range(per_class):

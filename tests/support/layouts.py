@@ -1,5 +1,6 @@
 """Pictures and annotations, for data sets that tests lay out as people do."""
 
+import itertools
 import json
 
 import torch
@@ -11,6 +12,7 @@ from gsbp_ray.workloads.tasks import find_task
 
 LEFT, RIGHT, SIZE = (5, 5, 25, 20), (50, 40, 70, 55), (80, 64)
 DETECTOR = "fasterrcnn_mobilenet_v3_large_320_fpn"
+_NUMBERS = itertools.count()
 
 
 def picture(path, box=LEFT, orientation=1):
@@ -18,7 +20,7 @@ def picture(path, box=LEFT, orientation=1):
     ImageDraw.Draw(image).rectangle((*box[:2], box[2] - 1, box[3] - 1), fill="red")
     exif[0x0112] = orientation
     path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, "JPEG", exif=exif)
+    image.save(path, "JPEG", exif=exif, comment=str(next(_NUMBERS)))  # so that it is no copy
 
 
 def pictures(root, counts, suffix=".jpg"):

@@ -37,7 +37,7 @@ def test_voc_files_of_one_name_in_several_folders(tmp_path, images, labels):
         write_pairs(
             tmp_path / images.format(name), name, box, labels=tmp_path / labels.format(name)
         )
-    assert outline(tmp_path, "voc") == (["cat", "dog"], 9, 1)
+    assert outline(tmp_path, "voc") == (["cat", "dog"], 8, 2)
     assert boxes_are_on_red(found_in(tmp_path, "voc")[0])
     (tmp_path / images.format("dog") / "3.jpg").unlink()
     with pytest.raises(SetupError, match=r"dog.*3.jpg: the annotations name it"):
@@ -96,14 +96,14 @@ def test_a_missing_image_is_never_taken_from_the_other_split(tmp_path, form, lac
     assert sum(outline(tmp_path, "coco", unreadable="skip")[1:]) == 5
 
 
-def test_a_repeated_id_is_refused_and_a_shared_image_pointed_out(tmp_path):
+def test_a_repeated_id_is_refused_and_a_shared_image_takes_one_side(tmp_path):
     pictures(tmp_path, {".": 2})
     write_coco_file(tmp_path / "train.json", ["0.jpg", "1.jpg"], ids=[1, "1"])
     with pytest.raises(SetupError, match=r"two images have the id 1: 0.jpg and 1.jpg"):
         found_in(tmp_path, "coco")
     for split in ("train", "val"):
         write_coco_file(tmp_path / f"{split}.json", ["0.jpg", "1.jpg"])
-    assert "are trained on as well" in found_in(tmp_path, "coco")[1].warnings[0]
+    assert outline(tmp_path, "coco")[1:] == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,14 @@ def test_a_wrong_yolo_line_is_named(tmp_path, line, message):
     write(tmp_path / "data.yaml", "train: images/train\nval: images/valid\nnames: [a, b]")
     write(tmp_path / "labels/train/3.txt", f"{BOX}\n{line}")
     with pytest.raises(SetupError, match=f"line 2 of .*train/3.txt: .*{message}"):
+        found_in(tmp_path, "yolo")
+
+
+@pytest.mark.parametrize("entry", ["valid/images", "../valid/images", "held/images", "images/val"])
+def test_a_yolo_split_that_is_not_there_is_refused(tmp_path, entry):
+    write_yolo(tmp_path)
+    write(tmp_path / "data.yaml", f"train: images/train\nval: {entry}\nnames: [a, b]")
+    with pytest.raises(SetupError, match=f"names {entry}, which is not there"):
         found_in(tmp_path, "yolo")
 
 

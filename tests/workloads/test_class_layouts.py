@@ -1,8 +1,6 @@
 """Classified images as people keep them: each file is used, or reported, or refused."""
 
 import json
-import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -116,43 +114,6 @@ def test_a_drawing_on_a_transparent_ground_can_be_seen(tmp_path, mode, shade):
     assert (decoded[:, 4:] == 128).all()
 
 
-def write_deep_colours(path, values):
-    """Pillow cannot write a PNG of 48 bits."""
-
-    def chunk(kind, body):
-        return (
-            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-        )
-
-    header = struct.pack(">IIBBBBB", *values.shape[::-1], 16, 2, 0, 0, 0)
-    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in values)
-    chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
-
-
-GREY = np.arange(256).reshape(16, 16)
-
-
-@pytest.mark.parametrize(
-    ("name", "values"),
-    [
-        *(
-            (name, (GREY << more).astype("u2"))
-            for name in ("grey.png", "rgb.png")
-            for more in (4, 8)
-        ),
-        ("grey.tif", (GREY << 6).astype("u2")),
-        ("grey.tif", GREY.astype("i4")),
-        ("grey.tif", (GREY / 255).astype("f4")),
-        ("grey.tif", GREY.astype("f4")),
-    ],
-)
-def test_deep_images_keep_their_brightness(tmp_path, name, values):
-    path = tmp_path / name
-    write_deep_colours(path, values) if name == "rgb.png" else Image.fromarray(values).save(path)
-    assert (np.asarray(open_upright_rgb(str(path))) == GREY[..., None]).all()
-
-
 def test_a_guessed_white_level_is_named_and_can_be_set(tmp_path):
     for name, value in {"a": 200, "b": 3200}.items():
         for index in range(3):
@@ -160,7 +121,7 @@ def test_a_guessed_white_level_is_named_and_can_be_set(tmp_path):
             Image.fromarray(np.full((8, 8), value, "u2")).save(tmp_path / name / f"{index}.png")
     assert any("white at 255, 4095" in text for text in found_in(tmp_path)[1].warnings)
     data, report = found_in(tmp_path, white_level=4095)
-    assert {data.train[i][0].getpixel((0, 0))[0] for i in range(5)} == {12, 200}
+    assert {data.train[i][0].getpixel((0, 0))[0] for i in range(len(data.train))} == {12, 200}
     assert not any("white" in text for text in report.warnings)
 
 
@@ -170,7 +131,7 @@ def test_floats_that_overshoot_are_clipped_and_negative_ones_are_reported(tmp_pa
             (tmp_path / name).mkdir(exist_ok=True)
             Image.fromarray(np.array([values], "f4")).save(tmp_path / name / f"{index}.tif")
     data, report = found_in(tmp_path)
-    assert {data.train[i][0].getpixel((0, 0))[0] for i in range(5)} == {128}
+    assert {data.train[i][0].getpixel((0, 0))[0] for i in range(len(data.train))} == {128}
     assert any("values under 0" in text for text in report.warnings)
 
 
@@ -180,10 +141,10 @@ def labels_by_shade(data):
     return {image.getpixel((0, 0))[0]: data.classes[label] for image, label in samples}
 
 
-def write_shades(folder, shades=range(6)):
+def write_shades(folder, shades=range(6), size=8):
     folder.mkdir(parents=True, exist_ok=True)
     for shade in shades:
-        Image.new("L", (8, 8), shade).save(folder / f"{shade}.png")
+        Image.new("L", (size, size), shade).save(folder / f"{shade}.png")
 
 
 ROWS = [(shade, ["café", "dog, small"][shade % 2]) for shade in range(6)]
@@ -194,6 +155,13 @@ TABLES = {
     "no header": [f'images/{n}.png,"{c}"' for n, c in ROWS],
     "semicolons": ["Klasse;Datei;;", *(f"{c};C:\\set\\images\\{n}.PNG;;" for n, c in ROWS), ";;;"],
     "no suffix": ["id\twidth\tClass", *(f"{n}\t8\t{c}" for n, c in ROWS)],
+    "a title": ["Pets, 2024", "", "file,label", *(f'{n}.png,"{c}"' for n, c in ROWS)],
+    "a title and semicolons": ["Tiere", "Datei;Klasse", *(f"{n}.png;{c}" for n, c in ROWS)],
+    "empty notes": ["file,kind,notes", *(f'{n}.png,"{c}",' for n, c in ROWS)],
+    "other spaces": [
+        "file,label\u00a0",
+        *(f'{n}.png,"\u200b{c.replace(" ", chr(160) if n > 2 else " ")}"' for n, c in ROWS),
+    ],
     "one-hot": [
         'filename, café, "dog, small"',
         *(f"{n}.png, {1 - n % 2}, {n % 2}" for n, _ in ROWS),
@@ -208,12 +176,46 @@ def test_a_table_in_any_usual_form(tmp_path, kind, saved):
     write(tmp_path / "labels.csv", "\n".join(TABLES[kind]) + "\n\n", **saved)
     for path in (tmp_path, tmp_path / "labels.csv"):
         data, report = found_in(path, "csv")
-        assert (labels_by_shade(data), report.left_out) == (dict(ROWS), [])
+        titles = {"the line is a title above the table": 1} if "title" in kind else {}
+        assert (labels_by_shade(data), left_out(report)) == (dict(ROWS), titles)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "labels"),
+    [
+        ("target,blurry", "0,1 1,0 0,0 1,1 0,1 1,0", "0 1 0 1 0 1"),
+        ("target,blurry", "0,1 1,0 0,1 1,0 0,1 1,0", "0 1 0 1 0 1"),
+        ("class,notes", "0, 1, 0, 1, 0, 1,", "0 1 0 1 0 1"),
+        ("sick,notes", "0, 1, 0, 1, 0, 1,", "0 1 0 1 0 1"),
+        ("label", "1 1.0 2.0 2 NA nan", "1 1 2 2"),
+        ("label", "none none a a #N/A NULL", "none none a a"),
+    ],
+)
+def test_labels_are_read_as_they_were_meant(tmp_path, header, cells, labels):
+    write_shades(tmp_path)
+    rows = (f"{shade}.png,{row}" for shade, row in enumerate(cells.split()))
+    write(tmp_path / "labels.csv", "\n".join([f"image,{header}", *rows]))
+    assert labels_by_shade(found_in(tmp_path, "csv")[0]) == dict(enumerate(labels.split()))
+
+
+def test_numbers_are_in_order_and_a_column_of_marks_gives_the_split(tmp_path):
+    write_shades(tmp_path)
+    rows = (f"{n}.png,{['10.0', '2.0'][n % 2]},{n >= 4}" for n in range(6))
+    write(tmp_path / "labels.csv", "\n".join(["image,label,is_valid", *rows]))
+    data = found_in(tmp_path, "csv")[0]
+    assert data.classes == ["2.0", "10.0"]
+    assert {data.validation[i][0].getpixel((0, 0))[0] for i in range(2)} == {4, 5}
+    assert len(data.train) == 4
+
+
+def test_folders_that_archives_have_wrapped(tmp_path):
+    pictures(tmp_path / "pets/pets", {f"{s}/{s}/{c}": 3 for s in ("train", "val") for c in PETS})
+    assert outline(tmp_path / "pets") == (PETS, 6, 6)
 
 
 def test_tables_for_each_split_whose_images_have_the_same_names(tmp_path):
     for split, flipped in {"train": 0, "valid": 1, "test": 0}.items():
-        write_shades(tmp_path / split, range(4))
+        write_shades(tmp_path / split, range(4), size=8 + flipped)
         rows = (f"{n}.png,{int(n % 2 == flipped)},{int(n % 2 != flipped)}\n" for n in range(4))
         write(tmp_path / split / "_classes.csv", "filename,a,b\n" + "".join(rows))
     data, report = found_in(tmp_path, "csv")

@@ -56,7 +56,7 @@ def test_what_tools_leave_behind_is_not_data(tmp_path):
 
 def test_an_accent_is_one_class_however_it_is_stored(tmp_path):
     for split, name in {"train": "ros\u00e9", "val": "rose\u0301"}.items():
-        write_classes(tmp_path / split, 2)
+        write_classes(tmp_path / split, 2, seed=len(split))
         (tmp_path / split / "red").rename(tmp_path / split / name)
     assert validation(open_folder(tmp_path))[1].tolist() == [0, 0, 1, 1, 2, 2]
 
@@ -85,7 +85,7 @@ def test_a_set_too_large_to_keep_reads_the_same(tmp_path, monkeypatch):
 
 def test_a_changed_image_is_decoded_again(tmp_path):
     for split in ("train", "val"):
-        write_classes(tmp_path / split, 2)
+        write_classes(tmp_path / split, 2, seed=len(split))
     assert training(open_folder(tmp_path))[0][0].any()
     Image.new("RGB", (16, 16)).save(tmp_path / "train/blue/0.png")
     assert not training(open_folder(tmp_path))[0][0].any()
@@ -112,7 +112,7 @@ def test_wrong_folders_say_what_was_expected_and_found(tmp_path):
     with pytest.raises(SetupError, match=r"two or more classes; found cat\.jpg"):
         open_folder(tmp_path)
     write_classes(tmp_path / "learn", 2)
-    write_classes(tmp_path / "test", 2)
+    write_classes(tmp_path / "test", 1)
     with pytest.raises(SetupError, match=r"expected a split named train in .*; found learn, test"):
         open_folder(tmp_path)
     assert len(open_folder(tmp_path, train_split="learn").data.train) == 6

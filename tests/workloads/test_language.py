@@ -58,8 +58,8 @@ def test_every_format_gives_the_same_tokens(tmp_path, saved):
 def test_splits_by_name_but_not_by_a_documents_subject(tmp_path):
     for name in ("set/train-0.txt", "set/valid.txt", "set/test.txt"):
         write(tmp_path / name, DOCUMENTS[0] * (3 if "train" in name else 1))
-    for name in ("train_wreck", "unit_test", "poems"):
-        write(tmp_path / f"books/{name}.txt", DOCUMENTS[0])
+    for number, name in enumerate(("train_wreck", "unit_test", "poems")):
+        write(tmp_path / f"books/{name}.txt", f"{number}{DOCUMENTS[0][1:]}")
     split, books = task_for(tmp_path / "set").data, task_for(tmp_path / "books").data
     assert len(split.train) // len(split.validation) == 3
     assert [entry.examples for entry in split.findings.left_out()] == [["test.txt"]]
@@ -153,6 +153,37 @@ def test_a_hugging_face_model_trains_resumes_and_loads(tmp_path, text, llama, se
     torch.testing.assert_close(
         load_model(run), load_model(run_locally(tmp_path, **spec)), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("kind", ["Mixtral", "Qwen2Moe", "GPT2"])
+def test_an_export_with_lora_computes_what_the_trained_model_does(tmp_path, text, llama, kind):
+    import transformers
+
+    sizes = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind != "GPT2":
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 2}
+    if kind == "Qwen2Moe":
+        sizes |= {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 8}
+    start, auto = shutil.copytree(llama, tmp_path / "start"), transformers.AutoModelForCausalLM
+    published = auto.from_config(getattr(transformers, f"{kind}Config")(**sizes))
+    published.generation_config.repetition_penalty = 1.3
+    published.save_pretrained(start)
+
+    task = task_for(text["path"], {"name": f"hf:{start}", "lora_rank": 2})
+    model, batch = task.build_model().eval(), task.validation_batch(torch.arange(4))
+    adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert any("experts" in name for name in adapters) == (kind != "GPT2")
+    for parameter in adapters.values():
+        torch.nn.init.normal_(parameter, std=0.3)
+    (export := tmp_path / "export").mkdir()
+    for name, content in task.model_files().items():
+        (export / name).write_bytes(content)
+    weights = {name: t.contiguous() for name, t in task.exported_state(model).items()}
+    safetensors.torch.save_file(weights, export / "model.safetensors", task.model_metadata())
+    loaded, info = auto.from_pretrained(export, output_loading_info=True)
+    assert not any(info.values())
+    assert loaded.generation_config.repetition_penalty == 1.3
+    torch.testing.assert_close(task.outputs(loaded, batch), task.outputs(model, batch))
 
 
 def test_a_model_from_its_configuration_with_options(text, llama):

@@ -154,3 +154,21 @@ def test_a_users_own_model_data_and_loss(tmp_path, method):
 def test_a_wrong_factory_is_explained(name, message):
     with pytest.raises(SetupError, match=message):
         open_task(JobSpec(data={"name": name}), torch.device("cpu"))
+
+
+def own_targets(targets):
+    return [(torch.zeros(2), target) for target in json.loads(targets)]
+
+
+def test_own_targets_are_whole_numbers_and_are_stratified():
+    def open_own(targets):
+        options = {"targets": json.dumps(targets)}
+        return open_data(
+            DataSpec(name=f"{__name__}:own_targets", options=options), "classification"
+        )
+
+    validation = open_own([0.0] * 30 + [1.0] * 2 + [2] * 2).validation
+    assert [validation[index][1] for index in range(len(validation))] == [0, 1, 2]
+    for wrong in 0.5, -1, [0, 1], "cat":
+        with pytest.raises(SetupError, match=r"a whole number from 0 up, and sample 2 has"):
+            open_own([0, 1, wrong, 1])

@@ -1,5 +1,6 @@
 import csv
 import io
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Annotated, Literal
@@ -8,13 +9,13 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from gsbp_api.dependencies import TheFolder, TheJob
-from gsbp_api.schemas import DecisionList, LayerList, MetricSeries
-from gsbp_ray.runs.folder import WhichModel
+from gsbp_api.schemas import DecisionList, LayerList, MetricSeries, ModelList
+from gsbp_ray.runs.checkpoint_store import step_of
 from gsbp_ray.runs.metric_log import OVERVIEW_POINTS
 from gsbp_ray.runs.model_archive import as_zip
 from gsbp_ray.runs.thinning import FEWEST_POINTS, thin
 from gsbp_ray.spec.data_report import DataReport
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.spec.records import Metric, WhichModel
 from gsbp_ray.spec.tasks import SCORES
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])
@@ -34,8 +35,8 @@ def get_metrics(
     if points:
         metrics = thin([m for m in folder.metrics.overview() if m.step > after_step], points)
     if format == "csv":
-        return StreamingResponse(_as_csv(metrics), 200, _saved_as(f"{folder.id}.csv"), "text/csv")
-    return StreamingResponse(_as_json(metrics), media_type="application/json")
+        return _whole(_as_csv(metrics), _saved_as(f"{folder.id}.csv"), "text/csv")
+    return _whole(_as_json(metrics), {}, "application/json")
 
 
 @router.get("/layers")
@@ -75,6 +76,13 @@ def get_logs(
     return StreamingResponse(folder.read_log(chunks[after:]), 200, headers, "text/plain")
 
 
+@router.get("/models")
+def get_models(folder: TheFolder) -> ModelList:
+    """The models that can be downloaded, each with its own step and score."""
+    steps = map(step_of, folder.checkpoints.committed())
+    return ModelList(items=list(folder.models().values()), checkpoint_step=next(steps, None))
+
+
 @router.get(
     "/model",
     response_class=StreamingResponse,
@@ -91,11 +99,20 @@ def get_model(
     The zip also has a language model's configuration and tokenizer, for `from_pretrained`.
     """
     if not folder.has_model(which):
-        raise HTTPException(404, f"the job has exported no {which} model; it is {job.state}")
+        others = (f". Its {m.which} model is of step {m.step}" for m in folder.models().values())
+        lack = f"the job has exported no {which} model; it is {job.state}"
+        raise HTTPException(404, lack + "".join(others))
     headers = _saved_as(f"{job.id}-{which}.{format}")
     if format == "zip":
         return StreamingResponse(as_zip(folder, which), 200, headers, "application/zip")
     return StreamingResponse(folder.read_model(which), 200, headers, "application/octet-stream")
+
+
+def _whole(parts: Iterable[str], headers: dict[str, str], media_type: str) -> Response:
+    """Made before it is sent, so that a damaged file gives an error and not half an answer."""
+    packer = zlib.compressobj(1)  # a million records take some tens of megabytes so
+    packed = [*(packer.compress(part.encode()) for part in parts), packer.flush()]
+    return StreamingResponse(map(zlib.decompressobj().decompress, packed), 200, headers, media_type)
 
 
 def _saved_as(name: str) -> dict[str, str]:

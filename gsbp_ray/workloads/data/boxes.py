@@ -13,11 +13,12 @@ from torch import Tensor
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import decoding
-from gsbp_ray.workloads.data.decoded import map_on_all_cores
+from gsbp_ray.workloads.data.contents import Contents
 from gsbp_ray.workloads.data.decoding import UnreadableImageError
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.samples import Labels, Paths, Sample, digest_of
+from gsbp_ray.workloads.data.threads import map_on_all_cores
 
 THINNEST = 0.01  # pixels; fp32 can round anything thinner to nothing
 # A fraction's centre and size, taken for a corner and a size, add up to no more than this.
@@ -83,6 +84,12 @@ class AnnotatedFiles:
     def labels(self) -> Labels:
         owners = np.repeat(np.arange(len(self)), np.diff(self._ends))
         return Labels(owners, self._rows[:, 4].astype(np.int64) - 1)
+
+    def contents(self) -> Contents:
+        return self._paths.contents
+
+    def name(self, index: int) -> str:
+        return self._paths[index]
 
     def fingerprint(self) -> str:
         return digest_of([self._version.encode(), self._sizes.tobytes(), self._turns.tobytes()])

@@ -1,22 +1,17 @@
 """Small sets are decoded once on each node, into a file that its workers map."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from os import sched_getaffinity
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
 from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.samples import Samples
+from gsbp_ray.workloads.data.threads import map_on_all_cores
 
 LARGEST_BYTES = 2 * 2**30
-_CHUNK = 64
-
-Done = TypeVar("Done")
 
 
 @dataclass(frozen=True)
@@ -50,14 +45,3 @@ def decode_once(
     folder = made_once(f"{fingerprint}-{view_name}", fill)
     pixels = np.memmap(folder / "pixels", np.uint8, "r", shape=shape)
     return Decoded(np.asarray(pixels), np.load(folder / "labels.npy"))
-
-
-def map_on_all_cores(work: Callable[[int], Done], count: int) -> Iterator[Done]:
-    """In order, with few results held at a time. Pillow decodes without Python's lock."""
-    threads = len(sched_getaffinity(0))
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, count, threads * _CHUNK):
-            indices = range(start, min(start + threads * _CHUNK, count))
-            chunks = (indices[at : at + _CHUNK] for at in range(0, len(indices), _CHUNK))
-            for results in pool.map(lambda chunk: list(map(work, chunk)), chunks):
-                yield from results

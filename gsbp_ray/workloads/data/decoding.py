@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageOps
 
 from gsbp_ray.errors import SetupError
 
@@ -27,7 +28,7 @@ _WHITE_LEVELS = 255, 4095, 16_383, 65_535
 _HIGHEST_UNIT_FLOAT = 2
 SCALING = "scaling to 8 bits"  # a key in a decoded image's `info`
 _MISSING = "/(missing) "
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B"}
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)  # of TIFF's photometric interpretations
 
 File = str | IO[bytes]
 
@@ -93,12 +94,14 @@ def open_stored_rgb(
 ) -> Image.Image:
     """The pixels as they lie in the file, with the EXIF tag that `upright` goes by."""
     with opened(file, name) as image:
-        if image.mode in ("RGB", "RGBA") and any(_is_deep(tile.args) for tile in _tiles(image)):
-            rgb = as_rgb(_scaled(_deep_colours(file, image), white_level, image))
-        else:
+        if (deep := _deep_values(image)) is None:
+            _refuse_deep_ppm(image, white_level)
             rgb = as_rgb(image, white_level)
+        else:
+            rgb = as_rgb(_with_depth_scaled(deep, image, white_level))
         rgb.getexif()[ExifTags.Base.Orientation] = orientation_of(image)
-        return rgb
+        # Pillow turns a TIFF by itself, and its size is the upright one.
+        return upright(rgb) if deep is not None and image.format == "TIFF" else rgb
 
 
 def upright(image: Image.Image) -> Image.Image:
@@ -119,9 +122,7 @@ def as_rgb(image: Image.Image, white_level: float | None = None) -> Image.Image:
     return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
-def _scaled(
-    values: np.ndarray, white_level: float | None, alpha_from: Image.Image | None = None
-) -> Image.Image:
+def _scaled(values: np.ndarray, white_level: float | None) -> Image.Image:
     is_float, loses_values = values.dtype.kind == "f", not (values >= 0).all()
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
     peak = float(values.max())
@@ -130,33 +131,46 @@ def _scaled(
     # Whole numbers keep their highest bits.
     pixels = values * (255 / white) + 0.5 if is_float else values * (256 / (white + 1))
     image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
-    if alpha_from and alpha_from.mode == "RGBA":
-        image.putalpha(alpha_from.getchannel("A"))
     image.info[SCALING] = Scaling(None if white_level else white, loses_values)
     return image
 
 
-def _tiles(image: Any) -> list[Any]:
-    return image.tile if image.format in ("PNG", "TIFF") else []
+def _deep_values(image: Any) -> np.ndarray | None:
+    """By row, column and channel. None for 8 bits: of more, Pillow drops or garbles a part."""
+    if image.format == "PNG" and ";16" in image.tile[0].args and image.mode != "I;16":
+        decode: Any = imagecodecs.png_decode
+    elif image.format == "TIFF" and max(image.tag_v2.get(ExifTags.Base.BitsPerSample, [1])) > 8:
+        decode = imagecodecs.tiff_decode
+    else:
+        return None
+    image.fp.seek(0)
+    try:
+        values = np.atleast_3d(decode(image.fp.read()))
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(error) from error
+    is_planar = image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2
+    return np.moveaxis(values, 0, 2) if is_planar and len(image.getbands()) > 1 else values
 
 
-def _raw_mode(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else arguments[0]
+def _with_depth_scaled(values: np.ndarray, like: Any, white_level: float | None) -> Image.Image:
+    tags = like.tag_v2 if like.format == "TIFF" else {}
+    meaning = tags.get(ExifTags.Base.PhotometricInterpretation, _BLACK_IS_ZERO)
+    if meaning not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+        raise ValueError(f"it is a {like.mode} TIFF of more than 8 bits; save it as RGB or grey")
+    colours = 3 if values.shape[2] >= 3 else 1
+    image = _scaled(values[..., :3] if colours == 3 else values[..., 0], white_level)
+    if meaning == _WHITE_IS_ZERO:
+        image = ImageChops.invert(image)
+    if like.has_transparency_data and values.shape[2] > colours:
+        image.putalpha(_scaled(values[..., colours], None))
+    return image
 
 
-def _is_deep(arguments: Any) -> bool:
-    return _raw_mode(arguments)[:-1] in ("RGB;16", "RGBA;16")
-
-
-def _deep_colours(file: File, image: Image.Image) -> np.ndarray:
-    """Pillow keeps only the high byte of a 16-bit colour. In the other byte order, the low one."""
-
-    def swapped(arguments: Any) -> Any:
-        mode = _raw_mode(arguments)[:-1] + _OTHER_BYTE[_raw_mode(arguments)[-1]]
-        return mode if isinstance(arguments, str) else (mode, *arguments[1:])
-
-    high = np.asarray(image).astype(np.uint16)
-    again: Any
-    with opened(file) as again:
-        again.tile = [tile._replace(args=swapped(tile.args)) for tile in again.tile]
-        return (high << 8 | np.asarray(again))[..., :3]
+def _refuse_deep_ppm(image: Any, white_level: float | None) -> None:
+    """Pillow scales colours by the header's maximum, which cameras seldom fill in."""
+    is_deep = image.format == "PPM" and image.mode == "RGB" and image.tile[0].args[-1] == 65_535
+    if is_deep and white_level != 65_535 and (white_level or np.asarray(image).max() <= 64):
+        raise ValueError(
+            "it is a 16-bit colour PPM whose values use fewer bits, and would be nearly black; "
+            "save it as PNG or TIFF"
+        )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 UNUSED_LIMIT_S = 7 * 86_400
 
 

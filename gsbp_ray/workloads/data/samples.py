@@ -2,15 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from gsbp_ray.workloads.data.contents import Contents, digest_each, digest_of_bytes, digest_of_file
 from gsbp_ray.workloads.data.decoding import open_upright_rgb
+from gsbp_ray.workloads.data.findings import EXAMPLES
 
 # An RGB image, or a tensor from a user's own data set; and a class number, or `Boxes`.
 Sample = tuple[Any, Any]
@@ -35,6 +38,12 @@ class Samples(Protocol):
     def labels(self) -> Labels | None:
         """None where they are not known without reading every sample."""
 
+    def contents(self) -> Contents | None:
+        """None where a sample may be another each time that it is read."""
+
+    def name(self, index: int) -> str:
+        """By which its owner can find it."""
+
     def fingerprint(self) -> str | None:
         """Changes when the samples do. None where they must not be kept, as with random ones."""
 
@@ -44,6 +53,11 @@ class Source:
     train: Samples
     validation: Samples | None
     classes: list[str]
+    # Where an older release overlooked the split: all samples as one, which its runs keep.
+    pooled: Callable[[], "Source"] | None = None
+
+    def splits(self) -> list[Samples]:
+        return [self.train] if self.validation is None else [self.train, self.validation]
 
 
 class Subset:
@@ -64,6 +78,14 @@ class Subset:
         kept = places[whole.samples] >= 0
         return Labels(places[whole.samples][kept], whole.classes[kept])
 
+    def contents(self) -> Contents | None:
+        """Only sets of images are asked, which have one entry for each sample."""
+        whole = self._whole.contents()
+        return whole and Contents.one_each(whole.digests[self._indices])
+
+    def name(self, index: int) -> str:
+        return self._whole.name(int(self._indices[index]))
+
     def fingerprint(self) -> str | None:
         whole = self._whole.fingerprint()
         return whole and digest_of([whole.encode(), self._indices.tobytes()])
@@ -81,6 +103,11 @@ class Paths:
     def __getitem__(self, index: int) -> str:
         return os.fsdecode(self._encoded[index].as_py())
 
+    @cached_property
+    def contents(self) -> Contents:
+        digests = digest_each(lambda i: digest_of_file(self[i]), len(self), self.fingerprint())
+        return Contents.one_each(digests)
+
     def fingerprint(self) -> str:
         return digest_of(_file_version(self[index]) for index in range(len(self)))
 
@@ -97,6 +124,12 @@ class LabelledFiles:
 
     def labels(self) -> Labels:
         return Labels.one_each(self._labels)
+
+    def contents(self) -> Contents:
+        return self._paths.contents
+
+    def name(self, index: int) -> str:
+        return self._paths[index]
 
     def fingerprint(self) -> str:
         version = f"{self._paths.fingerprint()} {self._white}"
@@ -118,8 +151,24 @@ class LabelledArrays:
     def labels(self) -> Labels:
         return Labels.one_each(self._labels.astype(np.int64))
 
+    def contents(self) -> Contents:
+        return self._contents
+
+    @cached_property
+    def _contents(self) -> Contents:
+        digests = b"".join(digest_of_bytes(image.tobytes()) for image in self._pixels)
+        return Contents.one_each(np.frombuffer(digests, "<u8"))
+
+    def name(self, index: int) -> str:
+        return f"image {index}"
+
     def fingerprint(self) -> str:
         return digest_of([self._pixels.tobytes(), self._labels.tobytes()])
+
+
+def names_of(samples: Samples, marked: np.ndarray) -> list[str]:
+    """A few, as examples."""
+    return [samples.name(index) for index in np.flatnonzero(marked)[:EXAMPLES].tolist()]
 
 
 def digest_of(parts: Iterable[bytes]) -> str:

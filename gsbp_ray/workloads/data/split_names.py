@@ -95,6 +95,13 @@ def choose_files(
         splits[split_in(os.path.relpath(path, folder), spec) or ""].append(path)
     if not spec.train_split and splits.keys() <= {"", "dev", "eval"} - {spec.validation_split}:
         splits = defaultdict(list, train=paths)
+    return choose_among(splits, spec, findings)
+
+
+def choose_among(
+    splits: Mapping[str, list[str]], spec: DataSpec, findings: Findings
+) -> tuple[list[str], list[str] | None]:
+    """As `choose_splits`, and it reports the files that are in neither."""
     train, validation = choose_splits(splits, spec)
     for name, files in splits.items():
         for path in files:

@@ -1,24 +1,25 @@
 """From a spec to its training and validation samples."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
+from gsbp_ray.spec.split_record import TRAINING, VALIDATION, EarlierData, SplitRecord
 from gsbp_ray.spec.tasks import TaskName
 from gsbp_ray.spec.workload import DataSpec
-from gsbp_ray.workloads.data.decoded import map_on_all_cores
+from gsbp_ray.workloads.data import resuming
 from gsbp_ray.workloads.data.decoding import UnreadableImageError
 from gsbp_ray.workloads.data.findings import Findings
+from gsbp_ray.workloads.data.holding_out import choose_sides
 from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.samples import Samples, Source, Subset
 from gsbp_ray.workloads.data.sources import open_source
-
-SPLIT_SEED = 0  # not the job's seed: runs that are compared must be scored on the same images
+from gsbp_ray.workloads.data.threads import map_on_all_cores
 
 
 @dataclass(frozen=True)
@@ -27,45 +28,49 @@ class DataSet:
     validation: Samples
     classes: list[str]
     findings: Findings
+    record: SplitRecord  # of the data that the run began with
+    changes: str | None  # since then
 
 
-def open_data(spec: DataSpec, task: TaskName, roots: DataRoots = None) -> DataSet:
-    findings = Findings()
+def open_data(
+    spec: DataSpec, task: TaskName, roots: DataRoots = None, earlier: EarlierData | None = None
+) -> DataSet:
+    findings, share = Findings(), 0.2 if spec.name == "digits" else 0.1
     source = open_source(spec, task, roots, findings)
-    return split_source(source, spec, findings, 0.2 if spec.name == "digits" else 0.1)
+    return split_source(source, spec, findings, lambda _: share, earlier)
 
 
-def split_source(source: Source, spec: DataSpec, findings: Findings, usual_share: float) -> DataSet:
-    """`usual_share` is held out where neither the source nor the spec says otherwise."""
+def split_source(
+    source: Source,
+    spec: DataSpec,
+    findings: Findings,
+    usual_share: Callable[[int], float],
+    earlier: EarlierData | None,
+) -> DataSet:
+    """Of so many samples, `usual_share` is held out unless the source or the spec has a say."""
+    if earlier and earlier.is_of_an_older_release and source.pooled:
+        source = source.pooled()
     train = _usable(source.train, spec, "training", findings)
-    if source.validation is not None and not spec.validation_fraction:
-        validation = _usable(source.validation, spec, "validation", findings)
-        return DataSet(train, validation, source.classes, findings)
+    given = None if spec.validation_fraction else source.validation
+    given = None if given is None else _usable(given, spec, "validation", findings)
+    source = replace(source, train=train, validation=given)
+    share, changes = spec.validation_fraction or usual_share(len(train)), None
+    if earlier is None:
+        sides = choose_sides(source, share, findings)
+    elif earlier.split:
+        sides, changes = resuming.keep_sides(source, earlier.split)
+    else:
+        sides = resuming.unrecorded_sides(source, share, earlier.report)
+    record = (earlier and earlier.split) or resuming.record_of(source, sides, bool(earlier))
 
-    generator = torch.Generator().manual_seed(SPLIT_SEED)
-    order = torch.randperm(len(train), generator=generator).numpy()
-    count = max(round((spec.validation_fraction or usual_share) * len(order)), 1)
-    if count == len(order):
-        raise SetupError("data: there is one sample, which cannot serve to train and to validate")
-    held = _held_out(train, order, count)
-    return DataSet(
-        Subset(train, order[~held]), Subset(train, order[held]), source.classes, findings
-    )
+    own, others = np.split(sides, [len(train)])
+    scored = (given, others) if given is not None and VALIDATION in others else (train, own)
+    splits = _side(train, own, TRAINING), _side(*scored, VALIDATION)
+    return DataSet(*splits, source.classes, findings, record, changes)
 
 
-def _held_out(samples: Samples, order: np.ndarray, count: int) -> np.ndarray:
-    """Marks the first `count` of the order, passing over a class's last sample."""
-    held = np.arange(len(order)) < count
-    if labels := samples.labels():
-        places = np.argsort(order)[labels.samples]
-        last = np.full(labels.classes.max(initial=0) + 1, -1)
-        np.maximum.at(last, labels.classes, places)
-        spare = np.setdiff1d(np.arange(len(order)), last)
-        if not len(spare):
-            raise SetupError("data: no class has a second sample, to validate on")
-        if ((last >= 0) & (last < count)).any():
-            held = np.isin(np.arange(len(order)), spare[:count])
-    return held
+def _side(samples: Samples, sides: np.ndarray, side: int) -> Samples:
+    return samples if (sides == side).all() else Subset(samples, np.flatnonzero(sides == side))
 
 
 def _usable(samples: Samples, spec: DataSpec, role: str, findings: Findings) -> Samples:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -75,7 +77,7 @@ class HuggingFaceFamily:
                 model = auto.from_pretrained(self._place, config=self._config, **settings)
             else:
                 model = auto.from_config(self._config, **settings)
-        self._config = model.config
+        self._config, self._generation = model.config, model.generation_config
         self._config.architectures = [type(model).__name__]
         self._require_causal(model)
         return self._with_lora(model) if self._spec.lora_rank else model
@@ -85,20 +87,28 @@ class HuggingFaceFamily:
 
     def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
         """With LoRA merged in, and a tied tensor once, as `save_pretrained` would have it."""
-        state, seen = {}, set()
+        state, seen, adapters = {}, set(), defaultdict(list)
+        layer: Any
+        for layer in model.modules():
+            if hasattr(layer, "get_delta_weight"):
+                # The experts of a mixture are one parameter, and have a wrapper for that.
+                name = getattr(layer, "parameter_name", "weight")
+                adapters[id(getattr(layer.get_base_layer(), name))].append(layer)
         for name, tensor in model.state_dict(keep_vars=True).items():
             if ".lora_" in name or id(tensor) in seen:
                 continue
             seen.add(id(tensor))
-            owner, is_adapted, last = name.rpartition(".base_layer.")
-            if is_adapted and last == "weight":
-                layer: Any = model.get_submodule(owner)
-                tensor = tensor + layer.get_delta_weight(_ADAPTER)
-            state[name.replace(".base_layer.", ".")] = tensor.detach()
+            merged = tensor.detach().cpu()  # one at a time, or the GPU would hold the model twice
+            for layer in adapters[id(tensor)]:
+                merged = merged + layer.get_delta_weight(_ADAPTER).detach().cpu()
+            state[re.sub(r"(\.base_layer)+\.", ".", name)] = merged
         return state
 
     def files(self, length: int) -> dict[str, bytes]:
-        return _saved(self._config) | _saved(self.tokenizer.inner)
+        # Not by `save_pretrained`, which refuses settings that many published models have.
+        generation = self._generation.to_json_string(use_diff=True).encode()
+        saved = _saved(self._config) | _saved(self.tokenizer.inner)
+        return saved | {"generation_config.json": generation}
 
     def _fetching(self) -> AbstractContextManager[None]:
         is_folder = os.path.isabs(self._place)

@@ -3,10 +3,12 @@
 import json
 import logging
 import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import safetensors
 import torch
@@ -62,12 +64,26 @@ def read_weights(spec: ModelSpec, roots: DataRoots) -> Weights | None:
         return _from_torchvision(spec.name, spec.weights)
     weights = read_file(locate("model.weights", spec.weights_file, roots))
     if published:  # its builder knows more about the file than the file does
-        with patch.object(published, "get_state_dict", lambda **_: weights.tensors):
+        with _as_downloaded(published.url, weights.tensors):
             return Weights(weights.origin, _from_torchvision(spec.name, published.name).tensors)
     if spec.name in DETECTORS and "conv1.weight" in weights.tensors:  # a ResNet classifier
         tensors = {_BACKBONE + name: tensor for name, tensor in weights.tensors.items()}
         return Weights(weights.origin, tensors, backbone_only=True)
     return weights
+
+
+@contextmanager
+def _as_downloaded(url: str, tensors: dict[str, Tensor]) -> Iterator[None]:
+    """In a cache of torch's own. Not the user's file itself, which torch would unpickle."""
+    earlier = torch.hub._hub_dir
+    with tempfile.TemporaryDirectory() as hub:
+        (checkpoints := Path(hub, "checkpoints")).mkdir()
+        torch.save(tensors, checkpoints / url.rpartition("/")[2])
+        torch.hub.set_dir(hub)
+        try:
+            yield
+        finally:
+            torch.hub._hub_dir = earlier  # `set_dir` cannot go back to following TORCH_HOME
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -16,7 +16,6 @@ from gsbp_ray.workloads.data.decoding import EXTENSIONS
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.image_index import ImageIndex
 from gsbp_ray.workloads.data.samples import Source
-from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
 
 # COCO ships these beside the instances, under the same split names.
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
@@ -62,7 +61,6 @@ def open_coco(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     labels = {name: label for label, name in enumerate(ordered, start=1)}
     listed = [(d.path, [image.name for image in d.images]) for d in documents]
     paths = ImageIndex(images, folder, spec).find_all(listed)
-    warn_of_overlap(paths[0], paths[1] if paths[1:] else [], findings)
 
     def annotated(path: str, image: _Image) -> Annotated:
         boxes = [(*o[:4], labels[names[o[4]]], o[5]) for o in image.objects]

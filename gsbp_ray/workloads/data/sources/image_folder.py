@@ -7,6 +7,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders, split_names
+from gsbp_ray.workloads.data.class_names import class_key
 from gsbp_ray.workloads.data.decoding import EXTENSIONS
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.image_index import ImageIndex
@@ -20,10 +21,13 @@ _TABLE = re.compile(r".*\.[ct]sv|.*(annotations|labels)\.txt", re.IGNORECASE)
 def open_image_folder(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     folder = folders.data_folder(spec, roots)
     findings.cover(folder, "the image is in no class's folder")
+    folder = _unwrapped(folder, roots)
     inside = {name.lower(): path for name, path in folders.subfolders(folder, roots).items()}
     train_folder, validation_folder = folder, None
     if spec.train_split or spec.validation_split or _are_splits(inside, roots):
         train_folder, validation_folder = split_names.choose_folders(inside, spec, findings)
+        train_folder = _unwrapped(train_folder, roots)
+        validation_folder = validation_folder and _unwrapped(validation_folder, roots)
     else:
         _warn_of_another_layout(inside, roots, findings)
 
@@ -35,6 +39,13 @@ def open_image_folder(spec: DataSpec, roots: DataRoots, findings: Findings) -> S
         _held_out(validation_folder, train, spec, roots, findings) if validation_folder else None
     )
     return labelled_source(train, validation, spec, findings)
+
+
+def _unwrapped(folder: Path, roots: DataRoots) -> Path:
+    """Unpacking train.zip into train/ gives train/train/."""
+    inside = list(folders.subfolders(folder, roots).values())
+    is_wrapper = len(inside) == 1 and inside[0].name.casefold() == folder.name.casefold()
+    return inside[0] if is_wrapper else folder
 
 
 def _are_splits(inside: dict[str, Path], roots: DataRoots) -> bool:
@@ -68,15 +79,15 @@ def _held_out(
     folder: Path, train: Labelled, spec: DataSpec, roots: DataRoots, findings: Findings
 ) -> Labelled:
     """In class folders; or, as in Tiny ImageNet, all together and labelled by a table."""
-    classes = {name.casefold().strip() for _, name in train}
-    present = {name.casefold().strip() for name in folders.subfolders(folder, roots)}
+    classes = {class_key(name, spec).casefold() for name in {name for _, name in train}}
+    present = {class_key(name, spec).casefold() for name in folders.subfolders(folder, roots)}
     tables = [e.path for name, e in folders.visible(folder, roots) if _TABLE.fullmatch(name)]
     if present.isdisjoint(classes) and len(tables) == 1:
         index = ImageIndex(folders.files_under(folder, EXTENSIONS, roots), folder, spec)
         rows = read_label_table(tables[0], index.has, spec, findings)
         findings.use(tables)
-        [paths] = index.find_all([(tables[0], [name for name, _, _ in rows])])
-        return [(path, row[1]) for path, row in zip(paths, rows, strict=True)]
+        [paths] = index.find_all([(tables[0], [row.image for row in rows])])
+        return [(path, row.label) for path, row in zip(paths, rows, strict=True)]
     if present.isdisjoint(classes) or not (found := _in_class_folders(folder, roots, findings)):
         raise SetupError(
             f"data.path: {folder} holds no class folders with images; "

@@ -27,7 +27,6 @@ def labelled_source(
         raise SetupError(
             f"data.path: the validation split has classes that train lacks: {unknown[:20]}"
         )
-    warn_of_overlap([path for path, _ in train], [path for path, _ in validation or ()], findings)
     numbers = {name: number for number, name in enumerate(classes)}
 
     def samples(files: Labelled) -> LabelledFiles:
@@ -37,11 +36,3 @@ def labelled_source(
         return LabelledFiles((path for _, path in ordered), labels, spec.white_level)
 
     return Source(samples(train), None if validation is None else samples(validation), classes)
-
-
-def warn_of_overlap(train: Sequence[str], validation: Sequence[str], findings: Findings) -> None:
-    if both := set(validation).intersection(train):
-        findings.warn(
-            f"{len(both)} validation images, such as {min(both)}, are trained on as well, "
-            "so the score will be too high."
-        )

@@ -1,9 +1,14 @@
 """A user's own data sets, from package.module:factory."""
 
+import reprlib
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
+from torchvision.datasets import VisionDataset
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate
@@ -11,13 +16,14 @@ from gsbp_ray.spec.tasks import TaskName
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data.boxes import Boxes
 from gsbp_ray.workloads.data.decoding import as_rgb
-from gsbp_ray.workloads.data.samples import Sample, Source
+from gsbp_ray.workloads.data.samples import Labels, Sample, Source
 from gsbp_ray.workloads.factories import call_factory, find_factory, with_truths
 
 
 class OwnSamples:
     def __init__(self, dataset: Any, task: TaskName) -> None:
         self._dataset, self._task = dataset, task
+        self._labels: Labels | None = None
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -26,17 +32,51 @@ class OwnSamples:
         inputs, target = self._dataset[index]
         inputs = as_rgb(inputs) if isinstance(inputs, Image.Image) else torch.as_tensor(inputs)
         if self._task == "classification":
-            return inputs, int(target)
-        labels = torch.as_tensor(target["labels"]).long()
+            return inputs, int(_class_numbers(target, index, is_one=True))
+        labels = _class_numbers(target["labels"], index, is_one=False)
         corners = torch.as_tensor(target["boxes"]).float().reshape(-1, 4)
         ignored = torch.as_tensor(target.get("iscrowd", torch.zeros_like(labels))).bool()
         return inputs, Boxes(corners, labels, ignored)
 
-    def labels(self) -> None:
+    def labels(self) -> Labels | None:
+        return self._labels
+
+    def read_labels(self) -> Labels:
+        self._labels = self._find_labels()
+        return self._labels
+
+    def _find_labels(self) -> Labels:
+        dataset = self._dataset
+        if self._task != "classification":
+            each = [self[index][1].labels.numpy() - 1 for index in range(len(self))]
+            owners = np.repeat(np.arange(len(self)), list(map(len, each)))
+            classes = np.concatenate([np.zeros(0, int), *each])
+            return Labels(owners[classes >= 0], classes[classes >= 0])
+        # torchvision's data sets list them, which saves decoding every image.
+        are_final = isinstance(dataset, VisionDataset) and not dataset.target_transform
+        if are_final and len(getattr(dataset, "targets", ())) == len(self):
+            return Labels.one_each(_class_numbers(dataset.targets, 0, is_one=False).numpy())
+        return Labels.one_each(np.array([self[index][1] for index in range(len(self))], int))
+
+    def contents(self) -> None:
         return None
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
 
     def fingerprint(self) -> None:
         return None
+
+
+def _class_numbers(target: Any, index: int, is_one: bool) -> Tensor:
+    with suppress(TypeError, ValueError, RuntimeError):
+        numbers = torch.as_tensor(int(target) if isinstance(target, str) else target)
+        if (numbers.long().abs() == numbers).all() and (numbers.numel() == 1 or not is_one):
+            return numbers.long()
+    raise SetupError(
+        f"data.name: a class is a whole number from 0 up, and sample {index} has the target "
+        f"{reprlib.repr(target)}. Regression and soft labels are not supported."
+    )
 
 
 def open_own(spec: DataSpec, task: TaskName, roots: DataRoots) -> Source:
@@ -53,12 +93,11 @@ def open_own(spec: DataSpec, task: TaskName, roots: DataRoots) -> Source:
             f"one to train on and one to validate on; it returned a {type(made).__name__}"
         )
     train, *validation = (OwnSamples(dataset, task) for dataset in datasets)
-    classes = getattr(datasets[0], "classes", None) or _count_classes(train, task)
+    classes = getattr(datasets[0], "classes", None)
+    if not (classes and validation):  # they give the classes, and a stratified split
+        count, first = (
+            train.read_labels().classes.max(initial=-1) + 1,
+            int(task != "classification"),
+        )
+        classes = classes or range(first, first + count)
     return Source(train, validation[0] if validation else None, list(map(str, classes)))
-
-
-def _count_classes(samples: OwnSamples, task: TaskName) -> range:
-    targets = (samples[index][1] for index in range(len(samples)))
-    if task == "classification":
-        return range(max(targets, default=-1) + 1)
-    return range(1, max((n for boxes in targets for n in boxes.labels.tolist()), default=0) + 1)

@@ -17,6 +17,7 @@ from gsbp_ray.spec.data_roots import DataRoots, locate
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders, split_names
 from gsbp_ray.workloads.data.class_names import class_names
+from gsbp_ray.workloads.data.contents import Contents, digest_each, digest_of_bytes
 from gsbp_ray.workloads.data.decoding import open_upright_rgb
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import made_once
@@ -41,11 +42,22 @@ class Rows:
         return len(self._labels)
 
     def __getitem__(self, index: int) -> Sample:
+        file = io.BytesIO(self._read(index))
+        return open_upright_rgb(file, f"in {self.name(index)}", self._white), int(
+            self._labels[index]
+        )
+
+    def _read(self, index: int) -> bytes:
         start, end = self._offsets[index : index + 2].tolist()
+        return os.pread(self._images.fileno(), end - start, start)
+
+    def name(self, index: int) -> str:
         file = int(np.searchsorted(self._first_rows, index, "right")) - 1
-        name = f"in row {index - self._first_rows[file]} of {self._files[file]}"
-        content = os.pread(self._images.fileno(), end - start, start)
-        return open_upright_rgb(io.BytesIO(content), name, self._white), int(self._labels[index])
+        return f"row {index - self._first_rows[file]} of {self._files[file]}"
+
+    def contents(self) -> Contents:
+        digests = digest_each(lambda i: digest_of_bytes(self._read(i)), len(self), self._version)
+        return Contents.one_each(digests)
 
     def labels(self) -> Labels:
         return Labels.one_each(self._labels)
@@ -138,8 +150,8 @@ def _columns(file: pq.ParquetFile, path: str) -> tuple[str, str]:
 def _labels(path: str) -> list[Any]:
     with _opened(path) as file:
         column = file.read([_columns(file, path)[1]]).column(0)
-    if column.null_count:
-        raise SetupError(f"data.path: {column.null_count} rows of {path} have no label")
+    if missing := column.is_null(nan_is_null=True).to_numpy().sum():
+        raise SetupError(f"data.path: {missing} rows of {path} have no label")
     return column.to_pylist()
 
 

@@ -1,11 +1,13 @@
 """Images with a CSV or TSV table of their classes: one for all, or one for each split."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from gsbp_ray.spec.data_roots import DataRoots, locate, require_allowed
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import folders, split_names
+from gsbp_ray.workloads.data.class_names import numbers_first
 from gsbp_ray.workloads.data.decoding import EXTENSIONS
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.image_index import ImageIndex
@@ -33,22 +35,29 @@ def open_table(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
             if unused != folder:
                 findings.leave_out(unused, split_names.unused_split(unused.name))
     findings.use(tables)
-    splits = [(table, read_label_table(table, index.has, spec, findings)) for table in tables]
-    if len(splits) == 1:
-        splits = [(tables[0], rows) for rows in _by_column(splits[0][1], spec, findings)]
+    read = [(table, read_label_table(table, index.has, spec, findings)) for table in tables]
 
-    paths = index.find_all([(table, [name for name, _, _ in rows]) for table, rows in splits])
-    train, *validation = (
-        [(path, row[1]) for path, row in zip(found, rows, strict=True)]
-        for found, (_, rows) in zip(paths, splits, strict=True)
+    def source_of(splits: list[tuple[str, list[Row]]]) -> Source:
+        paths = index.find_all([(table, [row.image for row in rows]) for table, rows in splits])
+        train, *validation = (
+            [(path, row.label) for path, row in zip(found, rows, strict=True)]
+            for found, (_, rows) in zip(paths, splits, strict=True)
+        )
+        return labelled_source(train, next(iter(validation), None), spec, findings, numbers_first)
+
+    if len(read) > 1:
+        return source_of(read)
+    [(table, rows)] = read
+    source = source_of([(table, own) for own in _by_column(rows, spec, findings)])
+    return (
+        replace(source, pooled=lambda: source_of(read)) if any(r.by_flag for r in rows) else source
     )
-    return labelled_source(train, next(iter(validation), None), spec, findings, _numbers_first)
 
 
 def _by_column(rows: list[Row], spec: DataSpec, findings: Findings) -> list[list[Row]]:
     splits = defaultdict(list)
     for row in rows:
-        splits[row[2]].append(row)
+        splits[row.split].append(row)
     if splits.keys() <= {""}:
         folders.refuse_splits_of_a_file(spec)
         return [rows]
@@ -56,10 +65,5 @@ def _by_column(rows: list[Row], spec: DataSpec, findings: Findings) -> list[list
     for name, split in splits.items():
         if not any(split is other for other in chosen):
             reason = split_names.unused_split(f"the split {name!r}").replace("it is", "the row is")
-            findings.leave_out_parts(reason, (row[0] for row in split), len(split))
+            findings.leave_out_parts(reason, (row.image for row in split), len(split))
     return chosen
-
-
-def _numbers_first(name: str) -> tuple[bool, int, str]:
-    """So that the class 10 is the model's output 10."""
-    return not name.isdecimal(), int(name[:100]) if name.isdecimal() else 0, name

@@ -1,8 +1,14 @@
 """Text, tokenised once on each node into a file that its workers map, and cut into sequences."""
 
+import hashlib
 import json
 import os
+import re
+import struct
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +18,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import documents, folders, split_names
+from gsbp_ray.workloads.data.contents import Contents, are_copies
 from gsbp_ray.workloads.data.documents import Piece
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import made_once
@@ -20,6 +27,8 @@ from gsbp_ray.workloads.data.samples import Paths, Sample, Source, digest_of
 from gsbp_ray.workloads.models.tokenizers import Tokenizer
 
 _CHARACTERS_AT_ONCE = 2**19
+# Where its tokens end, their digest, and its file's number.
+_DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8"), ("file", "<i8")])
 
 
 class Sequences:
@@ -42,6 +51,7 @@ class Sequences:
                 f"and one sequence takes {length + 1}: lower data.sequence_length, or add text"
             )
         self._tokens = np.memmap(folder / "tokens", kind, "r")
+        self._files, self._documents = files, np.fromfile(folder / "documents", _DOCUMENT)
 
     def __len__(self) -> int:
         return (len(self._tokens) - 1) // self._length
@@ -53,6 +63,19 @@ class Sequences:
     def labels(self) -> None:
         return None
 
+    def contents(self) -> Contents:
+        ends, digests = self._documents["end"], self._documents["digest"]
+        firsts = np.concatenate([[0], ends[:-1]]) // self._length
+        counts = (np.minimum((ends - 1) // self._length + 1, len(self)) - firsts).clip(0)
+        owners = np.repeat(np.arange(len(ends)), counts)
+        samples = firsts[owners] + np.arange(len(owners)) - np.searchsorted(owners, owners)
+        return Contents(samples, digests[owners], are_copies(digests)[owners])
+
+    def name(self, index: int) -> str:
+        middle = (index + 0.5) * self._length
+        document = self._documents[np.searchsorted(self._documents["end"], middle)]
+        return f"sequence {index}, from {os.path.basename(self._files[document['file']])}"
+
     def fingerprint(self) -> None:
         return None
 
@@ -60,21 +83,31 @@ class Sequences:
 def open_text(
     spec: DataSpec, roots: DataRoots, findings: Findings, tokenizer: Tokenizer, length: int
 ) -> Source:
-    train, validation = _find_files(spec, roots, findings)
-    held_out = Sequences(validation, spec, tokenizer, length, findings) if validation else None
-    return Source(Sequences(train, spec, tokenizer, length, findings), held_out, [])
+    def read(files: list[str]) -> Sequences:
+        return Sequences(files, spec, tokenizer, length, findings)
+
+    paths, splits = _find_files(spec, roots, findings), None
+    if os.path.isdir(place := locate("data.path", str(spec.path), roots)):
+        if spec.train_split or _are_splits(paths, place, spec):
+            train, validation = split_names.choose_files(paths, place, spec, findings)
+            return Source(read(train), read(validation) if validation else None, [])
+        splits = _held_out_by_name(paths, spec)
+    if not splits:
+        findings.use(paths)
+        return Source(read(paths), None, [])
+    train, validation = split_names.choose_among(splits, spec, findings)
+    held_out = read(validation) if validation else None
+    return Source(read(train), held_out, [], lambda: Source(read(paths), None, []))
 
 
-def _find_files(
-    spec: DataSpec, roots: DataRoots, findings: Findings
-) -> tuple[list[str], list[str] | None]:
+def _find_files(spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
     assert spec.path is not None
     place = locate("data.path", spec.path, roots)
     if place.is_file():
         folders.refuse_splits_of_a_file(spec)
         if place.suffix.lower() in (".json", ".csv", ".tsv"):
             raise SetupError(f"data.path: {place} is a table; save it as .jsonl or .parquet")
-        return [str(place)], None
+        return [str(place)]
     findings.cover(place, "it is an image")
     if not (paths := list(folders.files_under(place, documents.EXTENSIONS, roots))):
         raise folders.wrong_layout(place, f"{', '.join(documents.EXTENSIONS)} files")
@@ -83,10 +116,29 @@ def _find_files(
         for path in notes:
             findings.leave_out(path, f"it describes the data in {os.path.basename(rows[0])}")
         paths = [path for path in paths if path not in notes]
-    if spec.train_split or spec.validation_split or _are_splits(paths, place, spec):
-        return split_names.choose_files(paths, place, spec, findings)
-    findings.use(paths)
-    return paths, None
+    return paths
+
+
+def _held_out_by_name(paths: list[str], spec: DataSpec) -> dict[str, list[str]]:
+    """As valid.txt beside corpus.txt, or validation/ beside books/. All else is trained on."""
+    top = os.path.commonpath([os.path.dirname(path) for path in paths])
+    entries = {
+        path: Path(os.path.relpath(os.path.splitext(path)[0], top)).parts[0] for path in paths
+    }
+    words = {entry: split_names.split_word(entry) for entry in entries.values()}
+    others = {" ".join(re.findall(r"[^\W\d_]+", rest)) for word, rest in words.values() if not word}
+    # Among many documents, one that is called testing is only a document.
+    is_alone = sum(not word for word, _ in words.values()) == 1
+    usual = split_names.VALIDATION_NAMES if is_alone else ("val", "valid", "validation")
+    splits = defaultdict(list)
+    for path, entry in entries.items():
+        word, rest = words[entry]
+        if entry.lower() == (spec.validation_split or "").lower():
+            splits[entry.lower()].append(path)
+        else:
+            is_held = word in usual and (not rest or rest in others)
+            splits[word if word and is_held else "train"].append(path)
+    return splits if spec.validation_split or ("train" in splits and len(splits) > 1) else {}
 
 
 def _are_splits(paths: list[str], folder: Path, spec: DataSpec) -> bool:
@@ -103,26 +155,36 @@ def _tokenize(
     files: list[str], column: str | None, tokenizer: Tokenizer, kind: type, folder: Path
 ) -> None:
     empty: dict[str, int] = {}
+    sizes = list(map(os.path.getsize, files))
 
     def pieces() -> Iterator[Piece]:
         before = 0
-        for path in files:
+        for path, size in zip(files, sizes, strict=True):
             is_first = True
             for piece in documents.read_pieces(path, column):
                 if is_first and piece.ends_document and not piece.text.strip():
                     empty[path] = empty.get(path, 0) + 1
                 else:
-                    yield piece._replace(bytes_read=before + piece.bytes_read)
+                    yield piece._replace(bytes_read=before + max(piece.bytes_read, 1))
                 is_first = piece.ends_document
-            before += os.path.getsize(path)
+            before += size
 
-    total, starts = sum(map(os.path.getsize, files)), True
-    with (folder / "tokens").open("wb") as file, progress("Tokenising", total) as show:
+    file_ends, starts, count, digest = list(accumulate(sizes)), True, 0, hashlib.sha256()
+    with (
+        (folder / "tokens").open("wb") as file,
+        (folder / "documents").open("wb") as index,
+        progress("Tokenising", sum(sizes)) as show,
+    ):
         for batch in _batches(pieces()):
             for piece, tokens in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
-                parts = tokenizer.start * starts, tokens, tokenizer.end * piece.ends_document
-                file.writelines(np.asarray(part, kind).tobytes() for part in parts)
-                starts = piece.ends_document
+                for part in tokenizer.start * starts, tokens, tokenizer.end * piece.ends_document:
+                    file.write(content := np.asarray(part, kind).tobytes())
+                    digest.update(content)
+                    count += len(part)
+                if starts := piece.ends_document:
+                    number = bisect_left(file_ends, piece.bytes_read)
+                    index.write(struct.pack("<q8sq", count, digest.digest(), number))
+                    digest = hashlib.sha256()
             show(batch[-1].bytes_read)
     (folder / "empty.json").write_text(json.dumps(empty))
 

@@ -15,7 +15,6 @@ from gsbp_ray.workloads.data.class_names import class_names
 from gsbp_ray.workloads.data.decoding import EXTENSIONS, missing_image
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Source
-from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -58,7 +57,6 @@ def open_voc(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
     folder = folders.data_folder(spec, roots)
     findings.cover(folder, "the image has no XML file")
     train, validation = _read_splits(folder, spec, roots, findings)
-    warn_of_overlap([a.image for a in train], [a.image for a in validation or ()], findings)
     spellings = (name for a in (*train, *(validation or ())) for name, _, _ in a.objects)
     names = class_names(spellings, spec, findings)
     if not (classes := sorted(set(names.values()))):

@@ -14,7 +14,6 @@ from gsbp_ray.workloads.data.boxes import Annotated, AnnotatedFiles, Box
 from gsbp_ray.workloads.data.decoding import EXTENSIONS, missing_image
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Source
-from gsbp_ray.workloads.data.sources.labelled import warn_of_overlap
 
 _LARGEST_FRACTION = 1.5  # a box may overhang its image; beyond this it is in pixels
 _NOTHING = ("", "~", "null", "None")
@@ -40,7 +39,6 @@ def open_yolo(spec: DataSpec, roots: DataRoots, findings: Findings) -> Source:
         entries and _images(entries, bases, path, roots, findings)
         for entries in split_names.choose_splits(splits, spec)
     )
-    warn_of_overlap(train or [], validation or [], findings)
 
     def read(images: list[str], role: str) -> AnnotatedFiles:
         files = [str(require_allowed(_label_file(image), roots)) for image in images]
@@ -126,6 +124,8 @@ def _find(entry: str, bases: list[Path], roots: DataRoots) -> Path | None:
         len(parts) > 1
     )
     tried = [parts[1:], parts] if parts[:1] == ("..",) else [parts]
+    if len(parts) == 2 and (split_names.split_word(parts[0])[0] or parts[1].lower() == "images"):
+        endings = []  # without its split, valid/images would be the folder of all images
     outside = None
     for ending in (*tried, *endings):
         for place in (Path(os.path.normpath(Path(base, *ending))) for base in bases):
