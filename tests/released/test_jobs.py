@@ -21,15 +21,23 @@ from tests.released.answers import answer, differences
 from tests.released.workload import CLASSES, RoundedLinear, noisy_patterns, squared_error
 
 pytestmark = pytest.mark.usefixtures("first_answers")
-# fbc7a37's intervals ignored the size of the evaluation set, and its verdicts quoted them.
-CORRECTED = re.compile(r"\./v1/comparisons/[^.]*\.(verdict|entries\[\d\]\.\w+\.margin) was ")
+# Verdicts are not stored. Both releases' ignored how uncertain the speed was, and fbc7a37's
+# intervals ignored the size of the evaluation set.
+_JUDGED = r"verdict|recommendation\.(text|more_seeds)"
+CORRECTED = {
+    release: re.compile(rf"\./v1/comparisons/[^.]*\.({fields}) was ")
+    for release, fields in {
+        "fbc7a37": rf"{_JUDGED}|entries\[\d\]\.\w+\.margin",
+        "e02dd01": _JUDGED,
+    }.items()
+}
 
 
 def test_the_service_answers_as_the_released_one_did(release, jobs, first_answers):
     states = {job["state"] for job in first_answers["/v1/jobs"]["items"]}
     assert states == {"queued", "starting", "running", "succeeded", "failed", "stopped"}
     found = differences(jobs["answers"], first_answers)
-    assert [text for text in found if not (release == "fbc7a37" and CORRECTED.match(text))] == []
+    assert [text for text in found if not CORRECTED[release].match(text)] == []
 
 
 @pytest.mark.parametrize("release", ["fbc7a37"], indirect=True)
@@ -37,7 +45,7 @@ def test_an_old_comparison_keeps_its_verdict_with_wider_intervals(jobs, first_an
     for path, then in jobs["answers"].items():
         if "verdict" in then:
             now = first_answers[path]
-            assert now["verdict"].partition(" times")[0] == then["verdict"].partition(" times")[0]
+            assert now["verdict"].partition(" is ")[0] == then["verdict"].partition(" is ")[0]
             for old, new in zip(then["entries"], now["entries"], strict=True):
                 assert new["score"]["margin"] > old["score"]["margin"]
 

@@ -103,3 +103,18 @@ def test_it_is_resumed_extended_and_deleted(service):
     [job_id] = made["entries"][0]["job_ids"]
     assert service.client.get(f"/v1/jobs/{job_id}").status_code == 404
     assert not (service.home / "runs" / job_id).exists()
+
+
+def test_a_run_on_other_workers_is_replaced_and_the_list_has_the_verdict(service):
+    made = service.client.post("/v1/comparisons", json={"seeds": [5]}).json()
+    path, [job_id] = f"/v1/comparisons/{made['id']}", made["entries"][1]["job_ids"]
+    service.client.post(f"{path}/stop")
+    service.client.post(f"/v1/jobs/{job_id}/resume", json={"workers": 3}).raise_for_status()
+    assert service.client.get("/v1/comparisons").json()["items"][0]["verdict"].startswith("Too ea")
+    verdict = service.client.post(f"{path}/stop").json()["verdict"]
+    assert "gsbp at 100x on seed 5 (it ran on 3 workers, and not on 2)" in verdict
+    assert service.client.get("/v1/comparisons").json()["items"][0]["verdict"] == verdict
+    [new_id] = service.client.post(f"{path}/resume").json()["entries"][1]["job_ids"]
+    assert service.job(new_id)["spec"]["cluster"]["workers"] == 2
+    assert service.job(job_id)["comparison_id"] is None
+    service.client.post(f"{path}/stop")

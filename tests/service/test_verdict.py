@@ -20,11 +20,20 @@ MEGABYTE_A_SECOND = 8 * 1538 / 1448
 
 
 def compare(
-    scores, step_ms=25, link=None, samples=50_000, dense=DENSE, spec=None, plan=None, **others
+    scores,
+    step_ms=25,
+    link=None,
+    samples=50_000,
+    dense=DENSE,
+    spec=None,
+    plan=None,
+    added=(),
+    edit=None,
+    **others,
 ):
     """Dense takes 100 steps of 100 ms, after 2 s of warm-up, and sends 1 MB in each.
 
-    In place of a score, a text is the reason of a failure.
+    In place of a score, a text is the reason of a failure. `edit` changes the list of jobs.
     """
     given = {"dense": dense, "gsbp": scores, **others}
     request = ComparisonRequest(
@@ -34,7 +43,8 @@ def compare(
     for each in request.specs():
         seed, method = each.training.seed, each.compression.method
         score, is_dense = given[method][seed], method == "dense"
-        pace = 100 if is_dense else step_ms[seed] if isinstance(step_ms, list) else step_ms
+        paces = step_ms[method] if isinstance(step_ms, dict) and not is_dense else step_ms
+        pace = 100 if is_dense else paces[seed] if isinstance(paces, list) else paces
         summary = {
             "scores": {} if isinstance(score, str) else {name: score},
             "step_ms": pace + 20,
@@ -58,7 +68,9 @@ def compare(
             for step, score in {50: early, 100: job.summary.score}.items()
         ]
 
-    table = tabulate(request, jobs, evaluations, link or Link())
+    if edit:
+        edit(jobs)
+    table = tabulate(request, jobs, evaluations, link or Link(), added)
     head = ComparisonHead(id="", name="", created_at=now(), state="ended", runs=0, runs_ended=0)
     return table, verdict(head, request, table, link or Link())
 
@@ -78,7 +90,12 @@ def test_differences_are_paired_by_seed_and_times_leave_out_the_warm_up():
         (CLOSE, 25, "Use gsbp at 100x: it is 4.0 times (4.0 to 4.0) as fast", "gsbp"),
         (CLOSE, 95, "Compression does not pay here", "dense"),
         (CLOSE, [40, 80, 120], "it is open whether it is faster at all", "gsbp"),
+        (CLOSE, [80, 120, 170], "it is open whether it is faster at all", "dense"),
+        (CLOSE, [70, 80, 95], "more seeds would settle the speed", "gsbp"),
+        (CLOSE, [20, 80, 160], "As for the speed, more seeds would hardly settle it", "gsbp"),
+        ([0.8], 120, "Too close to tell", "dense"),
         ([0.78, 0.83, 0.84], 25, "Too close to tell", "gsbp"),
+        ([0.79, 0.76, 0.82], 25, "open whether its accuracy is within 0.5 points", "dense"),
         ([0.8], 25, "About 2 more seeds would show", "gsbp"),
         ([0.77, 0.791, 0.809], 25, "A trade", "dense"),
         ([0.47], 25, "much worse than dense, by 33.0 points of accuracy on seed 0", "dense"),
@@ -97,6 +114,82 @@ def test_the_verdict(scores, step_ms, words, choice):
     assert words in text
     assert text.endswith(recommendation.text)
     assert recommendation.spec.compression.method == choice
+
+
+def test_of_undecided_methods_the_fastest_within_the_tolerance_is_taken():
+    paces, one_image = {"gsbp": 22, "fp16": 62, "topk": 21}, 1 / 359
+    behind = {"fp16": DENSE, "topk": [score - 6 * 0.005 for score in DENSE]}
+    ours = [score - one_image for score in DENSE]
+    text, recommendation = compare(ours, paces, samples=359, **behind)[1]
+    assert (text.startswith("Too close"), recommendation.label) == (True, "gsbp at 100x")
+
+
+def test_two_seeds_whose_speeds_differ_widely_ask_for_more():
+    text, recommendation = compare(CLOSE[:2], [20, 90])[1]
+    assert "would settle the speed" in text
+    assert recommendation.more_seeds
+
+
+def stop_seed(seed):
+    def edit(jobs):
+        for job in jobs[1::2]:
+            job.state = "stopped" if job.spec.training.seed == seed else job.state
+
+    return edit
+
+
+def resume_on_three(jobs):
+    jobs[1].spec = jobs[1].spec.with_workers(3)
+
+
+def lose_a_node(jobs):
+    jobs[1].state, jobs[1].cause, jobs[1].reason = "failed", "node_lost", "a node was lost"
+
+
+@pytest.mark.parametrize(
+    ("first", "edit", "why"),
+    [
+        ("data.path: there is no /data on a", None, "failed: data.path: there is no /data on a"),
+        ("OSError on rank 1: [Errno 5] I/O error", None, "failed: OSError on rank 1"),
+        (0.8, lose_a_node, "failed: a node was lost"),
+        (0.8, resume_on_three, "it ran on 3 workers, and not on 2"),
+        (0.8, stop_seed(0), "stopped"),
+    ],
+)
+def test_a_run_that_says_nothing_about_its_method_is_missing(first, edit, why):
+    table, (text, recommendation) = compare([first, 0.82, 0.84], edit=edit)
+    assert text.startswith("No verdict")
+    assert f"Missing: gsbp at 100x on seed 0 ({why}" in text
+    assert (table.seeds, table.entries[1].problem, recommendation) == ([1, 2], None, None)
+
+
+def test_stopping_added_seeds_keeps_the_verdict():
+    dense, ours = [*DENSE, 0.8], [*CLOSE, 0.8]
+    text, recommendation = compare(ours, dense=dense, added=[3], edit=stop_seed(3))[1]
+    assert text.startswith(compare(CLOSE)[1].text.partition(". ")[0])
+    assert "Added runs are missing: gsbp at 100x on seed 3 (stopped)" in text
+    assert recommendation.label == "gsbp at 100x"
+
+
+@pytest.mark.parametrize(
+    ("speedup", "change", "true", "false"),
+    [
+        (3, 0, "Use", ("Compression does not pay", "A trade")),
+        (1.15, 0, None, ("Compression does not pay", "A trade")),
+        (0.5, 0, "Compression does not pay", ("Use",)),
+        (1, 0, None, ("Use",)),
+        (3, -0.03, "A trade", ("Use", "Compression does not pay")),
+        (3, -0.006, None, ("Use",)),
+    ],
+)
+def test_a_firm_verdict_is_seldom_false_on_noisy_runs(speedup, change, true, false):
+    random, texts = np.random.default_rng(0), []
+    for seeds in [1, 2, 3, 5] * 30:
+        dense = random.normal(0.8, 0.01, seeds)
+        ours, paces = dense + random.normal(change, 0.001, seeds), random.lognormal(0, 0.2, seeds)
+        texts.append(compare(list(ours), list(100 * paces / speedup), dense=list(dense))[1].text)
+    assert np.mean([text.startswith(false) for text in texts]) <= 0.05
+    assert not true or np.mean([text.startswith(true) for text in texts[3::4]]) >= 0.9
 
 
 def test_the_recommendation_gives_the_setting_and_the_time():

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from gsbp_api.comparisons import intervals
+from gsbp_api.comparisons.missing import why_missing
 from gsbp_api.comparisons.projection import EVERY_STEP, Link, project_step_ms
 from gsbp_api.comparisons.request import ComparisonRequest, Variant
 from gsbp_api.comparisons.schemas import Entry, PlannedRun
@@ -47,9 +48,15 @@ def tabulate(
     jobs: Sequence[Job],
     read_evaluations: Callable[[Job], Sequence[Metric]],
     link: Link,
+    added_seeds: Sequence[int] = (),
 ) -> Table:
     found, task, variants = jobs_by_place(jobs), request.spec.task_facts, request.variants()
-    done = {place: job for place, job in found.items() if job.state == "succeeded"}
+    records = {at: read_evaluations(job) for at, job in found.items() if job.state == "succeeded"}
+
+    def missing(place: tuple[str, int]) -> str | None:
+        return why_missing(found.get(place), request.spec.cluster, records.get(place, ()))
+
+    done = {place: found[place] for place in records if not missing(place)}
     baseline = next(
         (j.summary for (label, _), j in done.items() if label == variants[0].label), None
     )
@@ -57,11 +64,13 @@ def tabulate(
     for variant in variants:
         places = {seed: (variant.label, seed) for seed in request.all_seeds()}
         own = {
-            seed: _outcome(done[place], read_evaluations(done[place]), baseline, link)
+            seed: _outcome(done[place], records[place], baseline, link)
             for seed, place in places.items()
             if place in done
         }
         runs = [_run(seed, found.get(place), own.get(seed), link) for seed, place in places.items()]
+        for run in runs:
+            run.missing, run.is_added = missing(places[run.seed]), run.seed in added_seeds
         entries.append(_entry(variant, runs))
         outcomes.append(own)
 
@@ -104,13 +113,14 @@ def _run(seed: int, job: Job | None, outcome: _Outcome | None, link: Link) -> Pl
 
 
 def _entry(variant: Variant, runs: list[PlannedRun]) -> Entry:
+    failed = (run for run in runs if run.state == "failed" and not run.missing)
     return Entry(
         label=variant.label,
         **dict(variant) | {"ratio": variant.shown_ratio},
         runs=runs,
         job_ids=[run.job_id for run in runs if run.job_id],
-        succeeded=sum(run.state == "succeeded" for run in runs),
-        problem=next((run.reason or "no cause" for run in runs if run.state == "failed"), None),
+        succeeded=sum(run.score is not None for run in runs),
+        problem=next((run.reason or "no cause" for run in failed), None),
     )
 
 
@@ -152,6 +162,7 @@ def _set_against(entry: Entry, pairs: list[tuple[_Outcome, _Outcome]], task: Tas
     entry.speedup = sum(dense.step_ms for _, dense in pairs) / sum(o.step_ms for o, _ in pairs)
     each = [dense.step_ms / ours.step_ms for ours, dense in pairs]
     entry.speedup_interval = intervals.speedup_interval(entry.speedup, each)
+    entry.seeds_to_settle_speed = intervals.seeds_to_settle_speed(entry.speedup, each)
 
 
 def _plan(metric: Metric | None) -> RoundPlan:

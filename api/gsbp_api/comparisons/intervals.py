@@ -12,6 +12,8 @@ from scipy.special import stdtrit
 
 from gsbp_api.comparisons.schemas import Estimate
 
+# A smaller gain is not worth any risk to the quality.
+WORTHWHILE_SPEEDUP = 1.1
 _Z = 1.96
 # Even where two models agree on every sample, they may differ on about 3 in as many others.
 _UNSEEN_DISAGREEMENTS = 2.4
@@ -63,6 +65,15 @@ def seeds_to_settle(values: Sequence[float], samples: int | None, limit: float) 
         if margin <= abs(mean - limit):
             return count - len(values)
     return None
+
+
+def seeds_to_settle_speed(speedup: float, each: Sequence[float]) -> int | None:
+    """The same, until a worthwhile gain is surely one, or a smaller gain is surely too small."""
+    if len(each) < 2:
+        return 2
+    distance = abs(math.log(speedup / (1 if speedup >= WORTHWHILE_SPEEDUP else WORTHWHILE_SPEEDUP)))
+    spread, counts = stdev(map(math.log, each)), range(len(each), _MOST_SEEDS + 1)
+    return next((n - len(each) for n in counts if _seed_margin(spread, n) < distance), None)
 
 
 def _estimate(values: Sequence[float], of_the_set: float) -> Estimate:

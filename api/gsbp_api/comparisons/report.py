@@ -32,12 +32,12 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
     kind, (headings, *rows) = spec.task_facts.scores[0], table_rows(comparison)
     by_step: list[Line] = []
     by_time: list[Line] = []
-    legend = ""
+    legend, seeds = "", comparison.seeds
     for number, entry in enumerate(comparison.entries):
         colour = _COLOURS[number % len(_COLOURS)]
         legend += f'<span style="color: {colour}">● {escape(entry.label)}</span> '
         for run in entry.runs:
-            if scored := evaluations.get(run.job_id or ""):
+            if run.seed in seeds[:1] and (scored := evaluations.get(run.job_id or "")):
                 added_s = (run.added_ms or 0) / 1000
                 by_step.append((colour, [(m.step, m.score or 0) for m in scored]))
                 by_time.append(
@@ -60,11 +60,16 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
 <p>{escape(about)} · {comparison.created_at:%Y-%m-%d %H:%M} UTC · {comparison.id}</p>
 <p class="verdict">{escape(comparison.verdict)}</p>
 <div class="scrolls"><table>{table}</table></div>
-<p>Means with 95% intervals. Seeds: {", ".join(map(str, comparison.seeds)) or "none yet"}.</p>
+<p>{_on_seeds(seeds)}Intervals are 95%. Times leave out each run's first steps.</p>
 <p>{legend}</p>{charts}
 <details><summary>What was asked for</summary><pre>{escape(request)}</pre></details>
 </html>
 """
+
+
+def _on_seeds(seeds: Sequence[int]) -> str:
+    listed = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+    return f"All figures are over {listed}, and the curves show seed {seeds[0]}. " if seeds else ""
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

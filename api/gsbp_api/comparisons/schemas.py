@@ -27,7 +27,9 @@ class PlannedRun(BaseModel):
     state: RunState
     job_id: str | None = None
     reason: str | None = None
-    # Only for a run that has succeeded.
+    is_added: bool = False  # its seed, to the comparison as it was posted
+    missing: str | None = None  # why it says nothing about its method, if so
+    # Only for a run that has succeeded, and is not missing.
     score: float | None = None
     added_ms: float | None = None  # to each of its steps, by a projection
 
@@ -44,11 +46,12 @@ class Entry(BaseModel):
     runs: list[PlannedRun] = []
     job_ids: list[str]
     succeeded: int
-    problem: str | None = None  # why its first failed run failed
+    problem: str | None = None  # why its first run failed that is not missing
     score: Estimate | None = None
     difference: Estimate | None = None  # its score less dense's, seed by seed
     much_worse_seeds: list[int] = []
     seeds_to_settle: int | None = None  # further ones, to tell whether it is as good as dense
+    seeds_to_settle_speed: int | None = None  # and whether its speed is worthwhile
     compression_ratio: float | None = None
     bytes_sent: float | None = None
     other_bytes: float | None = None
@@ -102,6 +105,10 @@ class Comparison(ComparisonHead):
         return bool(self.projected_for_mbit or self.projected_for_latency_ms)
 
 
+class ListedComparison(ComparisonHead):
+    verdict: str
+
+
 class ComparisonPage(BaseModel):
-    items: list[ComparisonHead]
+    items: list[ListedComparison]
     next: str | None

@@ -1,13 +1,13 @@
 """Accepts, finds, extends and removes comparisons. Their runs are ordinary jobs."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import delete, select, update
 
 from gsbp_api.comparisons.analysis import jobs_by_place
 from gsbp_api.comparisons.request import ComparisonRequest
-from gsbp_api.comparisons.schemas import ComparisonHead, ComparisonPage
+from gsbp_api.comparisons.schemas import ComparisonHead
 from gsbp_api.database import ComparisonRow, JobRow
 from gsbp_api.job_store import ConflictError, JobStore
 from gsbp_api.paging import read_page
@@ -21,6 +21,12 @@ class Stored(NamedTuple):
     head: ComparisonHead
     request: ComparisonRequest  # with the seeds that were added
     jobs: list[Job]
+    added_seeds: list[int]
+
+
+class Listed(NamedTuple):
+    head: ComparisonHead
+    version: int  # changes whenever its verdict may
 
 
 def accept(
@@ -56,15 +62,25 @@ def find(store: JobStore, comparison_id: str) -> Stored | None:
     if row is None:
         return None
     request = _request_of(row)
-    return Stored(_head(row, request, [job.state for job in jobs]), request, jobs)
+    head = _head(row, request, [job.state for job in jobs])
+    return Stored(head, request, jobs, row.added_seeds or [])
 
 
-def resume(store: JobStore, found: Stored, data_roots: list[str] | None) -> None:
-    """Queues what is stopped, failed or missing, in the first order. Hold the store's lock."""
-    request, jobs = found.request, jobs_by_place(found.jobs)
+def resume(
+    store: JobStore, found: Stored, unfit: Container[str], data_roots: list[str] | None
+) -> None:
+    """Queues what is stopped, failed or missing, in the first order. Hold the store's lock.
+
+    The `unfit` jobs become ordinary ones, and new ones take their places.
+    """
+    request = found.request
+    jobs = jobs_by_place([job for job in found.jobs if job.id not in unfit])
     places = [(variant, seed) for seed in request.all_seeds() for variant in request.variants()]
     if all((job := jobs.get((v.label, seed))) and job.state == "succeeded" for v, seed in places):
         raise ConflictError("every run of this comparison has succeeded")
+    for job in found.jobs:
+        if job.id in unfit:
+            store.change(job.id, job.state, comparison_id=None)
     for variant, seed in places:
         job = jobs.get((variant.label, seed))
         if job and job.state in ("stopped", "failed"):
@@ -104,16 +120,16 @@ def remove(store: JobStore, found: Stored, with_jobs: bool) -> None:
         session.execute(delete(ComparisonRow).where(ComparisonRow.id == found.head.id))
 
 
-def page(store: JobStore, limit: int, cursor: int | None) -> ComparisonPage:
-    """Newest first."""
+def page(store: JobStore, limit: int, cursor: int | None) -> tuple[list[Listed], str | None]:
+    """Newest first, and the next page's cursor."""
     with store.sessions() as session:
         rows, following = read_page(session, ComparisonRow, limit, cursor)
-        states: dict[str | None, list[str]] = {row.id: [] for row in rows}
-        theirs = select(JobRow.comparison_id, JobRow.state).where(JobRow.comparison_id.in_(states))
-        for comparison_id, state in session.execute(theirs):
-            states[comparison_id].append(state)
-    items = [_head(row, _request_of(row), states[row.id]) for row in rows]
-    return ComparisonPage(items=items, next=following)
+        ends: dict[str | None, list[Any]] = {row.id: [] for row in rows}
+        theirs = select(JobRow.comparison_id, JobRow.state, JobRow.finished_at)
+        for comparison_id, *end in session.execute(theirs.where(JobRow.comparison_id.in_(ends))):
+            ends[comparison_id].append(end)
+    heads = (_head(row, _request_of(row), [state for state, _ in ends[row.id]]) for row in rows)
+    return [Listed(head, hash(str(ends[head.id]))) for head in heads], following
 
 
 def _request_of(row: ComparisonRow) -> ComparisonRequest:

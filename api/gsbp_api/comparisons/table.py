@@ -1,6 +1,6 @@
 """A comparison's table as text, for the terminal and for its report."""
 
-from gsbp_api.comparisons.schemas import Comparison, Entry, Estimate
+from gsbp_api.comparisons.schemas import Comparison, Entry, Estimate, PlannedRun
 from gsbp_api.units import cell, megabytes, milliseconds, ratio
 from gsbp_ray.spec.scores import ScoreKind
 
@@ -12,10 +12,11 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
     headings = ["Method", kind.heading + ", %" * kind.is_share, f"Against dense, {kind.unit}"]
     headings += ["Ratio", "Sent", "Other bytes"]
     headings += [title + ", projected" * comparison.is_projected for title in times]
-    return [headings, *(_row(entry, kind) for entry in comparison.entries)]
+    return [[*headings, "Seeds"], *(_row(entry, kind, target) for entry in comparison.entries)]
 
 
-def _row(entry: Entry, kind: ScoreKind) -> list[str]:
+def _row(entry: Entry, kind: ScoreKind, target: float | None) -> list[str]:
+    falls_short = entry.score and target is not None and entry.time_to_target_s is None
     reach = " ({:.2f} to {:.2f})".format(*entry.speedup_interval) if entry.speedup_interval else ""
     return [
         entry.label,
@@ -26,8 +27,14 @@ def _row(entry: Entry, kind: ScoreKind) -> list[str]:
         cell(entry.other_bytes, megabytes),
         cell(entry.step_ms, milliseconds),
         cell(entry.speedup, "{:.2f}x".format) + reach,
-        cell(entry.time_to_target_s, "{:,.1f} s".format),
+        "not reached" if falls_short else cell(entry.time_to_target_s, "{:,.1f} s".format),
+        ", ".join(map(_seed, entry.runs)),
     ]
+
+
+def _seed(run: PlannedRun) -> str:
+    state = "left out" if run.missing and run.state == "succeeded" else run.state
+    return str(run.seed) if state == "succeeded" else f"{run.seed}: {state}"
 
 
 def _estimate(estimate: Estimate | None, kind: ScoreKind, sign: str) -> str:

@@ -10,9 +10,10 @@ from pydantic import ValidationError
 from gsbp_api.comparisons import report
 from gsbp_api.comparisons import store as comparisons
 from gsbp_api.comparisons.analysis import tabulate
+from gsbp_api.comparisons.missing import other_workers
 from gsbp_api.comparisons.projection import Link
 from gsbp_api.comparisons.request import ComparisonRequest
-from gsbp_api.comparisons.schemas import Comparison, ComparisonPage, MoreSeeds
+from gsbp_api.comparisons.schemas import Comparison, ComparisonPage, ListedComparison, MoreSeeds
 from gsbp_api.comparisons.store import Stored
 from gsbp_api.comparisons.verdict import verdict
 from gsbp_api.dependencies import (
@@ -29,6 +30,7 @@ from gsbp_api.dependencies import (
 )
 from gsbp_api.job_store import ConflictError
 from gsbp_api.schemas import Job
+from gsbp_ray.runs.files import DamagedFileError
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.reading import field_errors
 from gsbp_ray.spec.records import Metric
@@ -73,7 +75,12 @@ def list_comparisons(
     service: TheService, limit: PageSize = 50, cursor: Cursor = None
 ) -> ComparisonPage:
     """Newest first."""
-    return comparisons.page(service.store, limit, int(cursor) if cursor else None)
+    listed, following = comparisons.page(service.store, limit, int(cursor) if cursor else None)
+    items = [
+        ListedComparison(**dict(head), verdict=_verdict_or_trouble(service, head.id, version))
+        for head, version in listed
+    ]
+    return ComparisonPage(items=items, next=following)
 
 
 @router.get("/{comparison_id}")
@@ -117,7 +124,9 @@ def resume_comparison(comparison_id: str, service: TheService) -> Comparison:
         found = _allowed(service, comparison_id)
         if any(job.stopping for job in found.jobs):
             raise ConflictError("a run is still stopping: resume once it has")
-        comparisons.resume(service.store, found, service.access.data_roots)
+        cluster = found.request.spec.cluster
+        unfit = {j.id for j in found.jobs if other_workers(j, cluster, _evaluations_of(service, j))}
+        comparisons.resume(service.store, found, unfit, service.access.data_roots)
     return get_comparison(comparison_id, service, Link())
 
 
@@ -140,8 +149,8 @@ def add_seeds(
 
 
 def _result(service: Service, found: Stored, link: Link) -> Comparison:
-    head, request, jobs = found
-    table = tabulate(request, jobs, lambda job: _evaluations_of(service, job), link)
+    head, request, jobs, added_seeds = found
+    table = tabulate(request, jobs, lambda job: _evaluations_of(service, job), link, added_seeds)
     text, recommendation = verdict(head, request, table, link)
     score = request.spec.task_facts.scores[0].name
     return Comparison(
@@ -154,6 +163,20 @@ def _result(service: Service, found: Stored, link: Link) -> Comparison:
         verdict=text,
         recommendation=recommendation,
     )
+
+
+def _verdict_or_trouble(service: Service, comparison_id: str, version: int) -> str:
+    """One damaged run must not fail the whole list."""
+    try:
+        return _verdict(service, comparison_id, version)
+    except (OSError, DamagedFileError) as error:
+        return f"No verdict: {error}."
+
+
+@lru_cache(maxsize=1000)
+def _verdict(service: Service, comparison_id: str, version: int) -> str:
+    found = comparisons.find(service.store, comparison_id)
+    return _result(service, found, Link()).verdict if found else "It has just been deleted."
 
 
 def _find(service: Service, comparison_id: str) -> Stored:
@@ -171,6 +194,8 @@ def _allowed(service: Service, comparison_id: str) -> Stored:
 
 
 def _evaluations_of(service: Service, job: Job) -> list[Metric]:
+    if job.is_active:
+        return []
     return _evaluations(service.store.storage, job.id, job.finished_at)
 
 

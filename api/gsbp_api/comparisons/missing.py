@@ -1,0 +1,39 @@
+"""Which runs say nothing about their method, and have to be run again."""
+
+import re
+from collections.abc import Sequence
+
+from gsbp_api.schemas import Job
+from gsbp_ray.spec.causes import Cause
+from gsbp_ray.spec.job import ClusterSpec
+from gsbp_ray.spec.records import Metric
+
+# Only a job's reason tells its errors apart. These are of the data, the model's files and the
+# machines, which all methods share.
+_OF_THE_ENVIRONMENT = re.compile(
+    r"^(data[.:]|model\.|cannot read |the ranks have different data|out of memory: Ray ended)"
+    r"|\[Errno \d+]|outside the data roots|the storage "
+)
+
+
+def why_missing(job: Job | None, cluster: ClusterSpec, records: Sequence[Metric]) -> str | None:
+    """`cluster` is the comparison's, and `records` are the job's if it has succeeded."""
+    if job is None:
+        return "deleted"
+    if workers := other_workers(job, cluster, records):
+        return f"it ran on {workers} worker{'s' * (workers > 1)}, and not on {cluster.workers}"
+    if job.state == "failed":
+        reason = job.reason or "no cause was given"
+        if job.cause not in (Cause.JOB_ERROR, None) or _OF_THE_ENVIRONMENT.search(reason):
+            return f"failed: {first_sentence(reason)}"
+    return "stopped" if job.state == "stopped" else None
+
+
+def other_workers(job: Job, cluster: ClusterSpec, records: Sequence[Metric]) -> int | None:
+    """The number of workers that an ended job was resumed on, if that is not the comparison's."""
+    counts = [job.spec.cluster.workers, *(m.workers for m in records if not cluster.is_elastic)]
+    return None if job.is_active else next((n for n in counts if n and n != cluster.workers), None)
+
+
+def first_sentence(text: str) -> str:
+    return " ".join(text.split()).partition(". ")[0][:200]
