@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gsbp_api.sessions import Sessions
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec import data_roots
 from gsbp_ray.spec.job import JobSpec
@@ -27,19 +28,14 @@ class Access:
     modules: Sequence[str] = ()
     models_with_code: Sequence[str] = ()
 
-    @property
-    def cookie(self) -> str:
-        """Stands for the token in a browser, and does not give it away."""
-        return hmac.new((self.token or "").encode(), b"dashboard", "sha256").hexdigest()
-
-    def admits(self, request: Request) -> bool:
+    def admits(self, request: Request, sessions: Sessions | None) -> bool:
+        """By the token, or by a cookie of one of the `sessions`."""
         if self.token is None:
             return True
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             return hmac.compare_digest(given.strip().encode("latin-1"), self.token.encode())
-        cookie = request.cookies.get(COOKIE, "").encode(errors="replace")
-        return hmac.compare_digest(cookie, self.cookie.encode())
+        return sessions is not None and sessions.is_open(request.cookies.get(COOKIE, ""))
 
     def refusals(self, spec: JobSpec) -> dict[tuple[str, str], str]:
         """The fields of a spec that ask for more than the operator allows, each with why."""
@@ -72,8 +68,8 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """Asks for the token, and keeps out other web pages that the user has open."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, sessions: Sessions) -> None:
+        self._app, self._access, self._sessions = app, access, sessions
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -98,7 +94,8 @@ class Guard:
         own_origin = headers.get("origin") in (None, f"http://{host}", f"https://{host}")
         if embedded or not (own_origin or site == "same-origin"):
             return JSONResponse({"detail": "requests from other web origins are refused"}, 403)
-        if path in _OPEN_PATHS or path.startswith("/static/") or self._access.admits(request):
+        is_open = path in _OPEN_PATHS or path.startswith("/static/")
+        if is_open or self._access.admits(request, self._sessions):
             return None
         detail = "send the service's token as 'Authorization: Bearer TOKEN'"
         return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})

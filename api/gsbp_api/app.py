@@ -33,7 +33,7 @@ def create_app(service: Service) -> FastAPI:
 
     app = FastAPI(title="gsbp-ray", version=version("gsbp-ray"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
-    app.add_middleware(Guard, access=service.access)
+    app.add_middleware(Guard, access=service.access, sessions=service.sessions)
     for routes in (jobs, outputs, events, comparisons, health, dashboard):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=dashboard.FILES))

@@ -13,6 +13,7 @@ from gsbp_api.job_store import ConflictError, JobStore
 from gsbp_api.monitor import Monitor
 from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.schemas import Job
+from gsbp_api.sessions import Sessions
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
@@ -28,12 +29,13 @@ Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$")]
 PageSize = Annotated[int, Query(ge=1, le=500)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Service:
     store: JobStore
     ray: RayJobs
     monitor: Monitor
     access: Access
+    sessions: Sessions
 
 
 async def _service(request: Request) -> Service:

@@ -1,11 +1,12 @@
 """Accepts, finds and updates jobs."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import ColumnElement, Engine, delete, func, select, update
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
 from gsbp_api.database import JobRow, searchable
@@ -17,7 +18,7 @@ from gsbp_ray.runs.lifecycle import Lasting, Observed, Phase, Role, decide
 from gsbp_ray.runs.storage import RUN_ID, Storage, new_run_id
 from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Result, Run, now
+from gsbp_ray.spec.records import Heartbeat, Result, Run, Status, now
 from gsbp_ray.spec.stored import as_document, unchecked
 
 MAX_QUEUE_LENGTH = 1000
@@ -40,6 +41,8 @@ class JobStore:
         self.sessions = sessionmaker(engine, expire_on_commit=False)
         # Held wherever a folder and its row must change together.
         self.lock = threading.RLock()
+        # By a job's id and its stored state: what the database could not take.
+        self._unsaved: dict[tuple[str, str], dict[str, Any]] = {}
 
     @contextmanager
     def adding(self) -> Iterator[Session]:
@@ -85,7 +88,8 @@ class JobStore:
                 # One of our own is missing here only if the database was lost.
                 posted = run.queued_by is not None and run.queued_by == self.service_id
                 state = "queued" if posted and Launch(folder, run).is_untouched() else "starting"
-                session.add(_new_row(folder.id, run, state=state, posted=posted))
+                values = {"state": state, "posted": posted} | _ending_of(Launch(folder, run))
+                session.add(_new_row(folder.id, run, **values))
             return run is not None
 
     def get(self, job_id: str) -> Job | None:
@@ -93,7 +97,7 @@ class JobStore:
             return None
         with self.sessions() as session:
             row = session.scalar(select(JobRow).where(JobRow.id == job_id))
-        return Job.model_validate(row) if row else None
+        return self._as_job(row) if row else None
 
     def page(
         self, limit: int, cursor: int | None, states: Sequence[str], name: str | None
@@ -107,7 +111,13 @@ class JobStore:
             where.append(matches)
         with self.sessions() as session:
             rows, following = read_page(session, JobRow, limit, cursor, *where)
-        return JobPage(items=[Job.model_validate(row) for row in rows], next=following)
+        return JobPage(items=list(map(self._as_job, rows)), next=following)
+
+    def _as_job(self, row: JobRow) -> Job:
+        """`row` has left its session."""
+        for name, value in self._unsaved.get((row.id, row.state), {}).items():
+            setattr(row, name, value)
+        return Job.model_validate(row)
 
     def ids(self) -> set[str]:
         with self.sessions() as session:
@@ -130,6 +140,15 @@ class JobStore:
         matching = update(JobRow).where(JobRow.id == job_id, JobRow.state == if_state)
         with self.sessions.begin() as session:
             return session.connection().execute(matching.values(values)).rowcount == 1
+
+    def report(self, job_id: str, if_state: str, values: dict[str, Any]) -> None:
+        """As `change`. Where that fails, as on a full disk, answers show the values even so."""
+        try:
+            self.change(job_id, if_state, **values)
+        except DBAPIError:
+            self._unsaved[job_id, if_state] = values
+            raise
+        self._unsaved.pop((job_id, if_state), None)
 
     def end_queued(self, job_id: str, result: Result) -> None:
         with self.lock:
@@ -181,6 +200,10 @@ class JobStore:
                 session.execute(delete(JobRow).where(JobRow.id == job_id))
 
     def _current(self, job_id: str) -> Job:
+        """As the database has it too."""
+        for state in ACTIVE_STATES:
+            if values := self._unsaved.get((job_id, state)):
+                self.report(job_id, state, values)
         if job := self.get(job_id):
             return job
         raise ConflictError("the job has just been deleted")
@@ -195,6 +218,30 @@ def reason_columns(reason: Reason | None) -> dict[str, Any]:
     return dict(zip(("cause", "reason"), reason or (None, None), strict=True))
 
 
+def _ending_of(launch: Launch) -> dict[str, Any]:
+    """The columns of a run that is over. The monitor looks after any other, and after damage."""
+    with suppress(ValueError):
+        if (result := launch.read_result()) and result.cause is not Cause.SHUTDOWN:
+            status = launch.folder.read_status()
+            is_own = status and status.launch == launch.run.launch
+            notices = launch.read_heartbeat(), status if is_own else None
+            return progress_columns(status, notices, is_over=True) | result.model_dump()
+    return {}
+
+
+def progress_columns(
+    status: Status | None, notices: Iterable[Heartbeat | Status | None], is_over: bool
+) -> dict[str, Any]:
+    """The columns that follow the run's folder."""
+    text = "; ".join(source.notice for source in notices if source and source.notice)
+    values: dict[str, Any] = {"notice": text} if text else {}
+    if status:
+        values |= status.model_dump(include={"progress", "summary"}, round_trip=True)
+        if is_over and status.progress.step != status.progress.total_steps:
+            values["progress"]["eta_s"] = None
+    return values
+
+
 def _require_room(session: Session) -> None:
     queued = session.scalar(select(func.count()).where(JobRow.state == "queued")) or 0
     if queued >= MAX_QUEUE_LENGTH:
@@ -207,9 +254,7 @@ def _new_row(run_id: str, run: Run, **values: Any) -> JobRow:
         name=run.spec.name,
         searchable=searchable(run.spec.name),
         spec=as_document(run.spec),
-        progress={},
-        summary={},
         created_at=run.created_at,
         queued_at=run.created_at,
-        **values,
+        **{"progress": {}, "summary": {}} | values,
     )

@@ -1,5 +1,6 @@
 """Observes a run's launches, in its folder and through Ray, and carries out what is decided."""
 
+import errno
 import math
 import time
 from contextlib import suppress
@@ -12,6 +13,8 @@ from gsbp_ray.runs.lifecycle import Decision, Observed, Phase, Role
 from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.spec.records import Heartbeat, Result, Status
+
+_OVERDUE_S = 10  # two heartbeats
 
 
 class LaunchWatch:
@@ -32,6 +35,7 @@ class LaunchWatch:
         self._stop_in_folder: Cause | None = None
         self.failure: OSError | ValueError | None = None
         self._read_at = -math.inf
+        self._full_during: Heartbeat | None = None
         self._silence, self._stopping, self._trouble = Duration(), Duration(), Duration()
 
     def observe(self, asked: Cause | None) -> Observed:
@@ -49,6 +53,9 @@ class LaunchWatch:
             waiting = Reason(Cause.NO_DRIVER, "found in the storage, and no driver has taken it up")
         # A heartbeat that the storage keeps from us is no silence.
         silence = self._silence.of(None if self.failure else beat, kind=beat)
+        overdue_s = math.inf if interval_s else _OVERDUE_S  # an object store does not fill up
+        if silence and silence.seconds >= overdue_s and self._finds_no_space():
+            silence = self._silence.of(None)
         stop = strongest_stop(asked, self._stop_in_folder, beat.stop if beat else None)
         return Observed(
             self._cluster,
@@ -90,6 +97,26 @@ class LaunchWatch:
                 self.launch.write_result(result)
             self._end_ray_job()
         return result
+
+    def _finds_no_space(self) -> bool:
+        """A job cannot say that the disk is full, since that takes a write."""
+        try:
+            self._folder.files.write(".probe", bytes(4096))
+            self._folder.files.remove(".probe")
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._full_during = self.heartbeat
+                return True
+        return False
+
+    @property
+    def lack_of_space(self) -> str | None:
+        """A notice, if there has been one."""
+        if not self._full_during:
+            return None
+        if self._full_during != self.heartbeat:
+            return "the storage was full for a while"
+        return "the storage is full, so the job can save no checkpoint, model or metric"
 
     def _end_ray_job(self) -> None:
         if self._ray and self.launch:

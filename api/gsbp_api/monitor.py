@@ -4,13 +4,12 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
 from gsbp_api.database import JobRow, cause_of
 from gsbp_api.dispatcher import Dispatcher
-from gsbp_api.job_store import JobStore, reason_columns
+from gsbp_api.job_store import JobStore, progress_columns, reason_columns
 from gsbp_api.launch_watch import LaunchWatch, restart_notice
 from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.service_lock import ServiceLock
@@ -83,7 +82,10 @@ class Monitor:
     def _refresh(self, row: JobRow, watch: LaunchWatch) -> None:
         seen = watch.observe(row.stop)
         decision = decide(seen)
-        values = _news_of(watch, is_over=decision.action in (Action.END, Action.RESTART))
+        is_over = decision.action in (Action.END, Action.RESTART)
+        values = progress_columns(watch.status, (watch.heartbeat, watch.status), is_over)
+        if watch.lack_of_space:
+            values["notice"] = "; ".join(filter(None, [values.get("notice"), watch.lack_of_space]))
         if decision.action is Action.END:
             values |= watch.end(decision).model_dump()
         elif decision.action is Action.RESTART:
@@ -98,21 +100,9 @@ class Monitor:
                     self._store.note_stop(row.id, stop)
             values |= {"state": decision.state, **reason_columns(decision.reason)}
         if any(getattr(row, name) != value for name, value in values.items()):
-            self._store.change(row.id, row.state, **values)
-        if decision.action in (Action.END, Action.RESTART):
+            self._store.report(row.id, row.state, values)
+        if is_over:
             del self._watches[row.id]
-
-
-def _news_of(watch: LaunchWatch, is_over: bool) -> dict[str, Any]:
-    """The columns that follow the run's folder."""
-    heartbeat, status = watch.heartbeat, watch.status
-    notices = filter(None, [heartbeat.notice if heartbeat else None, status and status.notice])
-    values: dict[str, Any] = {"notice": text} if (text := "; ".join(map(str, notices))) else {}
-    if status:
-        values |= status.model_dump(include={"progress", "summary"}, round_trip=True)
-        if is_over and status.progress.step != status.progress.total_steps:
-            values["progress"]["eta_s"] = None
-    return values
 
 
 def _trouble_in(action: Callable[[], None]) -> str | None:

@@ -20,6 +20,7 @@ from gsbp_api.database import JobRow, open_database
 from gsbp_api.dependencies import Service
 from gsbp_api.job_store import JobStore
 from gsbp_api.monitor import Monitor
+from gsbp_api.sessions import Sessions
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
@@ -59,7 +60,8 @@ def running_server(
         if ray.is_embedded:
             stack.callback(_let_jobs_save, store)
 
-        service = Service(store, ray, Monitor(store, ray, lock), access)
+        sessions = Sessions(home / "sessions", access.token or "")
+        service = Service(store, ray, Monitor(store, ray, lock), access, sessions)
         config = uvicorn.Config(
             create_app(service), log_level="warning", timeout_graceful_shutdown=5
         )

@@ -1,8 +1,10 @@
 """The dashboard in a real Chromium when things go wrong. Results are written in place of Ray."""
 
+import random
 import re
 
 import pytest
+import safetensors.numpy
 import sqlalchemy as sa
 from playwright.sync_api import expect
 
@@ -10,7 +12,7 @@ from gsbp_api.job_store import JobStore
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Heartbeat, Run, Status, Summary, now
+from gsbp_ray.spec.records import DecisionRecord, Heartbeat, Result, Run, Status, Summary, now
 from harness.records import metric
 from harness.service import serve, wait_until
 from tests.support.browser import browsing, press
@@ -146,11 +148,104 @@ def test_a_projection_a_phone_the_report_and_more_seeds(page, comparison, tmp_pa
     report.goto(path.as_uri())
     assert report.inner_text("h1") == NAME
     assert report.inner_text(".verdict") == page.inner_text(".verdict")
-    assert (report.locator("polyline").count(), addresses) == (18, [path.as_uri()])
+    assert (report.locator("polyline").count(), addresses) == (6, [path.as_uri()])
+    for words in "not reached", "the curves show seed 0", "0: failed":
+        assert all(words in each.inner_text("body") for each in (report, page))
     report.close()
 
-    press(page, "Add 2 seeds")
+    press_twice(page, "Add 2 seeds")
     expect(page.get_by_text("9 of 20 runs finished")).to_be_visible()
+    press(page, "Stop all")
+    expect(page.locator(".verdict")).to_contain_text(
+        re.compile("^Use gsbp.*Added runs are missing")
+    )
+    expect(page.get_by_text("9 of 20 runs finished")).to_be_visible()
+
+
+def press_twice(page, title):
+    """Before the page has heard of the first press."""
+    page.get_by_role("button", name=title).evaluate("button => { button.click(); button.click() }")
+
+
+def test_the_list_a_rate_of_zero_and_a_second_press(service, page, comparison):
+    go(page, "comparisons")
+    expect(page.locator("tbody tr").first).to_contain_text("Use gsbp at 100x")
+    for rate in "0", "fast":
+        go(page, f"comparisons/{comparison['id']}?mbit={rate}")
+        expect(page.locator(".verdict")).to_contain_text("Use gsbp at 100x")
+    expect(page.get_by_text("The address's mbit is ignored")).to_be_visible()
+    press_twice(page, "Start a job with")
+    expect(page.get_by_role("link", name="Compare with dense")).to_be_visible()
+    assert [job["comparison_id"] is None for job in service.named(NAME)[:2]] == [True, False]
+
+    page.set_viewport_size({"width": 360, "height": 640})
+    go(page, "jobs")
+    expect(page.get_by_text("90.0%").first).to_be_visible()
+    assert page.locator(".scrolls").evaluate("list => list.scrollWidth <= list.clientWidth")
+
+
+# Values that a clone is apt to lose: each is a default for some other job, or is none.
+CLONED = {
+    "data": [{}, {"augment": []}, {"name": "text", "path": "t"}, {"name": "csv", "path": "none"}],
+    "compression": [
+        *({}, {"delay": 0}, {"every": 4, "delay": 2}, {"method": "topk", "ratio": 30}),
+        *({"ratio": "auto", "delay": 0}, {"ratio": "auto", "every": 1}, {"ratio": "auto"}),
+    ],
+    "optimizer": [
+        *({}, {"clip_norm": None}, {"name": "sgd"}, {"name": "adamw", "lr": 0.001}),
+        {"decay_norms_and_biases": True, "beta2": 0.999, "weight_decay": 0},
+    ],
+    "training": [{}, {"max_steps": None}, {"eval_every_steps": None, "epochs": 14}, {"epochs": 10}],
+    "checkpoint": [{}, {"every_s": None}, {"keep_best": True}],
+    "cluster": [{}, {"workers": 3, "min_workers": 2}, {"max_failures": 0}],
+}
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_clone_has_the_same_spec(service, page, seed):
+    choose = random.Random(seed)
+    job_id = service.submit({section: choose.choice(own) for section, own in CLONED.items()})
+    go(page, f"new?from={job_id}")
+    press(page, "Start the job")
+    page.wait_for_url("**/jobs/*")
+    assert service.job(page.url.rpartition("/")[2])["spec"] == service.job(job_id)["spec"]
+
+
+def test_a_preset_keeps_what_was_typed_and_errors_use_the_forms_words(page):
+    go(page, "new")
+    page.get_by_label("Job name").fill("mine")
+    press(page, "CIFAR-10 (downloaded)")
+    press(page, "Fine-tune on my images")
+    for label, value in {"Job name": "mine", "Epochs": "10", "Workers": ""}.items():
+        expect(page.get_by_label(label, exact=True)).to_have_value(value)
+    page.get_by_label("Path", exact=True).fill("photos")
+    page.get_by_text("More cluster settings").click()
+    page.get_by_label("Fewest workers").fill("5")
+    press(page, "Start the job")
+    expect(page.locator(".problem:visible, [role=alert]")).not_to_contain_text("min_workers")
+
+
+def test_a_forced_stop_offers_the_models_that_exist(service, page):
+    run = Run(spec=JobSpec(name="forced", compression={"ratio": "auto"}))
+    launch = Launch(folder := Storage(str(service.home / "runs")).create(run), run)
+    folder.metrics.add(0, [metric(step, ratio=50) for step in (10, 20, 310)])
+    plans = {1: 100, 13: 50}
+    folder.write_decisions(
+        [
+            DecisionRecord(step=step, ratio=ratio, delay=0, reason="")
+            for step, ratio in plans.items()
+        ]
+    )
+    folder.write_status(Status(progress={"step": 310, "total_steps": 900}))
+    folder.write_model(safetensors.numpy.save({}, {"step": "300", "score": "0.994"}), "best")
+    launch.write_result(Result(state="stopped"))
+    wait_until(lambda: service.named("forced"))
+    go(page, f"jobs/{folder.id}")
+    models = page.get_by_role("link", name="Download the")
+    expect(models).to_have_text(["Download the best model (step 300, accuracy 99.4%)"])
+    expect(page.get_by_text("Resume starts it from the beginning")).to_be_visible()
+    chart = page.get_by_label("Chart: Ratio in use")
+    expect(chart).to_have_attribute("data-steps", "[[1,13,310],[100,50,50]]")
 
 
 def test_an_overlay_of_two_tasks_and_a_deleted_job(service, end, page):
@@ -241,7 +336,8 @@ def test_a_job_that_is_stopping_can_be_forced(service, page):
     expect(page.locator("h1 .state")).to_have_text("running")
     press(page, "Stop")
     expect(page.locator("h1 .state")).to_have_text("stopping")
-    press(page, "Force stop")
+    expect(page.get_by_role("button", name="Stop", exact=True)).to_be_disabled()
+    assert "is thrown away" in confirmed(page, "Force stop")
     wait_until(lambda: launch.folder.read_stop() == "forced", 30)
 
 

@@ -21,13 +21,13 @@ pytestmark = pytest.mark.full
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", home], check=True)
     (home / "runs").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", home / "runs"], check=True)
     try:
         with serve(home, "--allow-module", "tests.full") as running:
             yield running
     finally:
-        subprocess.run(["umount", "--lazy", home / "runs"], check=True)
+        subprocess.run(["umount", "--lazy", home], check=True)
 
 
 def test_killed_and_frozen_workers_change_nothing(service, tmp_path):
@@ -140,13 +140,14 @@ def test_a_launch_that_was_given_up_writes_nothing_when_it_wakes(service, tmp_pa
 
 def test_a_full_disk_fails_clearly_and_loses_nothing(service, tmp_path):
     (tmp_path / "slow").touch()
-    job_id = service.submit(steerable_spec(tmp_path, storage_timeout_s=5))
+    job_id = service.submit(steerable_spec(tmp_path, storage_timeout_s=20))
     wait_until(lambda: "Saved the checkpoint" in service.logs(job_id))
     filler = service.home / "runs/filler"
     subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=1M"], capture_output=True)
+    wait_until(lambda: "the storage is full" in (service.job(job_id)["notice"] or ""), 60)
     job = service.wait(job_id)
     assert (job["state"], job["cause"]) == ("failed", "storage")
-    assert job["reason"].startswith("the storage has failed for 5 s")
+    assert job["reason"].startswith("the storage has failed for 20 s")
     assert "No space left on device" in job["reason"]
     assert service.client.post("/v1/jobs", json={}).status_code == 503
 

@@ -221,6 +221,10 @@ def test_a_token_guards_the_jobs_and_they_outlive_a_restart(tmp_path, no_ray):
         assert second.job(job_id)["name"] == "<b>kept</b>"  # by the cookie
         foreign = {"origin": "http://127.0.0.1:1"}
         assert second.client.post("/v1/jobs", json={}, headers=foreign).status_code == 403
+        assert second.client.post("/dashboard/session").status_code == 401
+        copied = {"cookie": f"gsbp_session={second.client.cookies['gsbp_session']}"}
+        second.client.delete("/dashboard/session").raise_for_status()
+        assert second.client.get("/v1/jobs", headers=copied).status_code == 401
     assert "s3cret" not in (tmp_path / "serve.log").read_text()
 
 

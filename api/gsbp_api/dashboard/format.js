@@ -22,6 +22,9 @@ export const duration = orDash((seconds) => {
   return seconds < 7200 ? `${digits(seconds / 60, 3)} min` : `${digits(seconds / 3600, 3)} h`;
 });
 
+// Without each start's first steps, as a comparison has it.
+export const pace = (summary) => summary.steady ?? summary;
+
 // A task's first score is its main one.
 export const scoreKinds = (spec) => TASKS[spec.task];
 export const mainKind = (spec) => scoreKinds(spec)[0];

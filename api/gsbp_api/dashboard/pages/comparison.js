@@ -3,10 +3,11 @@ import { h, loading, note, patch } from "../dom.js";
 import * as format from "../format.js";
 import { footnote, resultTable } from "../parts/comparison_table.js";
 import { curves } from "../parts/curves.js";
-import { action, comparisonBadge } from "../parts/job_parts.js";
+import { action, comparisonBadge, forceStop } from "../parts/job_parts.js";
 
 const LINKS_MBIT = [10, 25, 50, 100, 250, 500, 1000, 2500, 10000, 25000, 100000];
 const LATENCIES_MS = [1, 5, 10, 25, 50, 100, 200];
+const LINK_RANGES = { mbit: [0.1, 1e7], ms: [0.001, 10000] };
 const USUAL_MORE_SEEDS = 2;
 
 export function comparisonPage(page) {
@@ -16,10 +17,28 @@ export function comparisonPage(page) {
   const messages = h("div");
   const button = (title, act, properties) =>
     action(title, act, messages, () => refresh(), { "data-key": title, ...properties });
+  const done = new Set();
   let charts;
 
+  // The buttons stay until the next refresh, so a second press could come before it.
+  async function once(what, act) {
+    if (done.has(what)) return;
+    done.add(what);
+    await act().catch((error) => {
+      done.delete(what);
+      throw error;
+    });
+  }
+
+  const ignored = Object.entries(LINK_RANGES).flatMap(([name, [least, most]]) => {
+    const value = Number(query.get(name));
+    if (value >= least && value <= most) return [];
+    page.remember(name, null);
+    return value === 0 ? [] : `The address's ${name} is ignored, as it is not from ${least} to ${most}.`;
+  });
+
   function link() {
-    const given = { bandwidth_mbit: query.get("mbit"), added_latency_ms: query.get("ms") };
+    const given = { bandwidth_mbit: Number(query.get("mbit")), added_latency_ms: Number(query.get("ms")) };
     return new URLSearchParams(Object.entries(given).filter(([, value]) => value));
   }
 
@@ -32,32 +51,34 @@ export function comparisonPage(page) {
   }
 
   function actions(comparison) {
-    const { state, entries, runs_stopped, runs_failed, runs_deleted } = comparison;
+    const { state, entries, runs_stopped, runs_failed } = comparison;
+    const lacksRuns = runs_failed > 0 || entries.some(({ runs }) => runs.some((run) => run.missing));
     const isStopping =
       runs_stopped && !entries.some(({ runs }) => runs.some((run) => run.state === "queued"));
     const report = h("a", { class: "button", href: `${path}/report?${link()}` }, "Export as HTML");
     if (state === "running") {
       return [
         button("Stop all", () => post(`${path}/stop`)),
-        Boolean(isStopping) && button("Force stop", () => post(`${path}/stop?force=true`)),
+        Boolean(isStopping) && button("Force stop", () => forceStop(path)),
       ];
     }
     return [
-      runs_stopped + runs_failed + runs_deleted > 0 && button("Resume", () => post(`${path}/resume`)),
+      lacksRuns && button("Resume", () => post(`${path}/resume`)),
       report,
       button("Delete", () => remove(comparison, false)),
       button("Delete with its jobs", () => remove(comparison, true)),
     ];
   }
 
-  function nextSteps({ label, spec, more_seeds }) {
+  function nextSteps({ label, spec, more_seeds }, runs) {
     const count = more_seeds ?? USUAL_MORE_SEEDS;
     const start = async () => (location.hash = `#/jobs/${(await post("v1/jobs", spec)).id}`);
+    const extend = () => post(`${path}/seeds`, { count });
     return h(
       "div",
       { class: "row wraps" },
-      button(`Start a job with ${label}`, start, { class: "primary" }),
-      button(`Add ${count} seed${count > 1 ? "s" : ""}`, () => post(`${path}/seeds`, { count })),
+      button(`Start a job with ${label}`, () => once("job", start), { class: "primary" }),
+      button(`Add ${count} seed${count > 1 ? "s" : ""}`, () => once(`seeds beyond ${runs} runs`, extend)),
     );
   }
 
@@ -78,8 +99,9 @@ export function comparisonPage(page) {
         h("div", { class: "grows" }, title, h("p", { class: "hint" }, about)),
         actions(comparison),
       ),
+      ignored.map((text) => note("warn", text)),
       note("verdict", comparison.verdict),
-      recommendation && nextSteps(recommendation),
+      recommendation && nextSteps(recommendation, comparison.runs),
     );
     patch(results, resultTable(comparison), footnote(comparison));
     if (!charts) {

@@ -9,7 +9,10 @@ export function comparisonsPage({ root, query, setTitle, keepFresh }) {
   const row = (head) => ({
     key: head.id,
     cells: [
-      h("a", { href: `#/comparisons/${head.id}` }, head.name),
+      [
+        h("a", { href: `#/comparisons/${head.id}` }, head.name),
+        h("p", { class: "hint" }, head.verdict.split(/(?<=\.) /)[0]),
+      ],
       comparisonBadge(head),
       `${head.runs_ended - head.runs_stopped - head.runs_failed - head.runs_deleted} of ${head.runs}`,
       format.moment(head.created_at),

@@ -7,6 +7,7 @@ import { decisionCharts } from "../parts/decisions.js";
 import { jobCharts } from "../parts/job_charts.js";
 import { action, badge, describe, jobActions, progressBar } from "../parts/job_parts.js";
 import { samplingCharts } from "../parts/sampling.js";
+import { withLabels } from "../parts/spec_fields.js";
 import { asYaml } from "../parts/spec_text.js";
 
 const LOG_LINES = 200;
@@ -19,6 +20,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   const settings = decisionCharts(signal);
   const data = dataReport(path);
   let charts, shown;
+  let saved = null; // its models and its last checkpoint
   let logged = { text: "", position: 0, at: 0 };
   let [metrics, layers, decisions] = [[], [], []];
 
@@ -63,6 +65,9 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   root.append(messages, top);
   const refresh = keepFresh(async () => {
     const job = await request(path);
+    // Each further request is a read of the storage, which an object store charges for.
+    const hasChanged = shown !== JSON.stringify(job);
+    if (hasChanged) saved = await request(`${path}/models`).catch(unlessStorageFails);
     const deletion =
       !isActive(job) &&
       action(
@@ -79,12 +84,11 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
       reasons(job),
       isAlone(job) && note("alone", aloneText(job)),
       (job.progress.step > 0 || isActive(job)) && tiles(job),
-      links(job),
+      saved && ["stopped", "failed"].includes(job.state) && note("resume", whereItResumes(job, saved)),
+      links(job, saved?.items ?? []),
     );
     if (!charts) build(job);
     plots.hidden = !job.progress.step && !isActive(job);
-    // Each of the rest is a read of the storage, which an object store charges for.
-    const hasChanged = shown !== JSON.stringify(job);
     if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
     if (!hasChanged) return;
 
@@ -98,6 +102,18 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     patch(specText, asYaml(job.spec));
     draw();
   });
+}
+
+// The job's state comes from the database, and is worth showing by itself.
+function unlessStorageFails(error) {
+  if (error.status !== 503) throw error;
+  return null;
+}
+
+function whereItResumes({ progress }, { checkpoint_step: step }) {
+  if (step == null) return "It has no checkpoint, so Resume starts it from the beginning.";
+  const again = progress.step > step ? `, and repeats the ${format.count(progress.step - step)} after it` : "";
+  return `Resume continues from the checkpoint of step ${format.count(step)}${again}.`;
 }
 
 const isAlone = ({ spec, summary }) =>
@@ -131,7 +147,7 @@ function reasons({ state, stopping, reason, notice, spec }) {
       note(
         state === "failed" ? "bad" : state,
         state === "failed" && h("strong", {}, "It failed: "),
-        format.sentence(text),
+        format.sentence(withLabels(text)),
       ),
     notice && note("warn", format.sentence(notice)),
   );
@@ -139,6 +155,7 @@ function reasons({ state, stopping, reason, notice, spec }) {
 
 function tiles(job) {
   const { summary, progress } = job;
+  const pace = format.pace(summary);
   const tile = (title, value, detail) =>
     h("div", { class: "card" }, h("dt", {}, title), h("dd", {}, value), h("dd", { class: "hint" }, detail));
   const left =
@@ -148,8 +165,8 @@ function tiles(job) {
     ` ${format.duration(Math.round(progress.eta_s))} left`;
   const waiting =
     job.spec.cluster.workers > 1 &&
-    summary.step_ms &&
-    `${format.percent(Math.max(1 - summary.busy_ms / summary.step_ms, 0))} of it waiting for the network`;
+    pace.step_ms &&
+    `${format.percent(Math.max(1 - pace.busy_ms / pace.step_ms, 0))} of it waiting for the network`;
   return h(
     "dl",
     { class: "tiles" },
@@ -178,22 +195,26 @@ function tiles(job) {
               .join("; "),
           ),
         ],
-    tile("Step time", format.milliseconds(summary.step_ms), waiting),
+    tile("Step time", format.milliseconds(pace.step_ms), waiting),
     summary.tokens_per_s != null &&
       tile("Tokens a second", format.count(Math.round(summary.tokens_per_s)), "by all workers"),
   );
 }
 
-function links(job) {
+function links(job, models) {
   const link = (title, href, more) => h("a", { class: "button", href, ...more }, title);
-  const [path, scored] = [jobPath(job.id), Object.keys(job.summary.scores).length > 0];
+  const [path, kind] = [jobPath(job.id), format.mainKind(job.spec)];
   const model = `${path}/model?format=${job.spec.task === "language" ? "zip" : "safetensors"}`;
+  function download({ which, step, score }) {
+    const scored = score == null ? "not scored" : `${kind.title} ${format.scoreSpelling(kind)(score)}`;
+    const title = `Download the ${which === "best" ? "best " : ""}model`;
+    return link(`${title} (step ${format.count(step)}, ${scored})`, `${model}&which=${which}`);
+  }
   const ray = document.querySelector("#cluster").dataset.rayAddress;
   return h(
     "div",
     { class: "row" },
-    scored && ["succeeded", "stopped"].includes(job.state) && link("Download the model", model),
-    scored && link("Download the best model", `${model}&which=best`),
+    models.map(download),
     job.progress.step > 0 && link("Download metrics as CSV", `${path}/metrics?format=csv`),
     job.comparison_id && link("Its comparison", `#/comparisons/${job.comparison_id}`),
     ray && link("Ray's dashboard", `${ray}/#/jobs`, { target: "_blank", rel: "noreferrer" }),

@@ -1,13 +1,12 @@
 // The form for a job, or with ?compare=1 for a comparison. ?from=ID starts from a job's spec.
-import { jobPath, post, request } from "../api.js";
+import { post, request } from "../api.js";
 import { alarm, bringIntoView, card, h, loading } from "../dom.js";
 import { capitalized } from "../format.js";
 import { field } from "../parts/field.js";
-import { COMPARISON_FIELDS, PRESETS, SECTIONS } from "../parts/spec_fields.js";
+import { COMPARISON_FIELDS, PRESETS, SECTIONS, withLabels } from "../parts/spec_fields.js";
 import { asCurl, asYaml, flatten, nest } from "../parts/spec_text.js";
 
 const COMPARED = { methods: ["gsbp"], ratios: [100], seeds: [0, 1, 2] };
-const isOwnCode = (name = "") => name.includes(":") && !/^(hf:|timm:(?!create_model$))/.test(name);
 
 export function newPage({ root, query, setTitle, keepFresh }) {
   const compares = query.has("compare");
@@ -18,10 +17,10 @@ export function newPage({ root, query, setTitle, keepFresh }) {
   keepFresh(async () => {
     if (form) return;
     const choices = await request("dashboard/choices");
-    const source = query.has("from") && (await request(jobPath(query.get("from"))));
+    const source = query.has("from") && (await request(`dashboard/clone/${encodeURIComponent(query.get("from"))}`));
     form = specForm(choices, compares, `draft ${query}`);
     root.replaceChildren(h("h1", {}, title), form.presets, form.element);
-    form.open(source ? source.spec : Object.values(PRESETS)[0]);
+    form.open(source || Object.values(PRESETS)[0]);
   });
 }
 
@@ -63,6 +62,7 @@ function specForm(choices, compares, draftKey) {
   const submit = h("button", { class: "primary" }, compares ? "Start the comparison" : "Start the job");
   // The rate and the optimizer that the form was filled with, until a rate is typed.
   let key, inherited;
+  let typed = new Set(); // the fields that a preset leaves alone
 
   const values = (fields) =>
     Object.fromEntries(fields.map((f) => [f.path, f.read()]).filter(([, v]) => v !== undefined));
@@ -77,13 +77,14 @@ function specForm(choices, compares, draftKey) {
 
   function edited({ target } = {}) {
     const [optimizer, rate] = [named("optimizer.name"), named("optimizer.lr")];
+    if (target) target.value ? typed.add(target.id) : typed.delete(target.id);
     if (target === rate.input) inherited = null;
     if (target === optimizer.input && inherited) {
       const usual = named("data.name").read() === "text" ? "adamw" : "sgd";
       rate.type((optimizer.read() ?? usual) === inherited.name ? inherited.text : "");
     }
     const texts = [...specFields, ...comparisonFields].map((f) => [f.path, f.input.value]);
-    sessionStorage.setItem(draftKey, JSON.stringify({ texts, inherited }));
+    sessionStorage.setItem(draftKey, JSON.stringify({ texts, inherited, typed: [...typed] }));
     changed();
   }
 
@@ -96,7 +97,8 @@ function specForm(choices, compares, draftKey) {
       const found = fields.find(
         (f) => `${place}.`.startsWith(`${f.path}.`) && !f.element.closest("[hidden]"),
       );
-      found ? found.complain(capitalized(msg)) : unplaced.push(place ? `${place}: ${msg}` : msg);
+      const text = withLabels(found || !place.includes(".") ? msg : `${place}: ${msg}`, (label) => `“${label}”`);
+      found ? found.complain(capitalized(text)) : unplaced.push(text);
     }
     alarm(messages, ...unplaced.map(capitalized));
     const first = fields.find((f) => f.input.ariaInvalid);
@@ -114,26 +116,19 @@ function specForm(choices, compares, draftKey) {
     }
   }
 
-  function fill(given) {
-    const flat = flatten({ ...given, task: isOwnCode(given.model?.name) ? given.task : null });
-    // With auto, any period or delay is a choice. Without it, their defaults must not bind a later auto.
-    const isTiming = (path) => path === "compression.every" || path === "compression.delay";
-    const hasDefault = (path) =>
-      isTiming(path) ? flat["compression.ratio"] !== "auto" : given.data?.name !== "text";
-    const isDefault = (path) => hasDefault(path) && flat[path] === choices.for_images[path];
-    specFields.forEach((f) => f.write(isDefault(f.path) ? undefined : flat[f.path]));
-    const name = given.optimizer?.name ?? "sgd";
-    if (given.data?.name !== "text" && flat["optimizer.lr"] === choices.rates[name])
-      named("optimizer.lr").type("");
-    inherited = { name, text: named("optimizer.lr").input.value };
+  // `given` holds no defaults. The fields in `kept` stay as they are.
+  function fill(given, kept = new Set()) {
+    const flat = flatten(given);
+    const write = (path, value) => kept.has(path) || named(path).write(value);
+    specFields.forEach(({ path }) => write(path, flat[path]));
+    const name = flat["optimizer.name"] ?? (flat["data.name"] === "text" ? "adamw" : "sgd");
+    inherited = kept.has("optimizer.lr") ? null : { name, text: named("optimizer.lr").input.value };
     if (compares) {
-      const seed = given.training?.seed ?? 0;
-      named("seeds").write([0, 1, 2].map((more) => (seed + more) % 2 ** 32));
+      const { "training.seed": seed, "compression.method": method, "compression.ratio": ratio } = flat;
+      write("seeds", seed && [0, 1, 2].map((more) => (seed + more) % 2 ** 32));
       named("training.seed").type("");
-    }
-    if (compares && given.compression && given.compression.method !== "dense") {
-      comparisonFields[0].write([given.compression.method]);
-      comparisonFields[1].write([given.compression.ratio]);
+      if (method !== "dense") write("methods", method && [method]);
+      if (method !== "dense") write("ratios", ratio && [ratio]);
     }
     complain(null);
     changed();
@@ -144,12 +139,12 @@ function specForm(choices, compares, draftKey) {
     const draft = JSON.parse(sessionStorage.getItem(draftKey));
     if (!draft) return;
     draft.texts.forEach(([path, text]) => named(path)?.type(text));
-    inherited = draft.inherited;
+    [inherited, typed] = [draft.inherited, new Set(draft.typed)];
     changed();
   }
 
   function startFrom(given) {
-    fill(given);
+    fill(given, typed);
     edited();
   }
 

@@ -49,7 +49,7 @@ function rows(jobs) {
     ["State", ...jobs.map((job) => badge(job))],
     ...mainKinds(jobs).map((kind) => [kind.heading, ...jobs.map((job) => format.score(kind, job.summary))]),
     ["Compression ratio", ...jobs.map((job) => format.ratio(job.summary.compression_ratio))],
-    ["Step time", ...jobs.map((job) => format.milliseconds(job.summary.step_ms))],
+    ["Step time", ...jobs.map((job) => format.milliseconds(format.pace(job.summary).step_ms))],
     ...differing.map((path) => [h("code", {}, path), ...spelled(path)]),
   ].map((cells) => ({ cells }));
 }

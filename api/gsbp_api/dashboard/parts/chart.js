@@ -14,6 +14,7 @@ export const chosenAxis = (query) => (Object.hasOwn(AXES, query.get("x")) ? quer
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 // Lines through metrics. `draw` takes an axis, and lines as {label, metrics, read}.
+// A `stepped` line holds each value "from" its point on, or "until" its point.
 export function lineChart(
   signal,
   { title, spell = format.number, fromZero = false, stepped, whole, waiting },
@@ -32,6 +33,7 @@ export function lineChart(
     const total = tables.reduce((sum, [xs]) => sum + xs.length, 0);
     const next = JSON.stringify([total > 0, axis, lines.map((line) => line.label), colour("--text")]);
     element.dataset.points = total;
+    if (stepped) element.dataset.steps = JSON.stringify(tables[0]);
     if (next !== shape) {
       shape = next;
       plot?.destroy();
@@ -75,7 +77,7 @@ export function lineChart(
           dash: index < colours.length ? [] : [6, 4],
           width: 2,
           spanGaps: true,
-          ...(stepped && { paths: uPlot.paths.stepped({ align: -1 }) }),
+          ...(stepped && { paths: uPlot.paths.stepped({ align: stepped === "from" ? 1 : -1 }) }),
           value: shown(spell),
         })),
       ],

@@ -50,7 +50,8 @@ function speed({ speedup, speedup_interval: reach }) {
   return `${speedup.toFixed(2)}x${reach ? ` (${reach.map((end) => end.toFixed(2)).join(" to ")})` : ""}`;
 }
 
-function runLink({ seed, state, job_id }) {
+function runLink({ seed, state: own, job_id, missing }) {
+  const state = missing && own === "succeeded" ? "left out" : own;
   const text = state === "succeeded" ? `${seed}` : `${seed}: ${state}`;
   return h(job_id ? "a" : "span", { class: `state ${state}`, href: job_id && `#/jobs/${job_id}` }, text);
 }

@@ -2,18 +2,23 @@
 import { request } from "../api.js";
 import { card, h, note, patch, table } from "../dom.js";
 import * as format from "../format.js";
+import { withLabels } from "./spec_fields.js";
 
 export function dataReport(jobPath) {
   const element = h("div", { id: "data" });
+  let shown;
 
-  async function load(job) {
-    if (element.childNodes.length || !job.progress.total_steps) return;
+  // The job looks at its data anew whenever its workers start.
+  async function load({ state, notice, progress, finished_at }) {
+    const version = JSON.stringify([state, notice, progress.total_steps, finished_at]);
+    if (version === shown || !progress.total_steps) return;
     try {
       patch(element, draw(await request(`${jobPath}/data`)));
     } catch (error) {
       if (error.status !== 404) throw error;
       patch(element, h("span")); // a run of the first release has none
     }
+    shown = version;
   }
   return { element, load };
 }
@@ -40,7 +45,7 @@ function draw({ task, description, classes, train, validation, left_out, warning
       "div",
       { class: "stack" },
       left_out.map(leftOut),
-      warnings.map((text) => note("warn", text)),
+      warnings.map((text) => note("warn", withLabels(text))),
       train.per_class &&
         h("details", {}, h("summary", {}, "Each class"), table(columns, classes.map(counts))),
     ),

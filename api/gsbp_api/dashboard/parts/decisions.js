@@ -11,7 +11,7 @@ const CHARTS = [
 
 export function decisionCharts(signal) {
   const charts = CHARTS.map(([field, title, spell, hint]) => {
-    const chart = lineChart(signal, { title, spell, fromZero: true, stepped: true, whole: true });
+    const chart = lineChart(signal, { title, spell, fromZero: true, stepped: "from", whole: true });
     return { field, title, chart, element: card(title, hint, chart.element) };
   });
   const list = h("div", { id: "decisions" });
@@ -24,8 +24,9 @@ export function decisionCharts(signal) {
 
   function draw(axis, metrics, decisions) {
     element.hidden = !decisions.length;
+    const changes = asRecords(decisions, metrics);
     for (const { field, title, chart } of charts)
-      chart.draw(axis, [{ label: title, metrics, read: (metric) => metric[field] }]);
+      chart.draw(axis, [{ label: title, metrics: changes, read: (change) => change[field] }]);
     const row = ({ step, ratio, every, delay, reason }) => ({
       key: step,
       cells: [format.count(step), format.ratio(ratio), String(every), String(delay), reason],
@@ -34,4 +35,17 @@ export function decisionCharts(signal) {
     patch(list, table(columns, decisions.map(row)));
   }
   return { element, draw };
+}
+
+// Each decision at its own step, with the time and the bytes between the records around it.
+function asRecords(decisions, metrics) {
+  const last = metrics.at(-1);
+  const made = decisions.filter(({ step }) => step <= last?.step);
+  const place = (decision) => {
+    const after = metrics.findIndex(({ step }) => step >= decision.step);
+    const [a, b] = [metrics[after - 1] ?? { step: 0, elapsed_s: 0, bytes_sent: 0 }, metrics[after]];
+    const between = (name) => a[name] + ((b[name] - a[name]) * (decision.step - a.step)) / (b.step - a.step);
+    return { ...decision, elapsed_s: between("elapsed_s"), bytes_sent: between("bytes_sent") };
+  };
+  return made.length ? [...made, { ...made.at(-1), step: last.step }].map(place) : [];
 }

@@ -34,8 +34,8 @@ export function field([path, label, kind, hint], usual, choices) {
     ? h(
         "select",
         shared,
-        option("", placeholder || "automatic"),
-        values.filter((v) => v !== placeholder).map((v) => option(v)),
+        option("", placeholder ? `${placeholder} (default)` : "automatic"),
+        values.map((v) => option(v)),
       )
     : h("input", {
         ...shared,
@@ -68,9 +68,7 @@ export function field([path, label, kind, hint], usual, choices) {
       if (text) element.closest("details")?.setAttribute("open", "");
     },
     write(value) {
-      const isUsual = value === undefined || JSON.stringify(value) === JSON.stringify(usual);
-      input.value = isUsual ? "" : spell(value);
-      if (!isUsual) element.closest("details")?.setAttribute("open", "");
+      this.type(value === undefined ? "" : spell(value));
     },
     complain(message) {
       Object.assign(problem, { textContent: message ?? "", hidden: !message });

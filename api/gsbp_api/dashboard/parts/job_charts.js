@@ -41,7 +41,7 @@ export function jobCharts(signal, spec) {
       "What a worker has not sent yet. It should not keep growing.",
     ],
     [
-      { title: "Workers", spell: format.count, fromZero: true, stepped: true, whole: true },
+      { title: "Workers", spell: format.count, fromZero: true, stepped: "until", whole: true },
       { workers: "Workers" },
       "Those that are there share each step's samples.",
     ],

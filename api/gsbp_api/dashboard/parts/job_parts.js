@@ -50,11 +50,19 @@ export function action(title, act, messages, refresh, properties = {}) {
   return h("button", { type: "button", onclick, ...properties }, title);
 }
 
+export async function forceStop(path) {
+  if (confirm("Stop by force? All training since the last checkpoint is thrown away."))
+    await post(`${path}/stop?force=true`);
+}
+
 export function jobActions(job, messages, refresh) {
-  const ask = (title, verb) => action(title, () => post(`${jobPath(job.id)}/${verb}`), messages, refresh);
-  const stop = () => (job.stopping ? ask("Force stop", "stop?force=true") : ask("Stop", "stop"));
+  const [path, button] = [jobPath(job.id), (title, act, more) => action(title, act, messages, refresh, more)];
+  const ask = (title, verb, more) => button(title, () => post(`${path}/${verb}`), more);
   return [
-    isActive(job) ? stop() : job.state !== "succeeded" && ask("Resume", "resume"),
+    isActive(job)
+      ? ask("Stop", "stop", { disabled: job.stopping })
+      : job.state !== "succeeded" && ask("Resume", "resume"),
     h("a", { class: "button", href: `#/new?from=${job.id}` }, "Clone"),
+    job.stopping && button("Force stop", () => forceStop(path)),
   ];
 }

@@ -141,6 +141,17 @@ export const COMPARISON_FIELDS = [
   ["target", "Target score", "number", "0 to 1, or a loss; empty for just short of dense's"],
 ];
 
+const LABELS = new Map(SECTIONS.flatMap(({ main, more }) => [...main, ...more]).map(([a, b]) => [a, b]));
+const ownName = (path) => path.split(".").at(-1);
+
+// The service names a field as a spec has it. This adds what the form calls it.
+export function withLabels(text, spell = (label, name) => `“${label}” (${name})`) {
+  return text.replace(/(?<![\w./-])[a-z]+[._][a-z][a-z0-9_]*(?![\w/-]|\.\w)/g, (name) => {
+    const paths = [...LABELS.keys()].filter((path) => path === name || ownName(path) === name);
+    return paths.length === 1 ? spell(LABELS.get(paths[0]), name) : name;
+  });
+}
+
 export const PRESETS = {
   "Digits (needs no data)": { name: "digits" },
   "CIFAR-10 (downloaded)": {
