@@ -31,7 +31,7 @@ def test_changed_data_are_refused_or_named(run, tmp_path):
     continue_locally(run, last_step=8)
     split, checkpoints = run.files.read("split.npz"), run.checkpoints.committed()
     (tmp_path / "set/red").rename(tmp_path / "set/amber")
-    with pytest.raises(SetupError, match="the classes red are gone, and the classes amber are new"):
+    with pytest.raises(SetupError, match="classes that are gone: red; classes that are new: amber"):
         continue_locally(run)
     assert (run.files.read("split.npz"), run.checkpoints.committed()) == (split, checkpoints)
 

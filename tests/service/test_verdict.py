@@ -128,6 +128,8 @@ def test_two_seeds_whose_speeds_differ_widely_ask_for_more():
     text, recommendation = compare(CLOSE[:2], [20, 90])[1]
     assert "would settle the speed" in text
     assert recommendation.more_seeds
+    text, recommendation = compare(CLOSE[:2], [30, 150])[1]
+    assert ("hardly" in text, recommendation.more_seeds) == (False, 2)
 
 
 def stop_seed(seed):

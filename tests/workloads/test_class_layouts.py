@@ -157,6 +157,7 @@ TABLES = {
     "no suffix": ["id\twidth\tClass", *(f"{n}\t8\t{c}" for n, c in ROWS)],
     "a title": ["Pets, 2024", "", "file,label", *(f'{n}.png,"{c}"' for n, c in ROWS)],
     "a title and semicolons": ["Tiere", "Datei;Klasse", *(f"{n}.png;{c}" for n, c in ROWS)],
+    "pandas' index": [",file,kind", *(f'{5 - n},{n}.png,"{c}"' for n, c in ROWS)],
     "empty notes": ["file,kind,notes", *(f'{n}.png,"{c}",' for n, c in ROWS)],
     "other spaces": [
         "file,label\u00a0",
@@ -187,6 +188,7 @@ def test_a_table_in_any_usual_form(tmp_path, kind, saved):
         ("target,blurry", "0,1 1,0 0,1 1,0 0,1 1,0", "0 1 0 1 0 1"),
         ("class,notes", "0, 1, 0, 1, 0, 1,", "0 1 0 1 0 1"),
         ("sick,notes", "0, 1, 0, 1, 0, 1,", "0 1 0 1 0 1"),
+        ("cat,dog", "1,0 0,1 1,0 0,1 NA,NA NA,NA", "cat dog cat dog"),
         ("label", "1 1.0 2.0 2 NA nan", "1 1 2 2"),
         ("label", "none none a a #N/A NULL", "none none a a"),
     ],

@@ -119,8 +119,8 @@ def swap_classes(root):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda root: (root / "cat").rename(root / "tiger"), "cat are gone, .* tiger are new"),
-        (lambda root: pictures(root, {"bird": 3}), "the classes bird are new"),
+        (lambda root: (root / "cat").rename(root / "tiger"), "gone: cat; .* new: tiger"),
+        (lambda root: pictures(root, {"bird": 3}), "classes that are new: bird"),
         (swap_classes, "training images with other labels: 54 of 54"),
         (lambda root: [p.unlink() for p in root.glob("*/1*")], "training images .* gone"),
     ],
@@ -200,3 +200,11 @@ def test_held_out_text_is_in_no_copy_that_is_trained_on(tmp_path, others):
     trained = "".join(text_of(data.train))
     assert not any(sequence in trained for sequence in text_of(data.validation))
     assert bool(data.findings.left_out()) != bool(others), "a copy goes only where it must"
+
+
+@pytest.mark.parametrize("start", [3, 65_400, 138_000])
+def test_an_excerpt_of_the_training_text_is_not_scored(tmp_path, start):
+    write(tmp_path / "corpus.txt", corpus := np.random.default_rng(0).bytes(70_000).hex())
+    write(tmp_path / "valid.txt", f"{'X' * 1001}{corpus[start : start + 2000]}{'Y' * 1000}")
+    scored = "".join(text_of(text_task(tmp_path).data.validation))
+    assert (set(scored), len(scored) > 1400) == ({"X", "Y"}, True)

@@ -60,7 +60,7 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
 <p>{escape(about)} · {comparison.created_at:%Y-%m-%d %H:%M} UTC · {comparison.id}</p>
 <p class="verdict">{escape(comparison.verdict)}</p>
 <div class="scrolls"><table>{table}</table></div>
-<p>{_on_seeds(seeds)}Intervals are 95%. Times leave out each run's first steps.</p>
+<p>{_on_seeds(seeds)}Intervals are 95%. Times are at each run's steady pace.</p>
 <p>{legend}</p>{charts}
 <details><summary>What was asked for</summary><pre>{escape(request)}</pre></details>
 </html>

@@ -108,8 +108,11 @@ def _recommend(
         room = MAX_RUNS // len(table.entries) - len(request.all_seeds())
         within = {what: count for what, count in questions.items() if count and count <= room}
         more = max(within.values(), default=None)
-        if len(table.seeds) == 1 and more:
-            sentences.append(f"About {more} more seeds would show how the runs vary")
+        # So few seeds hardly show the spread, on which the number that is needed rests.
+        gives_up = not more or "speed" in questions.keys() - within.keys()
+        if room >= 2 and (len(table.seeds) == 1 or (len(table.seeds) == 2 and gives_up)):
+            more = 2
+            sentences.append("About 2 more seeds would show how the runs vary")
         else:
             sentences += [_what_would_settle(what, within.get(what)) for what in questions]
     elif entry is dense and any(

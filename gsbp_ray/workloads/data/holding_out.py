@@ -16,7 +16,7 @@ _ALL_COPIES = "Every validation sample is trained on as well, or has a copy that
 def choose_sides(source: Source, share: float, findings: Findings) -> np.ndarray:
     """Of the training samples, and then of any validation samples. Else `share` is held out."""
     train, given = source.train, source.validation
-    if given is not None and not (seen := _trained_on(given, train)).all():
+    if given is not None and not (seen := _trained_on(given, source)).all():
         reason = "the validation sample's content is trained on"
         findings.leave_out_parts(reason, names_of(given, seen), int(seen.sum()))
         return np.concatenate([np.full(len(train), TRAINING), np.where(seen, UNUSED, VALIDATION)])
@@ -51,10 +51,11 @@ def last_of_each_class(labels: Labels, order: np.ndarray, count: int) -> np.ndar
     return order[last[last >= 0]]
 
 
-def _trained_on(validation: Samples, train: Samples) -> np.ndarray:
-    if not ((own := validation.contents()) and (trained := train.contents())):
+def _trained_on(validation: Samples, source: Source) -> np.ndarray:
+    if not ((own := validation.contents()) and (trained := source.train.contents())):
         return np.zeros(len(validation), bool)
-    return own.marked(np.isin(own.digests, trained.digests), len(validation))
+    copies = own.marked(np.isin(own.digests, trained.digests), len(validation))
+    return copies if source.excerpts is None else copies | source.excerpts
 
 
 def _hold_out(samples: Samples, share: float, contents: Contents | None) -> np.ndarray:

@@ -35,6 +35,7 @@ _FLAG_COLUMNS = {
 }
 # What pandas, R, Excel and databases write for no value.
 _MISSING = "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"
+_UNNAMED = "", "Unnamed: 0"
 _ROWS_TO_LOOK_AT = 20
 
 _Lines = list[tuple[int, list[str]]]  # rows, with their line numbers
@@ -58,19 +59,23 @@ def read_label_table(
     if not any(hits):
         raise SetupError(f"data.path: no column of {path} names an image that is there")
     # A class such as 3 is also the stem of 3.jpg, but images' names do not repeat.
-    files = max(range(len(hits)), key=lambda c: (hits[c], len({cells[c] for _, cells in rows})))
+    # So is a row's number, which pandas writes in a column without a name.
+    is_named = [cell not in _UNNAMED for cell in rows[0][1]]
+    distinct = [len({cells[c] for _, cells in rows}) for c in range(len(hits))]
+    files = max(range(len(hits)), key=lambda c: (is_named[c] and hits[c], hits[c], distinct[c]))
     header = None if is_image(rows[0][1][files]) else list(map(tidy, rows.pop(0)[1]))
     names = [name.lower() for name in header or ()]
     split_names = (n for n in (*_SPLIT_COLUMNS, *_FLAG_COLUMNS) if n != _asked_for(spec))
     splits = next((names.index(name) for name in split_names if name in names), None)
     flagged = None if splits is None else _FLAG_COLUMNS.get(names[splits])
     others = [column for column in range(len(hits)) if column not in (files, splits)]
+    others = [column for column in others if is_named[column] or not header] or others
     columns = _label_columns(path, header, others, [cells for _, cells in rows], spec)
     found: dict[str, Row] = {}
     for line, cells in rows:
         labels = ["" if cells[columns[0]] in _MISSING else tidy(cells[columns[0]])]
         if header and len(columns) > 1:
-            labels = [header[column] for column in columns if _MARKS[cells[column].lower()]]
+            labels = [header[column] for column in columns if _MARKS.get(cells[column].lower())]
         name, place = cells[files], f"line {line} of {Path(path).name}"
         labels = [found[name].label, *labels] if name in found else labels
         labels = list({class_key(label, spec): label for label in labels if label}.values())
@@ -148,7 +153,7 @@ def _label_columns(
     wanted = [_asked_for(spec)] if spec.label_column else _LABEL_COLUMNS
     names = {header[column].lower(): column for column in others} if header else {}
     filled = [c for c in others if any(row[c] for row in rows)]
-    are_marks = all(row[c].lower() in _MARKS for row in rows for c in others)
+    are_marks = all(row[c].lower() in _MARKS or row[c] in _MISSING for row in rows for c in others)
     # Beside empty notes, one column of 0 and 1 is a class, and not a mark.
     is_binary = len(filled) == 1 and len({row[filled[0]] for row in rows} - {""}) > 1
     is_one_hot = header and len(others) > 1 and are_marks and not is_binary

@@ -110,11 +110,11 @@ def _require_same_classes(then: Sequence[str], now: Sequence[str]) -> None:
     changes = {"are gone": set(then) - set(now), "are new": set(now) - set(then)}
     if list(then) != list(now):
         listed = (
-            f"the classes {', '.join(sorted(names)[:_NAMES_SHOWN])} {how}"
+            f"classes that {how}: {', '.join(sorted(names)[:_NAMES_SHOWN])}"
             for how, names in changes.items()
             if names
         )
-        _refuse(", and ".join(listed) or "the classes come in another order")
+        _refuse("; ".join(listed) or "the classes come in another order")
 
 
 def _refuse(change: str) -> NoReturn:

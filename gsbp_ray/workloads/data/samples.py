@@ -53,6 +53,8 @@ class Source:
     train: Samples
     validation: Samples | None
     classes: list[str]
+    # Of the validation samples, those that are a part of a training document.
+    excerpts: np.ndarray | None = None
     # Where an older release overlooked the split: all samples as one, which its runs keep.
     pooled: Callable[[], "Source"] | None = None
 

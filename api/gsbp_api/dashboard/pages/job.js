@@ -112,7 +112,8 @@ function unlessStorageFails(error) {
 
 function whereItResumes({ progress }, { checkpoint_step: step }) {
   if (step == null) return "It has no checkpoint, so Resume starts it from the beginning.";
-  const again = progress.step > step ? `, and repeats the ${format.count(progress.step - step)} after it` : "";
+  const again =
+    progress.step > step ? `, and repeats the ${format.count(progress.step - step)} after it` : "";
   return `Resume continues from the checkpoint of step ${format.count(step)}${again}.`;
 }
 
@@ -166,7 +167,7 @@ function tiles(job) {
   const waiting =
     job.spec.cluster.workers > 1 &&
     pace.step_ms &&
-    `${format.percent(Math.max(1 - pace.busy_ms / pace.step_ms, 0))} of it waiting for the network`;
+    `the slowest worker waits for the network in ${format.percent(Math.max(1 - pace.busy_ms / pace.step_ms, 0))} of it`;
   return h(
     "dl",
     { class: "tiles" },
@@ -195,7 +196,7 @@ function tiles(job) {
               .join("; "),
           ),
         ],
-    tile("Step time", format.milliseconds(pace.step_ms), waiting),
+    tile(summary.steady ? "Steady step time" : "Step time", format.milliseconds(pace.step_ms), waiting),
     summary.tokens_per_s != null &&
       tile("Tokens a second", format.count(Math.round(summary.tokens_per_s)), "by all workers"),
   );

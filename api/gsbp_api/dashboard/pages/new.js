@@ -17,7 +17,8 @@ export function newPage({ root, query, setTitle, keepFresh }) {
   keepFresh(async () => {
     if (form) return;
     const choices = await request("dashboard/choices");
-    const source = query.has("from") && (await request(`dashboard/clone/${encodeURIComponent(query.get("from"))}`));
+    const source =
+      query.has("from") && (await request(`dashboard/clone/${encodeURIComponent(query.get("from"))}`));
     form = specForm(choices, compares, `draft ${query}`);
     root.replaceChildren(h("h1", {}, title), form.presets, form.element);
     form.open(source || Object.values(PRESETS)[0]);
@@ -97,7 +98,10 @@ function specForm(choices, compares, draftKey) {
       const found = fields.find(
         (f) => `${place}.`.startsWith(`${f.path}.`) && !f.element.closest("[hidden]"),
       );
-      const text = withLabels(found || !place.includes(".") ? msg : `${place}: ${msg}`, (label) => `“${label}”`);
+      const text = withLabels(
+        found || !place.includes(".") ? msg : `${place}: ${msg}`,
+        (label) => `“${label}”`,
+      );
       found ? found.complain(capitalized(text)) : unplaced.push(text);
     }
     alarm(messages, ...unplaced.map(capitalized));

@@ -62,7 +62,7 @@ export function footnote(comparison) {
     ? `All figures are over seed${seeds.length > 1 ? "s" : ""} ${seeds.join(", ")}, and the curves show seed ${seeds[0]}. `
     : "";
   const method =
-    "Intervals are 95%, and allow for the size of the validation set. Times leave out each run's first steps.";
+    "Intervals are 95%, and allow for the size of the validation set. Times are at each run's steady pace.";
   const projection = " Projected times come from the measured compute, bytes, period and delay.";
   return h("p", { class: "hint" }, over, method, isProjected(comparison) && projection);
 }

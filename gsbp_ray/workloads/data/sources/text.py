@@ -8,6 +8,7 @@ import struct
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import documents, folders, split_names
 from gsbp_ray.workloads.data.contents import Contents, are_copies
 from gsbp_ray.workloads.data.documents import Piece
+from gsbp_ray.workloads.data.excerpts import quoted_sequences
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.progress import progress
@@ -50,7 +52,7 @@ class Sequences:
                 f"data.path: {files[0]}{' and its like' * (len(files) > 1)} gave {count} tokens, "
                 f"and one sequence takes {length + 1}: lower data.sequence_length, or add text"
             )
-        self._tokens = np.memmap(folder / "tokens", kind, "r")
+        self._tokens, self._version = np.memmap(folder / "tokens", kind, "r"), folder.name
         self._files, self._documents = files, np.fromfile(folder / "documents", _DOCUMENT)
 
     def __len__(self) -> int:
@@ -71,6 +73,13 @@ class Sequences:
         samples = firsts[owners] + np.arange(len(owners)) - np.searchsorted(owners, owners)
         return Contents(samples, digests[owners], are_copies(digests)[owners])
 
+    def quoted_from(self, train: "Sequences") -> np.ndarray:
+        def fill(folder: Path) -> None:
+            np.save(folder / "marks", quoted_sequences(self._tokens, train._tokens, self._length))
+
+        name = f"{self._version}-{train._version}-{self._length}"
+        return np.load(made_once(name, fill) / "marks.npy")
+
     def name(self, index: int) -> str:
         middle = (index + 0.5) * self._length
         document = self._documents[np.searchsorted(self._documents["end"], middle)]
@@ -86,18 +95,20 @@ def open_text(
     def read(files: list[str]) -> Sequences:
         return Sequences(files, spec, tokenizer, length, findings)
 
+    def source_of(train: list[str], validation: list[str] | None) -> Source:
+        trained, held_out = read(train), read(validation) if validation else None
+        return Source(trained, held_out, [], held_out.quoted_from(trained) if held_out else None)
+
     paths, splits = _find_files(spec, roots, findings), None
     if os.path.isdir(place := locate("data.path", str(spec.path), roots)):
         if spec.train_split or _are_splits(paths, place, spec):
-            train, validation = split_names.choose_files(paths, place, spec, findings)
-            return Source(read(train), read(validation) if validation else None, [])
+            return source_of(*split_names.choose_files(paths, place, spec, findings))
         splits = _held_out_by_name(paths, spec)
     if not splits:
         findings.use(paths)
-        return Source(read(paths), None, [])
-    train, validation = split_names.choose_among(splits, spec, findings)
-    held_out = read(validation) if validation else None
-    return Source(read(train), held_out, [], lambda: Source(read(paths), None, []))
+        return source_of(paths, None)
+    source = source_of(*split_names.choose_among(splits, spec, findings))
+    return replace(source, pooled=lambda: source_of(paths, None))
 
 
 def _find_files(spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
