@@ -20,6 +20,7 @@ from torch import nn
 
 import gsbp_ray
 from benchmarks import arguments, machine
+from gsbp_ray.compression.gsbp import data_check
 
 WORKERS = 2
 ALIKE, DIFFERENT = "drawn alike", "different on each replica"
@@ -33,6 +34,8 @@ def resident(field: str) -> int:
 def train(model: nn.Module, form: str) -> tuple[int, int]:
     """The resident bytes between steps, and at the peak of a step."""
     optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9)
+    # Random images give the data check nothing to find, so it is told its answer.
+    data_check.LEAST_CORRELATION = -1 if form == DIFFERENT else 1
     if form != "alone":
         optimizer = gsbp_ray.CompressedOptimizer(optimizer, model)
     for step in range(steps := 36 if form == DIFFERENT else 6):
@@ -41,8 +44,7 @@ def train(model: nn.Module, form: str) -> tuple[int, int]:
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         optimizer.zero_grad(set_to_none=False)
-        outputs = model(torch.randn(2, 3, 32, 32))
-        (outputs - 10 * dist.get_rank() * (form == DIFFERENT)).square().mean().backward()
+        model(torch.randn(2, 3, 32, 32)).square().mean().backward()
         optimizer.step()
     ctypes.CDLL(None).malloc_trim(0)
     return resident("VmRSS"), resident("VmHWM")
