@@ -76,6 +76,7 @@ def test_an_outage_does_no_harm_and_an_idle_run_costs_few_reads(relay, tmp_path)
             assert 0 < len(reads) < 2 * 30
 
             relay.is_down = True
+            page.on("dialog", lambda dialog: dialog.accept())
             for button in ("Stop", "Force stop"):
                 press(page, button)
                 page.locator("h1 .state", has_text="stopping").wait_for()
