@@ -13,8 +13,6 @@ from torchvision.transforms import v2
 
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.data_roots import DataRoots
-from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads import image_views
 from gsbp_ray.workloads.data.decoded import decode_once
@@ -35,14 +33,9 @@ Reader = Callable[[Tensor], Batch]
 
 
 class Classification(ImageTask):
-    def __init__(
-        self,
-        spec: JobSpec,
-        device: torch.device,
-        roots: DataRoots = None,
-        earlier: EarlierData | None = None,
-    ) -> None:
-        super().__init__(spec, device, roots, earlier)
+    def _open(self, earlier: EarlierData | None) -> None:
+        super()._open(earlier)
+        spec, device, roots = self.spec, self.device, self._roots
         self._augmentations = spec.data.augmentations
         self._expected = expected = preprocessing_of(spec.model, roots)
         self._normalize = image_views.Normalize(expected.mean, expected.std, device)

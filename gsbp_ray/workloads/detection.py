@@ -10,8 +10,6 @@ from torchvision.transforms import v2
 
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.data_roots import DataRoots
-from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads.coco_score import coco_score
 from gsbp_ray.workloads.data.boxes import Boxes
@@ -32,14 +30,9 @@ class Detection(ImageTask):
 
     background_outputs, has_fixed_shapes = 1, False
 
-    def __init__(
-        self,
-        spec: JobSpec,
-        device: torch.device,
-        roots: DataRoots = None,
-        earlier: EarlierData | None = None,
-    ) -> None:
-        super().__init__(spec, device, roots, earlier)
+    def _open(self, earlier: EarlierData | None) -> None:
+        super()._open(earlier)
+        spec = self.spec
         self.image_size = spec.data.image_size
         chosen = [name for name in _AUGMENTATIONS if name in spec.data.augmentations]
         self._transforms = [transform for name in chosen for transform in _AUGMENTATIONS[name]]

@@ -5,8 +5,6 @@ import json
 import torch
 from torch import nn
 
-from gsbp_ray.spec.data_roots import DataRoots
-from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.workloads.data.splits import open_data
 from gsbp_ray.workloads.models.preparation import prepare_model
@@ -17,16 +15,9 @@ class ImageTask(Task):
     image_size: int | None = None
     background_outputs = 0
 
-    def __init__(
-        self,
-        spec: JobSpec,
-        device: torch.device,
-        roots: DataRoots = None,
-        earlier: EarlierData | None = None,
-    ) -> None:
-        super().__init__(spec, device, roots, earlier)
-        assert spec.task is not None
-        self.data = open_data(spec.data, spec.task, roots, earlier)
+    def _open(self, earlier: EarlierData | None) -> None:
+        assert self.spec.task is not None
+        self.data = open_data(self.spec.data, self.spec.task, self._roots, earlier)
 
     def build_model(self) -> nn.Module:
         classes = self.data.classes

@@ -10,8 +10,6 @@ from torch.nn.functional import cross_entropy
 
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.data_roots import DataRoots
-from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.spec.workload import hub_of
 from gsbp_ray.workloads.data.findings import Findings
@@ -52,14 +50,8 @@ class Family(Protocol):
 
 
 class Language(Task):
-    def __init__(
-        self,
-        spec: JobSpec,
-        device: torch.device,
-        roots: DataRoots = None,
-        earlier: EarlierData | None = None,
-    ) -> None:
-        super().__init__(spec, device, roots, earlier)
+    def _open(self, earlier: EarlierData | None) -> None:
+        spec, roots = self.spec, self._roots
         kind = HuggingFaceFamily if hub_of(spec.model.name) else MiniFamily
         self._family: Family = kind(spec.model, roots)
         length = spec.data.sequence_length or self._family.usual_length

@@ -37,8 +37,12 @@ class Task(ABC):
         roots: DataRoots = None,
         earlier: EarlierData | None = None,
     ) -> None:
-        """`earlier` is what a resumed run knows of its data."""
         self.spec, self.device, self._roots = spec, device, roots
+        self._open(earlier)
+
+    @abstractmethod
+    def _open(self, earlier: EarlierData | None) -> None:
+        """Find the data. `earlier` is what a resumed run knows of them."""
 
     def prepare(self) -> None:  # noqa: B027
         """The slow work that batches need, and that a look at the data can do without."""
