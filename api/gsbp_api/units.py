@@ -1,6 +1,6 @@
 """How figures are spelled in tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 Spelling = Callable[[float], str]
 
@@ -9,6 +9,10 @@ ratio, milliseconds = "{:.1f}x".format, "{:,.1f} ms".format
 
 def megabytes(count: float) -> str:
     return f"{count / 1e6:,.2f} MB"
+
+
+def spell_seeds(seeds: Sequence[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
 
 
 def cell(value: float | None, spell: Spelling) -> str:

@@ -7,6 +7,7 @@ import yaml
 
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.comparisons.table import table_rows
+from gsbp_api.units import spell_seeds
 from gsbp_ray.spec.records import Metric
 from gsbp_ray.spec.stored import as_document
 
@@ -68,7 +69,7 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
 
 
 def _on_seeds(seeds: Sequence[int]) -> str:
-    listed = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+    listed = spell_seeds(seeds)
     return f"All figures are over {listed}, and the curves show seed {seeds[0]}. " if seeds else ""
 
 

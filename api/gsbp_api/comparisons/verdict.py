@@ -11,6 +11,7 @@ from gsbp_api.comparisons.missing import first_sentence
 from gsbp_api.comparisons.projection import Link
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
 from gsbp_api.comparisons.schemas import ComparisonHead, Entry, Recommendation
+from gsbp_api.units import spell_seeds
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.scores import ScoreKind
 from gsbp_ray.spec.stored import refusal
@@ -64,7 +65,9 @@ def _missing(entries: Sequence[Entry]) -> str:
         for run in entry.runs:
             if run.missing:
                 seeds[entry.label, run.missing].append(run.seed)
-    return "; ".join(f"{label} on {_seeds(own)} ({why})" for (label, why), own in seeds.items())
+    return "; ".join(
+        f"{label} on {spell_seeds(own)} ({why})" for (label, why), own in seeds.items()
+    )
 
 
 def _failures(entries: Sequence[Entry]) -> Iterable[str]:
@@ -75,7 +78,7 @@ def _failures(entries: Sequence[Entry]) -> Iterable[str]:
                 causes[first_sentence(run.reason or "no cause was given")].append(run.seed)
         if causes:
             seeds = sorted(seed for own in causes.values() for seed in own)
-            yield f"{entry.label} failed on {_seeds(seeds)}: {'; and '.join(list(causes)[:2])}"
+            yield f"{entry.label} failed on {spell_seeds(seeds)}: {'; and '.join(list(causes)[:2])}"
 
 
 def _collapses(entries: Sequence[Entry], kind: ScoreKind) -> Iterable[str]:
@@ -84,7 +87,7 @@ def _collapses(entries: Sequence[Entry], kind: ScoreKind) -> Iterable[str]:
         if seeds := entry.much_worse_seeds:
             gaps = [abs((r.score or 0) - dense[r.seed]) for r in entry.runs if r.seed in seeds]
             gap = f"{kind.spell_amount(sum(gaps) / len(gaps))} {kind.unit} of {kind.title}"
-            yield f"{entry.label} is much worse than dense, by {gap} on {_seeds(seeds)}"
+            yield f"{entry.label} is much worse than dense, by {gap} on {spell_seeds(seeds)}"
 
 
 def _recommend(
@@ -146,10 +149,6 @@ def _setting(entry: Entry, link: Link) -> str:
         return f", which chose {chosen} on this link"
     has_none = entry.method == "gsbp" and entry.delay is None and entry.ratio != "auto"
     return " with no delay" * has_none
-
-
-def _seeds(seeds: Sequence[int]) -> str:
-    return f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
 
 
 def _sentences(*parts: str) -> str:

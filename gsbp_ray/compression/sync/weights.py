@@ -233,8 +233,9 @@ class WeightSynchronizer(Synchronizer):
         """Which tensors are edited. Their masters then hold what the script did."""
         self.parameters.refresh_views()
         self._saved.take_back()
-        self.parameters.take_from_model(self._edits.since_last_step().tolist())
-        return self._edits.listed()
+        changed = self._edits.since_last_step()
+        self.parameters.take_from_model(changed.tolist())
+        return (self._edits.noted | changed).tolist()
 
     def _note_edits(self) -> None:
         self._edits.load(self._look_between_steps())

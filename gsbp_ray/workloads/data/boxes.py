@@ -47,10 +47,9 @@ class AnnotatedFiles:
         self, images: Sequence[Annotated], role: str, spec: DataSpec, findings: Findings
     ) -> None:
         self._paths, self._white_level = Paths(image.path for image in images), spec.white_level
-        self._version = self._paths.fingerprint()
         findings.use(image.path for image in images)
         _refuse_fractions(images, role)
-        headers = _read_headers(self._paths, self._version).tolist()
+        headers = _read_headers(self._paths).tolist()
         frames = [_frame(*pair, spec) for pair in zip(images, headers, strict=True)]
         self._sizes = np.array([frame.size for frame in frames])
         self._turns = np.array([frame.turns for frame in frames])
@@ -92,7 +91,9 @@ class AnnotatedFiles:
         return self._paths[index]
 
     def fingerprint(self) -> str:
-        return digest_of([self._version.encode(), self._sizes.tobytes(), self._turns.tobytes()])
+        return digest_of(
+            [self._paths.version.encode(), self._sizes.tobytes(), self._turns.tobytes()]
+        )
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _frame(image: Annotated, header: list[int], spec: DataSpec) -> _Frame:
     return _Frame(ways[way], way == "upright", True, is_open and not spec.boxes_refer_to)
 
 
-def _read_headers(paths: Paths, version: str) -> np.ndarray:
+def _read_headers(paths: Paths) -> np.ndarray:
     """Each file's stored width, height and EXIF orientation; zeros where it cannot be opened."""
 
     def read(index: int) -> tuple[int, int, int]:
@@ -137,7 +138,7 @@ def _read_headers(paths: Paths, version: str) -> np.ndarray:
     def fill(folder: Path) -> None:
         np.save(folder / "headers.npy", np.array(list(map_on_all_cores(read, len(paths))), int))
 
-    return np.load(made_once(f"{version}-headers", fill) / "headers.npy")
+    return np.load(made_once(f"{paths.version}-headers", fill) / "headers.npy")
 
 
 def _refuse_fractions(images: Sequence[Annotated], role: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.split_record import TRAINING, UNUSED, VALIDATION, SplitRecord
+from gsbp_ray.workloads.data.contents import are_copies
 from gsbp_ray.workloads.data.findings import printable
 from gsbp_ray.workloads.data.holding_out import last_of_each_class, shuffled
 from gsbp_ray.workloads.data.samples import Source, digest_of
@@ -51,7 +52,7 @@ def keep_sides(source: Source, then: SplitRecord) -> tuple[np.ndarray, str | Non
     )
     sides = np.where(is_held | is_given, UNUSED, TRAINING)
     in_one_split = np.flatnonzero(is_held & (is_given == (is_held & is_given).any()))
-    sides[in_one_split[np.unique(now.digests[in_one_split], return_index=True)[1]]] = VALIDATION
+    sides[in_one_split[~are_copies(now.digests[in_one_split])]] = VALIDATION
     return sides, _describe_changes(then, now, sides, is_given)
 
 

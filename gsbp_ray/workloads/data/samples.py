@@ -107,10 +107,12 @@ class Paths:
 
     @cached_property
     def contents(self) -> Contents:
-        digests = digest_each(lambda i: digest_of_file(self[i]), len(self), self.fingerprint())
+        digests = digest_each(lambda i: digest_of_file(self[i]), len(self), self.version)
         return Contents.one_each(digests)
 
-    def fingerprint(self) -> str:
+    @cached_property
+    def version(self) -> str:
+        """Changes when a file does. It asks the disk about each, so only once."""
         return digest_of(_file_version(self[index]) for index in range(len(self)))
 
 
@@ -134,7 +136,7 @@ class LabelledFiles:
         return self._paths[index]
 
     def fingerprint(self) -> str:
-        version = f"{self._paths.fingerprint()} {self._white}"
+        version = f"{self._paths.version} {self._white}"
         return digest_of([version.encode(), self._labels.tobytes()])
 
 

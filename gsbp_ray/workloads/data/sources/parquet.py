@@ -33,7 +33,7 @@ class Rows:
         self._white = white
         self._files, self._labels = files, np.concatenate(labels).astype(np.int64)
         self._first_rows = np.cumsum([0, *map(len, labels)])
-        self._version = Paths(files).fingerprint()
+        self._version = Paths(files).version
         folder = made_once(f"{self._version}-images", self._unpack)
         self._offsets = np.load(folder / "offsets.npy")
         self._images = pa.OSFile(str(folder / "images"))

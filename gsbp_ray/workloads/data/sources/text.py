@@ -40,7 +40,7 @@ class Sequences:
         self, files: list[str], spec: DataSpec, tokenizer: Tokenizer, length: int, found: Findings
     ) -> None:
         self._length, kind = length, np.uint16 if tokenizer.size <= 2**16 else np.uint32
-        version = Paths(files).fingerprint(), tokenizer.fingerprint(), spec.text_column or ""
+        version = Paths(files).version, tokenizer.fingerprint(), spec.text_column or ""
         folder = made_once(
             f"{digest_of(part.encode() for part in version)}-tokens",
             lambda draft: _tokenize(files, spec.text_column, tokenizer, kind, draft),
@@ -99,8 +99,10 @@ def open_text(
         trained, held_out = read(train), read(validation) if validation else None
         return Source(trained, held_out, [], held_out.quoted_from(trained) if held_out else None)
 
-    paths, splits = _find_files(spec, roots, findings), None
-    if os.path.isdir(place := locate("data.path", str(spec.path), roots)):
+    assert spec.path is not None
+    place = locate("data.path", spec.path, roots)
+    paths, splits = _find_files(place, spec, roots, findings), None
+    if place.is_dir():
         if spec.train_split or _are_splits(paths, place, spec):
             return source_of(*split_names.choose_files(paths, place, spec, findings))
         splits = _held_out_by_name(paths, spec)
@@ -111,9 +113,7 @@ def open_text(
     return replace(source, pooled=lambda: source_of(paths, None))
 
 
-def _find_files(spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
-    assert spec.path is not None
-    place = locate("data.path", spec.path, roots)
+def _find_files(place: Path, spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
     if place.is_file():
         folders.refuse_splits_of_a_file(spec)
         if place.suffix.lower() in (".json", ".csv", ".tsv"):
