@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gsbp_ray.compression.frontends.ddp_hook import HookHandle, register_ddp_hook
     from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
     from gsbp_ray.compression.method import GradientMethod, Setup
+    from gsbp_ray.compression.sites.loaders import site_loader
     from gsbp_ray.compression.stats import Stats
     from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
 
@@ -25,6 +26,7 @@ __all__ = [
     "SetupError",
     "Stats",
     "register_ddp_hook",
+    "site_loader",
 ]
 
 _MODULES = {
@@ -38,6 +40,7 @@ _MODULES = {
     "SetupError": "errors",
     "Stats": "compression.stats",
     "register_ddp_hook": "compression.frontends.ddp_hook",
+    "site_loader": "compression.sites.loaders",
 }
 
 

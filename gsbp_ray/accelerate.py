@@ -1,6 +1,7 @@
 """Compression for Accelerate: `CompressedAccelerator()`. See docs/accelerate.md."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,12 +12,16 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gsbp_ray.compression.frontends.framework import (
+    ONE_OPTIMIZER,
     Optimizers,
     accept_portable_states,
     compress,
+    has_other_ranks,
     has_peers,
+    joins_hub,
     take_options,
 )
+from gsbp_ray.compression.sites.loaders import site_loader
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 
@@ -31,11 +36,12 @@ class CompressedAccelerator(Accelerator):
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. Every rank must then call `backward` equally often.
         **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`, `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's
-            own as the mapping `options`.
+            `delay`, `decisions`, `seed`, `workers_per_replica`, `timeout_s` and `join`; and the
+            method's own as the mapping `options`.
     """
 
     dataloader_config: Any
+    _ends_training_loader = True  # with a hub's run, unless a framework has its own way to stop
 
     def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
         options = take_options(keywords)
@@ -46,6 +52,7 @@ class CompressedAccelerator(Accelerator):
     def _take_over(cls, accelerator: Any, options: dict[str, Any], overlap_backward: bool) -> None:
         """For a framework that makes its `Accelerator` itself."""
         accelerator.__class__ = cls
+        accelerator._ends_training_loader = False
         accelerator._begin(options, overlap_backward)
 
     def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
@@ -65,6 +72,11 @@ class CompressedAccelerator(Accelerator):
         return Optimizers(
             [prepared.optimizer for prepared in self._optimizers], self._dispatched_bytes
         )
+
+    @property
+    def finished(self) -> bool:
+        """Whether a hub's run has ended. The training loader then gives no more batches."""
+        return self._compressed.finished
 
     def stats(self) -> Stats:
         """This replica's totals so far."""
@@ -109,9 +121,11 @@ class CompressedAccelerator(Accelerator):
         is False."""
         if getattr(optimizer, "_is_accelerate_prepared", False):
             return super().prepare_optimizer(optimizer, device_placement)
-        if not has_peers():
+        if not has_peers(self._options):
             accept_portable_states(optimizer)
             return super().prepare_optimizer(optimizer, device_placement)
+        if joins_hub(self._options) and self._compressed.all:
+            raise SetupError(ONE_OPTIMIZER)
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         models = [model for model in self._models if not trained.isdisjoint(model.parameters())]
         if not models:
@@ -142,12 +156,22 @@ class CompressedAccelerator(Accelerator):
             self._dispatched_bytes += sum(sizes) * (self.num_processes - 1) // self.num_processes
             return (slice_fn_for_dispatch or slice_tensors)(batch, *arguments, **keywords)
 
-        if trains and has_peers() and config.dispatch_batches is None and data_loader.batch_size:
+        if (
+            trains
+            and has_other_ranks()
+            and config.dispatch_batches is None
+            and data_loader.batch_size
+        ):
             self.dataloader_config = dataclasses.replace(config, dispatch_batches=False)
         try:
-            return super().prepare_data_loader(data_loader, device_placement, counted)
+            prepared = super().prepare_data_loader(data_loader, device_placement, counted)
         finally:
             self.dataloader_config = config
+        if trains and joins_hub(self._options):
+            site_loader(prepared.base_dataloader)
+            if self._ends_training_loader:
+                _end_early(prepared, lambda: self.finished)
+        return prepared
 
     def save_state(self, *arguments: Any, **keywords: Any) -> Any:
         """As `Accelerator.save_state`, with its `arguments` and `keywords`. All ranks call it."""
@@ -167,3 +191,18 @@ class CompressedAccelerator(Accelerator):
     def end_training(self) -> None:
         self.finish()
         super().end_training()
+
+
+def _end_early(loader: Any, has_ended: Callable[[], bool]) -> None:
+    """Python looks for `__iter__` in the class, so the loader gets a subclass of its own."""
+    kind = type(loader)
+
+    def batches(self: Any) -> Iterator[Any]:
+        for batch in kind.__iter__(self):
+            if has_ended():
+                self.end()
+                return
+            yield batch
+
+    # Not by assignment, since Accelerate's loaders pose as the class of the one that they wrap.
+    vars(object)["__class__"].__set__(loader, type(kind.__name__, (kind,), {"__iter__": batches}))

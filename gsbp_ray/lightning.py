@@ -14,15 +14,19 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from gsbp_ray.compression.frontends.framework import (
+    ONE_OPTIMIZER,
     Optimizers,
     accept_portable_states,
     compress,
     has_peers,
+    joins_hub,
     take_options,
 )
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.sites.loaders import site_loader
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
@@ -37,7 +41,7 @@ class CompressedStrategy(DDPStrategy):
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. No rank may then skip a backward pass that the others take.
         **keywords: `CompressedOptimizer`'s `method`, `ratio`, `every`, `delay`, `decisions`,
-            `seed`, `workers_per_replica` and `timeout_s`; the method's own as the mapping
+            `seed`, `workers_per_replica`, `timeout_s` and `join`; the method's own as the mapping
             `options`; and those of `DDPStrategy` that concern its processes, such as
             `start_method`.
     """
@@ -72,10 +76,19 @@ class CompressedStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         """The optimizers exchange, so the model stays as it is."""
 
+    def process_dataloader(self, dataloader: object) -> object:
+        assert self.lightning_module is not None
+        is_for_site = joins_hub(self._options) and self.lightning_module.trainer.training
+        return (
+            site_loader(dataloader)
+            if is_for_site and isinstance(dataloader, DataLoader)
+            else dataloader
+        )
+
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
         callbacks: list[Callback] = trainer.callbacks
-        if not has_peers():
+        if not has_peers(self._options):
             for plain in self.optimizers:
                 accept_portable_states(plain)
             return
@@ -84,6 +97,8 @@ class CompressedStrategy(DDPStrategy):
                 "StochasticWeightAveraging would average each rank's own weights: use Lightning's "
                 "WeightAveraging callback instead"
             )
+        if joins_hub(self._options) and len(self.optimizers) > 1:
+            raise SetupError(ONE_OPTIMIZER)
         signals: Any = trainer._signal_connector
         requeue = partial(type(signals)._slurm_sigusr_handler_fn, signals)
         signals._slurm_sigusr_handler_fn = partial(self._requeue, requeue)
@@ -204,6 +219,8 @@ class _Hooks(Callback):
         self._strategy._validating.enter_context(self._strategy.global_weights())
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        if self._strategy._compressed.finished:
+            trainer.should_stop = True
         step, every = trainer.global_step, trainer.log_every_n_steps
         if every and step % every == 0 and step != self._logged_at:
             self._logged_at = step
@@ -213,6 +230,7 @@ class _Hooks(Callback):
 
     def on_exception(self, *_: Any) -> None:
         self._strategy._is_emergency = True
+        self._strategy._compressed.leave()
 
     def on_train_end(self, *_: Any) -> None:
         self._strategy._compressed.finish()

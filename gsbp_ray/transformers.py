@@ -27,8 +27,8 @@ class CompressionMixin(_Trainer):
         *arguments: Those of the trainer.
         overlap_backward: A node's workers average their gradients beside the backward pass.
         **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`, `decisions`, `seed`, `workers_per_replica` and `timeout_s`; and the method's
-            own as the mapping `options`.
+            `delay`, `decisions`, `seed`, `workers_per_replica`, `timeout_s` and `join`; and the
+            method's own as the mapping `options`.
     """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -105,6 +105,7 @@ class CompressionMixin(_Trainer):
             save()
         finally:
             self._is_emergency, self.state.best_global_step = False, best
+            self.accelerator._compressed.leave()
 
     def store_flos(self) -> None:
         if not self._is_emergency:  # it sums over the ranks
@@ -126,6 +127,9 @@ class CompressedTrainer(CompressionMixin, Trainer):
 class _Finish(TrainerCallback):
     def __init__(self, accelerator: CompressedAccelerator) -> None:
         self._accelerator = accelerator
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self._accelerator.finished
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if args.load_best_model_at_end:  # without a shared disk, only rank 0 has found it

@@ -16,8 +16,8 @@ DEADLINE_S = 240
 KILLED = "killed"
 
 # Ranks fork from a clean process that has loaded torch once, which makes each start in moments.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+forkserver = multiprocessing.get_context("forkserver")
+forkserver.set_forkserver_preload(
     [
         "torch._dynamo",
         "gsbp_ray.compression.frontends.optimizer",
@@ -25,6 +25,7 @@ _context.set_forkserver_preload(
         "gsbp_ray.compression.gsbp.kernels.cpu",
         "gsbp_ray.compression.model.checksums_cpu",
         "gsbp_ray.training.loop",
+        "gsbp_ray.hub.server",
         "harness.frozen_heap",
     ]
 )
@@ -54,7 +55,7 @@ def outcomes(
     with tempfile.TemporaryDirectory() as folder:
         call = function, arguments, keywords, deadline_s
         processes = [
-            _context.Process(target=_main, args=(rank, world_size, backend, folder, call))
+            forkserver.Process(target=_main, args=(rank, world_size, backend, folder, call))
             for rank in range(world_size)
         ]
         try:

@@ -18,10 +18,10 @@ ENDED = ("succeeded", "failed", "stopped")
 
 
 def wait_until(condition, seconds=400):
-    deadline = time.monotonic() + seconds
+    deadline, pause_s = time.monotonic() + seconds, 0.01
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.2)
+        time.sleep(pause_s := min(1.5 * pause_s, 0.2))
     return result
 
 

@@ -26,6 +26,8 @@ def main() -> None:
     except (SetupError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"Run {folder.id} in {storage.location}", flush=True)
+    if folder.require_run().spec.sites:  # not the code itself, since this goes into Ray's log
+        print(f"Its join code is in {folder.path}/hub/join-code", flush=True)
 
     from gsbp_ray.cluster.driver import Driver  # after the checks: Ray loads slowly
 

@@ -37,10 +37,10 @@ class Access:
             return hmac.compare_digest(given.strip().encode("latin-1"), self.token.encode())
         return sessions is not None and sessions.is_open(request.cookies.get(COOKIE, ""))
 
-    def refusals(self, spec: JobSpec) -> dict[tuple[str, str], str]:
+    def refusals(self, spec: JobSpec, who: str = "the service") -> dict[tuple[str, str], str]:
         """The fields of a spec that ask for more than the operator allows, each with why."""
         found = {
-            place: f"the service was not started with --allow-module {name.partition(':')[0]}"
+            place: f"{who} was not started with --allow-module {name.partition(':')[0]}"
             for place, name in spec.own_code().items()
             if not data_roots.allows_module(name, self.modules)
         }
@@ -49,7 +49,7 @@ class Access:
             self.models_with_code
         ):
             flag = f"--allow-remote-code {model.hub_name}"
-            found["model", "trust_remote_code"] = f"the service was not started with {flag}"
+            found["model", "trust_remote_code"] = f"{who} was not started with {flag}"
         for place, path in spec.paths().items():
             try:
                 data_roots.candidates(path, self.data_roots)

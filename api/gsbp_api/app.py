@@ -16,7 +16,7 @@ from gsbp_api.comparisons.schemas import MoreSeeds
 from gsbp_api.database import cause_of
 from gsbp_api.dependencies import Service
 from gsbp_api.job_store import ConflictError, QueueFullError
-from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs
+from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs, sites
 from gsbp_api.schemas import Resumption
 from gsbp_ray.runs.files import DamagedFileError
 from gsbp_ray.runs.periodic import periodically
@@ -34,7 +34,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="gsbp-ray", version=version("gsbp-ray"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
     app.add_middleware(Guard, access=service.access, sessions=service.sessions)
-    for routes in (jobs, outputs, events, comparisons, health, dashboard):
+    for routes in (jobs, outputs, sites, events, comparisons, health, dashboard):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=dashboard.FILES))
     for body in (Resumption, MoreSeeds):

@@ -38,6 +38,8 @@ class Job(BaseModel):
     created_at: datetime
     finished_at: datetime | None
     comparison_id: str | None
+    # Of a job with sites, and only in the answers to its submission and to its own address.
+    join_code: str | None = None
 
     @property
     def is_active(self) -> bool:

@@ -6,11 +6,18 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Progress, Summary
 
 console = Console(markup=False, highlight=False, emoji=False)
 if not console.is_terminal:
     console.width = 200  # a pipe has no edge to wrap at
+
+
+def invitation(spec: JobSpec, code: str | None) -> str:
+    assert spec.sites
+    data = " --data PATH" if spec.data.path else ""
+    return f"It starts with {spec.sites.min} sites. On each other machine: gsbp join {code}{data}"
 
 
 class JobBars:

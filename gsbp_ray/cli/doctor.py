@@ -26,7 +26,7 @@ def run_doctor(
     runtime_env: Path | None,
     as_json: bool,
 ) -> int:
-    storage, findings = Storage(location), []
+    storage = Storage(location)
     check_up = CheckUp(
         spec=load_spec(spec_path) if spec_path else None,
         storage=storage.location,
@@ -34,11 +34,17 @@ def run_doctor(
         version=version("gsbp-ray"),
     )
     with ray_jobs.connect(ray_address, storage, load_runtime_env(runtime_env)) as ray:
-        for finding in _examine(ray, storage, check_up):
-            findings.append(finding)
-            if not as_json:
-                mark = "ok  " if finding.ok else "FAIL"
-                print(f"{mark}  {finding.topic:<9}  {finding.text}", flush=True)
+        return report(_examine(ray, storage, check_up), as_json)
+
+
+def report(coming: Iterator[Finding], as_json: bool) -> int:
+    """Returns the exit code."""
+    findings = []
+    for finding in coming:
+        findings.append(finding)
+        if not as_json:
+            mark = "ok  " if finding.ok else "FAIL"
+            print(f"{mark}  {finding.topic:<9}  {finding.text}", flush=True)
     if as_json:
         print(json.dumps([finding.model_dump() for finding in findings], indent=2))
     return int(not all(finding.ok for finding in findings))

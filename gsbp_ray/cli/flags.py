@@ -48,3 +48,11 @@ AllowedModules = Annotated[
         metavar="MODULE", envvar="GSBP_ALLOW_MODULE", help="Its code may be run. Repeatable."
     ),
 ]
+AllowedRemoteCode = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MODEL",
+        envvar="GSBP_ALLOW_REMOTE_CODE",
+        help="The code that this Hugging Face model brings may be run. Repeatable.",
+    ),
+]

@@ -7,12 +7,14 @@ import typer
 
 from gsbp_ray.cli.flags import (
     AllowedModules,
+    AllowedRemoteCode,
     AsJson,
     RayAddress,
     RuntimeEnv,
     SpecFile,
     StorageLocation,
 )
+from gsbp_ray.spec.sites import DEFAULT_GRACE_S, DEFAULT_LISTEN, MAX_SITES
 
 app = typer.Typer()
 
@@ -53,14 +55,7 @@ def serve(
     ray_address: RayAddress = None,
     storage: StorageLocation = None,
     runtime_env: RuntimeEnv = None,
-    allow_remote_code: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="MODEL",
-            envvar="GSBP_ALLOW_REMOTE_CODE",
-            help="The code that this Hugging Face model brings may be run. Repeatable.",
-        ),
-    ] = None,
+    allow_remote_code: AllowedRemoteCode = None,
 ) -> None:
     """Run the job service and its dashboard."""
     from gsbp_ray.cli.serve import access_for, run_service
@@ -80,6 +75,67 @@ def train(
     from gsbp_ray.cli.train import run_job
 
     raise typer.Exit(run_job(spec, ray_address, storage, runtime_env))
+
+
+@app.command()
+def hub(
+    home: Annotated[
+        Path,
+        typer.Option(
+            file_okay=False, help="Holds the code and the run. A hub continues what is there."
+        ),
+    ] = Path("gsbp-hub"),
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Other machines need one such as 0.0.0.0:7070.")
+    ] = DEFAULT_LISTEN,
+    sites: Annotated[
+        int, typer.Option(min=1, max=MAX_SITES, help="The run starts once so many are here.")
+    ] = 2,
+    advertise: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The address for the code, as sites know it."),
+    ] = None,
+    grace: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", min=0.1, max=3600, help="How long a silent site is waited for."
+        ),
+    ] = DEFAULT_GRACE_S,
+) -> None:
+    """Be the meeting point of scripts on several machines. Prints the code for GSBP_JOIN."""
+    from gsbp_ray.cli.hub import run_hub
+
+    run_hub(home, listen, advertise, sites, grace)
+
+
+@app.command()
+def join(
+    code: Annotated[str, typer.Argument(envvar="GSBP_JOIN", help="The job's join code.")],
+    data: Annotated[
+        Path | None,
+        typer.Option(exists=True, help="This machine's data, in place of the job's data.path."),
+    ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(exists=True, help="Its copy of the job's model folder or weights file."),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Default: one for each GPU, or else one.")
+    ] = None,
+    data_root: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, help="A further folder that the data refers to. Repeatable."),
+    ] = None,
+    allow_module: AllowedModules = None,
+    allow_remote_code: AllowedRemoteCode = None,
+    ray_address: RayAddress = None,
+    storage: StorageLocation = None,
+) -> None:
+    """Add this machine to a job that has sites, and train until that ends."""
+    from gsbp_ray.cli.join import Joiner, run_join
+
+    allowed = data_root or [], allow_module or [], allow_remote_code or []
+    raise typer.Exit(run_join(code, Joiner(data, model, *allowed, workers), ray_address, storage))
 
 
 @app.command()
@@ -106,11 +162,17 @@ def doctor(
     ray_address: RayAddress = None,
     storage: StorageLocation = None,
     runtime_env: RuntimeEnv = None,
+    join: Annotated[
+        str | None, typer.Option(metavar="CODE", help="Check the link to this hub instead.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a cluster before a long run."""
-    from gsbp_ray.cli.doctor import run_doctor
+    """Check a cluster, or the link to a hub, before a long run."""
+    from gsbp_ray.cli.doctor import report, run_doctor
+    from gsbp_ray.cli.link_check import check_link
 
+    if join is not None:
+        raise typer.Exit(report(check_link(join), as_json))
     raise typer.Exit(run_doctor(spec, ray_address, storage, runtime_env, as_json))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from gsbp_api.client import Client, Comparison, Job, ServiceError
-from gsbp_ray.cli.display import JobBars, console
+from gsbp_ray.cli.display import JobBars, console, invitation
 from gsbp_ray.cli.tables import comparison_table, job_table, shown_state, summary_table
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.reading import load_spec
@@ -21,6 +21,8 @@ class Remote:
 
     def submit(self, spec: Path, wait: bool) -> int:
         job = self._client.submit(load_spec(spec))
+        if job.join_code and (wait or not self._as_json):
+            print(invitation(job.spec, job.join_code), file=sys.stderr)
         if wait:
             print(f"Job {job.id}. Ctrl-C leaves it running.", file=sys.stderr)
             return self._finish(job, "succeeded")

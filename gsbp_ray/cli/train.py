@@ -1,14 +1,16 @@
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from gsbp_api import ray_jobs
 from gsbp_api.launch_watch import LaunchWatch, restart_notice
 from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
-from gsbp_ray.cli.display import JobBars, console
+from gsbp_ray.cli.display import JobBars, console, invitation
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.cli.tables import summary_table
+from gsbp_ray.collective.join_code import JoinCode
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.duration import Duration
 from gsbp_ray.runs.folder import MODEL_FILES
@@ -17,6 +19,7 @@ from gsbp_ray.runs.lifecycle import Action, decide
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.causes import Cause, strongest_stop
 from gsbp_ray.spec.data_roots import locate
+from gsbp_ray.spec.job import total_of
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.records import Result, Run, Status
 
@@ -28,15 +31,30 @@ def run_job(
     spec_path: Path, ray_address: str | None, location: str | None, runtime_env: Path | None
 ) -> int:
     spec, storage = load_spec(spec_path), Storage(location)
-    run = Run(spec=spec)
     if ray_address is None:  # the workers see what this process sees
         for place, path in spec.paths().items():
             locate(".".join(place), path, None)
+    return follow_run(lambda _: Run(spec=spec), storage, ray_address, runtime_env)
+
+
+def follow_run(
+    run_for_gpus: Callable[[int], Run],
+    storage: Storage,
+    ray_address: str | None,
+    runtime_env: Path | None,
+    joined: JoinCode | None = None,
+) -> int:
+    """Returns the exit code."""
     try:
         with ray_jobs.connect(ray_address, storage, load_runtime_env(runtime_env)) as ray:
-            ray.nodes()  # an unreachable cluster should leave no run behind
-            folder = storage.create(run)
+            # First, since an unreachable cluster should leave no run behind.
+            run = run_for_gpus(int(total_of(ray.nodes())["GPU"]))
+            spec, folder = run.spec, storage.create(run)
             console.print(f"Run {folder.id} in {storage.location}", soft_wrap=True)
+            if joined:
+                folder.hub().write_code(joined)
+            elif spec.sites:
+                console.print(invitation(spec, folder.hub().read_code()), soft_wrap=True)
             with JobBars({folder.id: spec.name}) as bars:
                 result, status = _Follower(ray, storage, bars).follow(Launch(folder, run))
     except RayUnavailableError as error:

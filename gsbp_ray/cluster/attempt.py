@@ -18,6 +18,7 @@ from gsbp_ray.runs.checkpoint_store import attempt_of
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.outage import Outage, StorageTimeoutError
 from gsbp_ray.spec.causes import STOPS, Cause, Interruption, Reason
+from gsbp_ray.spec.sites import Address
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ def train_worker(config: dict[str, Any]) -> Interruption:
 class Attempt:
     """It starts when it is made."""
 
-    def __init__(self, storage: str, launch: Launch, is_first: bool) -> None:
+    def __init__(self, storage: str, launch: Launch, is_first: bool, hub: Address | None) -> None:
+        self._hub = hub
         self._storage, self._launch, self._is_first = storage, launch, is_first
         self._folder, self._cluster = launch.folder, launch.run.spec.cluster
         self._outage = Outage("use the run's folder", self._cluster.storage_timeout_s)
@@ -84,6 +86,7 @@ class Attempt:
             "run": run,
             "attempt": self.number,
             "interruptions": self.interruptions,
+            "hub": self._hub,
         }
         name = f"{folder.id}-{self.number}"
         try:

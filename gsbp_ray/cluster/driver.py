@@ -13,8 +13,10 @@ from typing import NoReturn
 from gsbp_ray.cluster.attempt import Attempt
 from gsbp_ray.cluster.driver_records import DriverRecords
 from gsbp_ray.cluster.failures import explain
+from gsbp_ray.cluster.job_hub import JobHub
 from gsbp_ray.cluster.ray_train import join_cluster
 from gsbp_ray.cluster.room import Room
+from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.duration import Duration
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Action, Decision, Observed, Phase, Role, decide
@@ -46,6 +48,7 @@ class Driver:
         self._launch, self._cluster = Launch(folder, run), run.spec.cluster
         self._records, self._room = DriverRecords(self._launch), Room(self._cluster)
         self._attempt: Attempt | None = None
+        self._hub: JobHub | None = None
         self._attempts, self._faults = 0, run.losses
         self._signal: Cause | None = None
         self._last_fault: str | None = None
@@ -57,12 +60,15 @@ class Driver:
             try:
                 checked(self._launch.run.spec)  # another release may have accepted it
                 join_cluster(self._cluster)
+                if (sites := self._launch.run.spec.sites) and not self._launch.run.has_joined:
+                    self._hub = JobHub(self._launch.folder.hub().path, sites)
                 for number in signal.SIGTERM, signal.SIGINT:  # after Ray has set its own
                     signal.signal(number, self._note_signal)
                 while True:
                     self._act(decide(self._observe()))
             except Exception as error:
-                logger.exception("The driver failed.")
+                if not isinstance(error, SetupError):
+                    logger.exception("The driver failed.")
                 reason = explain(error, "in the job's driver")
                 self._end(Result(state="failed", cause=Cause.JOB_ERROR, reason=reason))
 
@@ -71,6 +77,8 @@ class Driver:
 
     def _observe(self) -> Observed:
         attempt, stop = self._attempt, strongest_stop(self._records.stop, self._signal)
+        if self._hub:
+            self._hub.keep_running()
         crowding = None if attempt else self._room.ask()
         if attempt is None:
             phase = Phase.WAITING
@@ -98,7 +106,8 @@ class Driver:
             self._end(decision.as_result())
         elif action is Action.START:
             self._room.stop_asking()
-            self._attempt = Attempt(self._storage.location, self._launch, not self._attempts)
+            hub = self._hub.address if self._hub else None
+            self._attempt = Attempt(self._storage.location, self._launch, not self._attempts, hub)
             self._attempts += 1
         elif action is Action.RESTART:
             self._note_restart(decision)
@@ -133,6 +142,8 @@ class Driver:
         if self._attempt and not self._attempt.ending:
             with suppress(Exception):  # Ray itself may be what has failed
                 self._attempt.interruptions.forget()
+        if self._hub:
+            self._hub.close()
         self._records.finish(result)
 
 

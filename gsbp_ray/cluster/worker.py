@@ -14,6 +14,7 @@ from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Run
+from gsbp_ray.spec.sites import Address
 from gsbp_ray.training.loop import Trainer
 
 
@@ -28,7 +29,13 @@ def train_worker(config: dict[str, Any]) -> Interruption:
 
 
 def _train(
-    storage: str, run_id: str, run: Run, attempt: int, interruptions: Interruptions, threads: int
+    storage: str,
+    run_id: str,
+    run: Run,
+    attempt: int,
+    interruptions: Interruptions,
+    threads: int,
+    hub: Address | None,
 ) -> Interruption:
     folder, cluster = Storage(storage).folder(run_id), run.spec.cluster
     # A node that has joined since the driver's check may not have the storage.
@@ -38,4 +45,4 @@ def _train(
     device = ray.train.torch.get_device() if cluster.use_gpu else torch.device("cpu")
     group = join_group(cluster.timeout_s)
     with interruptions.listening() as interruption:
-        return Trainer(run, folder, group, device, attempt, interruption).train()
+        return Trainer(run, folder, group, device, attempt, interruption, hub).train()

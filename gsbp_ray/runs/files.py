@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from pyarrow import fs
@@ -82,7 +83,9 @@ class Files:
         info = self.filesystem.get_file_info(f"{self.path}/{name}")
         return info.size, info.mtime_ns
 
-    def write(self, name: str, content: bytes | memoryview, durable: bool = False) -> None:
+    def write(
+        self, name: str, content: bytes | memoryview, durable: bool = False, mode: int = 0o666
+    ) -> None:
         """A `durable` file outlives a power cut too."""
         target = f"{self.path}/{name}"
         if not self._is_local:
@@ -95,7 +98,7 @@ class Files:
             if not os.path.isdir(self.path):
                 raise FileNotFoundError(errno.ENOENT, "The run's folder is gone")
             os.makedirs(posixpath.dirname(target), exist_ok=True)
-            with open(draft, "wb") as file:
+            with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
                 file.write(content)
                 if durable:
                     file.flush()

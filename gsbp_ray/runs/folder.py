@@ -4,13 +4,16 @@ import json
 import posixpath
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import get_args
 
 from pyarrow import fs
 from pydantic import BaseModel, TypeAdapter
 
+from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import CheckpointStore
 from gsbp_ray.runs.files import DamagedFileError, Files
+from gsbp_ray.runs.hub_folder import HubFolder
 from gsbp_ray.runs.metric_log import MetricLog
 from gsbp_ray.spec.causes import STOPS, Cause, stop_named, strongest_stop
 from gsbp_ray.spec.data_report import DATA_REPORT_FORMAT, DataReport
@@ -23,10 +26,12 @@ from gsbp_ray.spec.records import (
     Status,
     WhichModel,
 )
+from gsbp_ray.spec.sites import Address
 from gsbp_ray.spec.split_record import EarlierData, SplitRecord
 from gsbp_ray.spec.stored import require_types
 
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
+SITES_NEED_A_FOLDER = "a hub writes in every round, so its storage must be a folder, not a bucket"
 _LONGEST_HEADER = 10**8  # of a safetensors file
 _LAYERS = TypeAdapter(list[Layer])
 _NAMES = TypeAdapter(list[str])
@@ -46,8 +51,17 @@ class RunFolder:
         self.checkpoints = CheckpointStore(self.files)
 
     def write_run(self, run: Run) -> None:
+        hub = self.hub() if run.spec.sites and not run.has_joined else None
         self.files.create()
+        if hub and (sites := run.spec.sites) and not hub.read_code():
+            hub.create()
+            hub.publish_code(Address.parse(sites.listen), sites.advertise)
         self.files.write_record("run.json", run, durable=True)
+
+    def hub(self) -> HubFolder:
+        if self.filesystem.type_name != "local":
+            raise SetupError(SITES_NEED_A_FOLDER)
+        return HubFolder(Path(self.path, "hub"))
 
     def read_run(self) -> Run | None:
         return self.files.read_parsed("run.json", self._parse_run)

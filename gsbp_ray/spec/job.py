@@ -16,6 +16,13 @@ from gsbp_ray.spec.decisions import (
 )
 from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole, names_own_code
 from gsbp_ray.spec.recipe import CheckpointSpec, OptimizerSpec, TrainingSpec
+from gsbp_ray.spec.sites import (
+    DEFAULT_GRACE_S,
+    DEFAULT_LISTEN,
+    MAX_SITES,
+    Address,
+    require_fit_for_sites,
+)
 from gsbp_ray.spec.task_defaults import with_task_defaults
 from gsbp_ray.spec.tasks import TASKS, TaskFacts, TaskName
 from gsbp_ray.spec.workload import DataSpec, ModelSpec, is_own_model, require_fit, task_of
@@ -170,6 +177,18 @@ def spell_resources(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
 
 
+class SitesSpec(Section):
+    listen: str = DEFAULT_LISTEN
+    advertise: str | None = None
+    min: Whole = Field(2, ge=1, le=MAX_SITES)
+    grace_s: Number = Field(DEFAULT_GRACE_S, ge=0.1, le=3600)
+
+    @field_validator("listen", "advertise")
+    @classmethod
+    def _is_address(cls, text: str | None) -> str | None:
+        return text if text is None else str(Address.parse(text))
+
+
 class JobSpec(Section):
     name: Line = Field("job", max_length=200)
     model: ModelSpec = ModelSpec()
@@ -179,6 +198,7 @@ class JobSpec(Section):
     training: TrainingSpec = TrainingSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     cluster: ClusterSpec = ClusterSpec()
+    sites: SitesSpec | None = None
     task: TaskName | None = None
 
     @property
@@ -210,6 +230,15 @@ class JobSpec(Section):
                 "compression.workers_per_replica, and each node is one"
             )
         return cluster
+
+    @field_validator("sites")
+    @classmethod
+    def _can_join(cls, sites: SitesSpec | None, info: ValidationInfo) -> SitesSpec | None:
+        if sites and (compression := info.data.get("compression")):
+            require_fit_for_sites(compression.method, compression.workers_per_replica)
+        if sites and not Address.parse(sites.listen).port:
+            raise ValueError("a job's hub needs a port of its own, such as 7070")
+        return sites
 
     @field_validator("task")
     @classmethod

@@ -9,6 +9,8 @@ from gsbp_ray.spec.fields import Line, Number, Options, Section, Whole, names_ow
 
 DEFAULT_RATES = {"sgd": 0.1, "adamw": 0.001}
 
+MAX_EPOCHS = 100_000
+
 
 class OptimizerSpec(Section):
     name: str = "sgd"
@@ -60,7 +62,7 @@ class OptimizerSpec(Section):
 
 
 class TrainingSpec(Section):
-    epochs: Whole = Field(14, ge=1, le=100_000)
+    epochs: Whole = Field(14, ge=1, le=MAX_EPOCHS)
     batch_size: Whole = Field(32, ge=1, le=65_536)
     seed: Whole = Field(0, ge=0, lt=2**32)
     max_steps: Whole | None = Field(None, ge=1, le=10**9)

@@ -34,6 +34,8 @@ class Run(BaseModel):
     losses: int = 0
     # The id of the service that last queued it, if any did.
     queued_by: str | None = None
+    # Whether it is a site of a job that runs elsewhere, which `gsbp join` starts.
+    has_joined: bool = False
 
 
 class Layer(BaseModel):

@@ -26,6 +26,8 @@ class Sampler:
 
     A step always takes `accumulation` batches for each of `workers`. The `present` workers share
     its samples evenly, and take them in parts that need no more memory than a batch.
+
+    The first `sites` each have a part of the shuffle. Those that join later have other shuffles.
     """
 
     samples: int
@@ -35,17 +37,26 @@ class Sampler:
     seed: int
     present: int | None = None
     accumulation: int = 1
+    sites: int = 1  # that the run starts with
+    site: int = 0
 
     @classmethod
     def of(cls, spec: JobSpec, samples: int, rank: int, present: int) -> "Sampler":
         training = spec.training
         workers = spec.cluster.workers if spec.cluster.is_elastic else present
         place = rank, workers, training.seed, present
-        return cls(samples, training.batch_size, *place, training.accumulation)
+        return cls(
+            samples,
+            training.batch_size,
+            *place,
+            training.accumulation,
+            spec.sites.min if spec.sites else 1,
+        )
 
     def __post_init__(self) -> None:
         if not self.steps_per_epoch:
             times = f" x {self.accumulation} accumulated batches" * (self.accumulation > 1)
+            times += f" at each of {self.sites} sites" * (self.sites > 1)
             raise SetupError(
                 f"one step takes {self.workers} workers x {self.batch_size} samples{times}, "
                 f"but the data has {self.samples} to train on: "
@@ -58,8 +69,13 @@ class Sampler:
         return self.batch_size * self.workers * self.accumulation
 
     @property
+    def own_seed(self) -> int:
+        """This site's, for dropout and augmentation."""
+        return derive_seed(self.seed, self.site, self.sites) if self.site else self.seed
+
+    @property
     def steps_per_epoch(self) -> int:
-        return self.samples // self.per_step
+        return self.samples // self.sites // self.per_step
 
     @property
     def weights(self) -> list[float]:
@@ -79,15 +95,20 @@ class Sampler:
 
     def steps(self, first: int, count: int) -> Iterator[Order]:
         """One order for each of `weights` in each step."""
-        total = self.per_step
+        total, (lap, part_of_site) = self.per_step, divmod(self.site, self.sites)
+        shuffle_seed = derive_seed(self.seed, lap) if lap else self.seed
         for step in range(first, first + count):
             epoch, within = divmod(step, self.steps_per_epoch)
             if step == first or within == 0:
-                generator = torch.Generator().manual_seed(derive_seed(self.seed, epoch))
+                generator = torch.Generator().manual_seed(derive_seed(shuffle_seed, epoch))
                 order = torch.randperm(self.samples, generator=generator)
+                order = order.tensor_split(self.sites)[part_of_site]
             parts = self._own_parts(order[within * total : (within + 1) * total])
             for number, part in enumerate(parts):
-                yield part.clone(), derive_seed(self.seed, step, self.rank + number * self.workers)
+                yield (
+                    part.clone(),
+                    derive_seed(self.own_seed, step, self.rank + number * self.workers),
+                )
 
     def _own_parts(self, samples: Tensor) -> tuple[Tensor, ...]:
         share = samples.tensor_split(self.present or self.workers)[self.rank]

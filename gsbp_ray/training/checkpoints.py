@@ -46,7 +46,7 @@ class Checkpoints:
         self._notify = notify
         self._store, self._parallel, self._channel = store, parallel, channel
         self._attempt, self._spec = attempt, spec.checkpoint
-        self._replicas = parallel.exchange.stats().replicas
+        self._replicas = parallel.replicas
         self._outage = Outage("use the checkpoints", spec.cluster.storage_timeout_s)
         self._tried_at = time.monotonic()
 

@@ -1,5 +1,6 @@
 """One worker's part in a job, from building the model to exporting it."""
 
+import dataclasses
 import logging
 import math
 import zlib
@@ -23,6 +24,7 @@ from gsbp_ray.runs.trackers import tracking
 from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Metric, Run, WhichModel
 from gsbp_ray.spec.scores import spell_scores
+from gsbp_ray.spec.sites import Address
 from gsbp_ray.spec.tasks import SCORES
 from gsbp_ray.training.batches import Loaders, Sampler, derive_seed, load_batches
 from gsbp_ray.training.checkpoints import Checkpoints
@@ -33,6 +35,7 @@ from gsbp_ray.training.parallel import parallelize
 from gsbp_ray.training.plan import Plan
 from gsbp_ray.training.polls import POLL_EVERY_STEPS, Polls, Wishes
 from gsbp_ray.training.precision import uses_bf16
+from gsbp_ray.training.site_work import SiteWork, hub_access
 from gsbp_ray.training.step import take_step
 from gsbp_ray.workloads.tasks import open_task
 
@@ -54,8 +57,10 @@ class Trainer:
         device: torch.device,
         attempt: int,
         interruption: Callable[[], Interruption] = lambda: Interruption.NONE,
+        hub_address: Address | None = None,
     ) -> None:
         self._spec = spec = run.spec
+        self._has_joined = run.has_joined
         self._interruption = interruption
         self._channel = channel = Channel(transport, device)
         self._leads = channel.rank == 0
@@ -81,7 +86,11 @@ class Trainer:
         transport.timeout_s = spec.cluster.timeout_s
         self._require_same_data()
 
-        self.parallel = parallelize(spec, self.model, transport)
+        self._site: SiteWork | None = None
+        if spec.sites:
+            self._join_sites(run, transport, hub_address)
+        else:
+            self.parallel = parallelize(spec, self.model, transport)
         self._checkpoints = Checkpoints(
             folder.checkpoints, self.parallel, channel, attempt, spec, self._recorder.notify
         )
@@ -95,13 +104,22 @@ class Trainer:
         self._polls = Polls(channel, lambda: Wishes(interruption(), self._checkpoints.is_overdue()))
         self._is_save_wished = False
 
+    def _join_sites(self, run: Run, transport: Transport, address: Address | None) -> None:
+        hub = hub_access(run, self._folder, address, self._sampler, self._task.data.classes)
+        self.parallel = parallelize(run.spec, self.model, transport, hub)
+        self._site = SiteWork(run.spec, self.parallel.exchange, self._channel, self._sampler)
+        self._sampler = dataclasses.replace(self._sampler, site=self._site.number)
+        torch.manual_seed(derive_seed(self._sampler.own_seed, self._channel.rank))
+
     def train(self) -> Interruption:
         """Returns what kept the job from finishing, which is the same on all workers."""
-        plan, recorder = self._plan, self._recorder
+        plan, recorder, site = self._plan, self._recorder, self._site
         last = self._resumed.last if self._resumed else None
         tokens_per_step = (self._task.tokens_per_sample or 0) * self._sampler.per_step
         meter = Meter(self.parallel, self._channel, last, tokens_per_step)
         with ExitStack() as stack:
+            if site:
+                stack.callback(site.leave)
             if self._leads:
                 self._announce()
                 self._track = stack.enter_context(tracking(self._folder.id, self._spec, plan.total))
@@ -114,6 +132,8 @@ class Trainer:
             is_cut_short = last and plan.evaluates(last.step) and last.score is None
             if last and is_cut_short and (left := self._conclude(last, meter, Interruption.NONE)):
                 return left
+            if site:
+                site.catch_up(plan)
             batches, weights = (
                 self._batches(plan.done, plan.total - plan.done),
                 self._sampler.weights,
@@ -123,7 +143,10 @@ class Trainer:
                     parts = list(zip(islice(batches, len(weights)), weights, strict=True))
                 meter.add(take_step(self._task, self.parallel, parts, plan.rate(step), self._bf16))
                 self.parallel.update_average(step)
-                if left := self._after_step(step, meter):
+                if site:
+                    step = site.after_step(step, plan)
+                    meter.tokens_per_step = round(tokens_per_step * site.batch_share)
+                if (left := self._after_step(step, meter)) or step == plan.total:
                     return left
         return Interruption.NONE
 
@@ -169,6 +192,8 @@ class Trainer:
         """Record a step, and evaluate and save where due. Returns why to leave now, if so."""
         plan, is_last = self._plan, metric.step == self._plan.total
         keeps = False
+        if self._site and (is_last or (asked is Interruption.STOP and not self._has_joined)):
+            self._site.end_run()
         if (plan.evaluates(metric.step) or asked is Interruption.STOP) and not asked.is_urgent:
             try:
                 is_best = self._evaluate(metric, export=is_last or asked is Interruption.STOP)
@@ -269,6 +294,7 @@ class Trainer:
 
     def _batches(self, after_step: int, count: int) -> Iterator[Any]:
         orders = self._sampler.steps(self._plan.sampler_steps(after_step), count)
+        orders = self._site.sized(orders) if self._site else orders
         return load_batches(self._task.training_batch, orders, *self._loaders)
 
     def _require_same_data(self) -> None:

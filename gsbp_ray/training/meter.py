@@ -30,7 +30,7 @@ class Meter:
     ) -> None:
         """Totals go on from `earlier`, the last record before a checkpoint."""
         self._parallel, self._exchange, self._channel = parallel, parallel.exchange, channel
-        self._tokens_per_step = tokens_per_step
+        self.tokens_per_step = tokens_per_step
         self._sampling = parallel.watch_sampling() if channel.rank == 0 else None
         self.layers = self._sampling.layers if self._sampling else []
         self._began = time.perf_counter() - (earlier.elapsed_s if earlier else 0)
@@ -113,7 +113,7 @@ class Meter:
             residual_norm=residual_norm,
             worker_ms=[round(step - wait, 2) for _, _, step, _, _, wait in rows.tolist()],
             workers=len(rows),
-            tokens_per_s=1000 * self._tokens_per_step / step_ms or None,
+            tokens_per_s=1000 * self.tokens_per_step / step_ms or None,
             **known,
         )
 

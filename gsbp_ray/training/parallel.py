@@ -16,6 +16,7 @@ from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.model.buffers import saved_buffers
 from gsbp_ray.compression.model.equalizing import broadcast_tensors
+from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import facts_of
@@ -38,6 +39,11 @@ class Parallel:
 
     def __post_init__(self) -> None:
         self.frozen = FrozenWeights(self.model)
+
+    @property
+    def replicas(self) -> int:
+        """That these workers form. A site is one."""
+        return self.exchange._synchronizer.links.membership.replicas
 
     def set_rate(self, rate: float) -> None:
         for group, share in zip(self.optimizer.param_groups, self.rate_shares, strict=True):
@@ -105,7 +111,9 @@ class Parallel:
         return SamplingWatch(synchronizer.method.codec, synchronizer.parameters.names)
 
 
-def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parallel:
+def parallelize(
+    spec: JobSpec, model: nn.Module, transport: Transport, hub: HubAccess | None = None
+) -> Parallel:
     optimizer, compression = make_optimizer(spec.optimizer, model), spec.compression
     settings: dict[str, Any] = {
         "method": compression.method,
@@ -125,7 +133,7 @@ def parallelize(spec: JobSpec, model: nn.Module, transport: Transport) -> Parall
         settings |= compression.model_dump(include={"every", "delay", "decisions"})
     if not facts.overlaps_backward:
         options: dict[str, Any] = compression.options
-        compressed = CompressedOptimizer(optimizer, model, **settings, **options)
+        compressed = CompressedOptimizer(optimizer, model, **settings, **options, join=hub or "")
         return Parallel(model, model, compressed, compressed, shares, average())
     # As with the other methods, buffers are shared only for evaluation.
     local_buffers: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}

@@ -80,6 +80,10 @@ class ComparisonRequest(Section):
 
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
+        if self.spec.sites:
+            raise ValueError(
+                "a comparison's runs must be alike, and sites come and go: leave out sites"
+            )
         variants = self.variants()
         if len(variants) == 1:
             raise ValueError(f"name a method to compare with {BASELINE}")

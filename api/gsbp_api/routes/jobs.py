@@ -15,6 +15,7 @@ from gsbp_api.dependencies import (
     still_runnable,
 )
 from gsbp_api.schemas import Job, JobPage, Resumption
+from gsbp_ray.runs.folder import SITES_NEED_A_FOLDER
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run, State
 
@@ -31,10 +32,12 @@ def submit_job(
     """Queue a job. A repeat with the same `Idempotency-Key` returns the first one's job."""
     if refusals := service.access.refusals(spec):
         refuse((at, "not_allowed", why) for at, why in refusals.items())
+    if spec.sites and service.store.storage.filesystem.type_name != "local":
+        refuse([(("sites",), "not_allowed", SITES_NEED_A_FOLDER)])
     run = Run(spec=spec, data_roots=service.access.data_roots)
     job = service.store.accept(run, idempotency_key or None)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
-    return job
+    return get_job(job, service)
 
 
 @router.get("")
@@ -50,8 +53,12 @@ def list_jobs(
 
 
 @router.get("/{job_id}")
-def get_job(job: TheJob) -> Job:
-    return job
+def get_job(job: TheJob, service: TheService) -> Job:
+    if not job.spec.sites:
+        return job
+    return job.model_copy(
+        update={"join_code": service.store.storage.folder(job.id).hub().read_code()}
+    )
 
 
 @router.delete("/{job_id}", status_code=204)

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from gsbp_ray.collective.lone_transport import LoneTransport
 from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.model.parameters import Parameters
+from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import State
 from gsbp_ray.compression.state.resizing import fold_in_unsent, mean_of_portable
@@ -31,6 +33,10 @@ OPTIONS = (
     "seed",
     "workers_per_replica",
     "timeout_s",
+    "join",
+)
+ONE_OPTIMIZER = (
+    "a site has one optimizer: give it parameter groups, or use CompressedOptimizer with a list"
 )
 
 
@@ -60,13 +66,22 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
 def compress(
     optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, options: Mapping[str, Any]
 ) -> CompressedOptimizer:
-    options = dict(options)
-    transport = _FrameworkTransport(timeout_s=options.pop("timeout_s", DEFAULT_TIMEOUT_S))
+    timeout_s = options.get("timeout_s") or DEFAULT_TIMEOUT_S
+    is_lone_site = joins_hub(options) and not has_other_ranks()
+    transport = LoneTransport() if is_lone_site else _FrameworkTransport(timeout_s=timeout_s)
     return FrameworkOptimizer(optimizer, model, group=transport, **options)
 
 
-def has_peers() -> bool:
+def has_other_ranks() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def joins_hub(options: Mapping[str, Any]) -> bool:
+    return HubAccess.of(options.get("join")) is not None
+
+
+def has_peers(options: Mapping[str, Any]) -> bool:
+    return has_other_ranks() or joins_hub(options)
 
 
 def accept_portable_states(optimizer: Optimizer) -> None:
@@ -139,6 +154,15 @@ class Optimizers:
     def finish(self) -> None:
         for optimizer in self.all:
             optimizer.finish()
+
+    @property
+    def finished(self) -> bool:
+        return any(optimizer.finished for optimizer in self.all)
+
+    def leave(self) -> None:
+        """After a failure or a signal, which must not end a hub's run for the other sites."""
+        for optimizer in self.all:
+            optimizer._synchronizer.leave()
 
     def stats(self) -> Stats:
         each = [dataclasses.asdict(optimizer.stats()) for optimizer in self.all]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from gsbp_ray.collective.lone_transport import LoneTransport
 from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
 from gsbp_ray.compression.frontends.distributed_state import DistributedState
@@ -37,6 +38,7 @@ from gsbp_ray.compression.model.sharding import (
     shard_mesh,
 )
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.resizing import fold_in_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
@@ -74,7 +76,9 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         seed: Of the method's random draws. Your own generators are never touched.
         workers_per_replica: So many consecutive ranks average densely and act as one replica.
             By default those of a node do, where there are several nodes.
-        timeout_s: How long a rank waits for its peers.
+        timeout_s: How long a rank waits for its peers: by default 300 s, and an hour for a hub.
+        join: A hub's join code; by default, that in the variable `GSBP_JOIN`, and "" for none. The
+            ranks are then one site of its run, and a single one needs no process group.
         **options: The method's own, which docs/methods.md lists.
 
     Example:
@@ -100,7 +104,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         group: dist.ProcessGroup | Transport | None = None,
         seed: int = 0,
         workers_per_replica: int | None = None,
-        timeout_s: float = DEFAULT_TIMEOUT_S,
+        timeout_s: float | None = None,
+        join: str | HubAccess | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -112,8 +117,11 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         model = unwrap(model)
         reshard(model)
         named = _name_parameters(optimizer, model)
-        transport = group if isinstance(group, Transport) else TorchTransport(group, timeout_s)
+        hub = HubAccess.of(join, timeout_s)
+        transport = _transport_of(group, timeout_s, is_site=hub is not None)
         self._model, self._mesh = model, shard_mesh(model, [p for _, p in named])
+        if self._mesh and hub:
+            raise SetupError("a model that fully_shard has split cannot join a hub")
         if self._mesh:
             transport = counterparts(self._mesh, transport, named[0][1].device)
             workers_per_replica = workers_per_replica or 1
@@ -123,7 +131,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         else:  # a user's own method may have options of these names
             options |= {name: value for name, value in given.items() if value is not None}
             settings = Settings(method, ratio, seed, workers_per_replica, options)
-        self._synchronizer = make_synchronizer(model, named, settings, transport, optimizer)
+        self._synchronizer = make_synchronizer(model, named, settings, transport, optimizer, hub)
         for member in members_of(optimizer):
             _require_fit(member, self._synchronizer)
         note_exchange(self._synchronizer)
@@ -139,6 +147,17 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self._settings_outside_step: list[dict[str, Any]] | None = None
         allow_late_gradients(optimizer)
         self._copy_rank_0()
+        self._synchronizer.join()
+
+    @property
+    def site(self) -> int:
+        """The number that a hub has given this site, for seeding its samples; otherwise 0."""
+        return self._synchronizer.site
+
+    @property
+    def finished(self) -> bool:
+        """Whether a hub's run has ended. Its final weights are then in the model, and stay."""
+        return self._synchronizer.finished
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -173,6 +192,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             with self._synchronizer.stepping(update) as has_gradients:
                 if has_gradients and not is_idle:
                     update.apply()
+                else:
+                    update.evaluate_closure()  # its caller still expects a loss
         return update.loss
 
     @contextmanager
@@ -276,7 +297,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
     def finish(self) -> None:
         """Leave the global weights in the model, on every rank. All ranks call it at the end.
 
-        They are the exact mean of the ranks' own, which takes one uncompressed exchange.
+        They are the exact mean of the ranks' own, which takes one uncompressed exchange. At a hub,
+        the leading site ends the run for all, and any other waits here until it has.
         """
         self._synchronizer.require_outside_global_weights("finish() was called")
         self._look_at_model()
@@ -415,6 +437,16 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self._synchronizer.parameters.refresh_views()
 
 
+def _transport_of(
+    group: dist.ProcessGroup | Transport | None, timeout_s: float | None, is_site: bool
+) -> Transport:
+    if isinstance(group, Transport):
+        return group
+    if is_site and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
+        return LoneTransport()
+    return TorchTransport(group, timeout_s or DEFAULT_TIMEOUT_S)
+
+
 def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> None:
     name, unfit = type(optimizer).__name__, (torch.optim.LBFGS, torch.optim.SparseAdam)
     if synchronizer.averages_gradients and isinstance(optimizer, unfit):
@@ -422,7 +454,8 @@ def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -
             f"{name} cannot work on averaged dense gradients: "
             "use a method on weights, such as 'gsbp', with workers_per_replica=1"
         )
-    if isinstance(synchronizer.method, WeightMethod) and is_schedule_free(optimizer):
+    keeps_weights = synchronizer.is_site or isinstance(synchronizer.method, WeightMethod)
+    if keeps_weights and is_schedule_free(optimizer):
         raise SetupError(
             f"{name} is schedule-free: it keeps weights of its own, which "
             f"{synchronizer.settings.name} cannot keep in step. Use an optimizer with a schedule, "

@@ -7,12 +7,12 @@ from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.model.equalizing import average_tensors, broadcast_tensors
 
 
+def is_running_statistic(name: str) -> bool:
+    return name.rpartition(".")[2] in ("running_mean", "running_var")
+
+
 def running_statistics(model: nn.Module) -> list[Tensor]:
-    return [
-        buffer
-        for name, buffer in model.named_buffers()
-        if name.rpartition(".")[2] in ("running_mean", "running_var")
-    ]
+    return [buffer for name, buffer in model.named_buffers() if is_running_statistic(name)]
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

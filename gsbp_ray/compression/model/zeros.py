@@ -49,6 +49,14 @@ class KeptZeros:
             torch.mul(part, mask, out=hidden)
             part.masked_fill_(mask, 0)
 
+    def with_hidden(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        """The weights as `kept` shows them, but without changing any."""
+        shown = list(weights)
+        for index, (_, hidden) in self._hidden.items():
+            shown[index] = weights[index].clone()
+            self._span(index, shown[index]).add_(hidden)
+        return shown
+
     def copy(self, index: int, source: Tensor, target: Tensor) -> None:
         """Give `target` the zeros that `source` keeps."""
         if index in self._hidden:

@@ -17,9 +17,12 @@ from gsbp_ray.compression.model.buffers import saved_buffers
 from gsbp_ray.compression.model.parameters import Parameters, describe
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
 from gsbp_ray.compression.sync.weights import WeightSynchronizer
+from gsbp_ray.errors import SetupError
+from gsbp_ray.spec.sites import require_fit_for_sites
 
 
 def make_synchronizer(
@@ -28,6 +31,7 @@ def make_synchronizer(
     settings: Settings,
     transport: Transport,
     optimizer: torch.optim.Optimizer | None,
+    hub: HubAccess | None = None,
 ) -> Synchronizer:
     """All ranks call it. Without an optimizer, as in a DDP hook, it synchronises gradients."""
     # Agree first: a refusal that only one rank reached would leave the others waiting.
@@ -35,8 +39,17 @@ def make_synchronizer(
     require_same(first_contact, _describe(model, named, settings, optimizer))
     settings.check()
     parameters = Parameters(named)
-    links = Links(transport, parameters.device, settings.workers_per_replica)
+    if hub:
+        require_fit_for_sites(settings.name, settings.workers_per_replica)
+    together = transport.world_size if hub else settings.workers_per_replica
+    links = Links(transport, parameters.device, together)
     links.setup_bytes = first_contact.bytes_sent
+    if hub:
+        # Only here, since all else needs no more than torch.
+        from gsbp_ray.compression.sites.synchronizer import SiteSynchronizer
+
+        setup = _setup(parameters, settings, links, optimizer)
+        return SiteSynchronizer(model, parameters, settings, links, setup, hub)
     return _assemble(model, parameters, settings, links, optimizer)
 
 
@@ -48,6 +61,11 @@ def with_other_parameters(
 ) -> Synchronizer:
     """The same run, in which these places of `named` are trained. All ranks call it."""
     links, optimizer = earlier.links, earlier.method.setup.optimizer
+    if earlier.is_site:
+        raise SetupError(
+            "a hub's run cannot take on more parameters: give the optimizer all that it will "
+            "train, with requires_grad set, before you wrap it"
+        )
     if earlier.steps:
         earlier.finish()
     require_same(links.world, {"trained parameters": [named[place][0] for place in trained]})
@@ -63,14 +81,20 @@ def _assemble(
     links: Links,
     optimizer: torch.optim.Optimizer | None,
 ) -> Synchronizer:
-    setup = Setup(
-        links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer
-    )
-    method = make_method(settings, setup)
+    method = make_method(settings, _setup(parameters, settings, links, optimizer))
     if isinstance(method, WeightMethod):
         return WeightSynchronizer(model, parameters, settings, links, method)
     assert isinstance(method, GradientMethod)
     return GradientSynchronizer(model, parameters, settings, links, method)
+
+
+def _setup(
+    parameters: Parameters,
+    settings: Settings,
+    links: Links,
+    optimizer: torch.optim.Optimizer | None,
+) -> Setup:
+    return Setup(links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer)
 
 
 def _describe(

@@ -2,11 +2,13 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import MAX_DELAY, RoundPlan
 from gsbp_ray.spec.methods import DEFAULT_RATIO
 from gsbp_ray.spec.step_time import step_time
@@ -73,6 +75,28 @@ def candidates(every: int | None, delay: int | None) -> list[RoundPlan]:
     return sorted(
         (p for p in plans if p.delay < 2 or p.ratio >= LOWEST_LATE_RATIO), key=steps_needed
     )
+
+
+def reachable_loads(
+    plans: list[RoundPlan],
+    load_of: Callable[[RoundPlan], Load],
+    dense_bytes: float,
+    lowest_ratio: float,
+    highest_ratio: float,
+) -> dict[RoundPlan, Load]:
+    """Of the plans that suit a model and an optimizer. If none does, the first one's error."""
+    plans = [plan for plan in plans if plan.ratio >= lowest_ratio]
+    if all(plan.ratio > highest_ratio for plan in plans):
+        best = max(highest_ratio, lowest_ratio)
+        plans = list(dict.fromkeys(plan._replace(ratio=best) for plan in plans))
+    loads = {}
+    for plan in plans:
+        with suppress(SetupError):
+            # A round that covers the whole model has no use for more bytes.
+            reached = math.floor(plan.every * dense_bytes / load_of(plan).bytes)
+            plan = plan._replace(ratio=float(reached)) if reached > 1.1 * plan.ratio else plan
+            loads[plan] = load_of(plan)
+    return loads or {plans[0]: load_of(plans[0])}
 
 
 def first_plan(plans: Collection[RoundPlan]) -> RoundPlan:

@@ -55,6 +55,8 @@ class Update(Protocol):
 
 class Synchronizer(ABC):
     method: Method
+    is_site = False
+    site = 0  # the number that a hub has given this replica
 
     def __init__(
         self, model: nn.Module, parameters: Parameters, settings: Settings, links: Links
@@ -73,6 +75,17 @@ class Synchronizer(ABC):
     @property
     def averages_gradients(self) -> bool:
         return self.intra_replica is not None
+
+    @property
+    def finished(self) -> bool:
+        """Whether a hub has ended the run."""
+        return False
+
+    def join(self) -> None:  # noqa: B027
+        """Once the ranks have equal weights. All call it."""
+
+    def leave(self) -> None:  # noqa: B027
+        """Let a hub's run go on without this replica."""
 
     def step(self, update: Update) -> None:
         """One training step, with its exchange. All ranks take the same number."""

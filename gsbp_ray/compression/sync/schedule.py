@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,9 +12,15 @@ from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.transport import RoundLink
 from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.settings import Settings
-from gsbp_ray.compression.sync.auto import Load, Measurement, candidates, choose, first_plan
+from gsbp_ray.compression.sync.auto import (
+    Load,
+    Measurement,
+    candidates,
+    choose,
+    first_plan,
+    reachable_loads,
+)
 from gsbp_ray.compression.timing import typical
-from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.methods import DEFAULT_RATIO
 from gsbp_ray.spec.step_time import one_way_trips
@@ -25,6 +30,7 @@ FIRST_GAP, SECOND_GAP, GAP, TIMED_STEPS = 10, 15, 50, 8
 # Reviews are put off until their probes take no more than these shares of the time and the bytes.
 TIME_SHARE, BYTES_SHARE = 0.005, 0.05
 REPORT_BYTES = 4 * (TIMED_STEPS + 4)
+UNMEASURED = "The step and the link have not been measured yet."
 _PROBE_BYTES, _PROBES = 2**17, 3
 # Where a payload takes no longer than an empty message, it still says little about larger ones.
 _LEAST_TRANSFER_SHARE = 0.02
@@ -82,12 +88,13 @@ class AutoSchedule(Schedule):
 
     def continue_from(self, decisions: list[Decision], steps: int, earlier_steps: int) -> None:
         """Other replicas may not reach the same ratios."""
-        reason = "The step and the link have not been measured yet."
-        self.decisions = [entry.copy() for entry in decisions] or [self._first.from_step(1, reason)]
+        self.decisions = [entry.copy() for entry in decisions] or [
+            self._first.from_step(1, UNMEASURED)
+        ]
         if RoundPlan.of(self.decisions[-1]) not in self._loads:
             step = earlier_steps + steps + 1
             earlier = [decision for decision in self.decisions if decision["step"] < step]
-            self.decisions = [*earlier, self._first.from_step(step, reason)]
+            self.decisions = [*earlier, self._first.from_step(step, UNMEASURED)]
         self._review_at, self._gap = steps + FIRST_GAP, SECOND_GAP
         self._timings.active, self._computing_since = False, None
         self._timings.take()
@@ -171,22 +178,10 @@ def _of_slowest(costs: Tensor) -> tuple[float, float, float, float]:
 
 
 def _reachable_loads(method: WeightMethod, plans: list[RoundPlan]) -> dict[RoundPlan, Load]:
-    """Of the plans that suit this model and optimizer. If none does, the first one's error."""
-
     def load_of(plan: RoundPlan) -> Load:
         layout = method.layout(plan, 1 + plan.every, plan.every)
         sent = layout.bytes_sent(method.setup.replicas)
         return Load(method.blocks_in(plan), sent, layout.row_bytes)
 
-    plans = [plan for plan in plans if plan.ratio >= method.lowest_ratio]
-    if all(plan.ratio > method.highest_ratio for plan in plans):
-        best = max(method.highest_ratio, method.lowest_ratio)
-        plans = list(dict.fromkeys(plan._replace(ratio=best) for plan in plans))
-    loads = {}
-    for plan in plans:
-        with suppress(SetupError):
-            # A round that covers the whole model has no use for more bytes.
-            reached = math.floor(plan.every * method.setup.dense_bytes / load_of(plan).bytes)
-            plan = plan._replace(ratio=float(reached)) if reached > 1.1 * plan.ratio else plan
-            loads[plan] = load_of(plan)
-    return loads or {plans[0]: load_of(plans[0])}
+    ratios = method.lowest_ratio, method.highest_ratio
+    return reachable_loads(plans, load_of, method.setup.dense_bytes, *ratios)

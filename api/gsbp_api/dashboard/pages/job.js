@@ -7,6 +7,7 @@ import { decisionCharts } from "../parts/decisions.js";
 import { jobCharts } from "../parts/job_charts.js";
 import { action, badge, describe, jobActions, progressBar } from "../parts/job_parts.js";
 import { samplingCharts } from "../parts/sampling.js";
+import { siteList } from "../parts/sites.js";
 import { withLabels } from "../parts/spec_fields.js";
 import { asYaml } from "../parts/spec_text.js";
 
@@ -19,6 +20,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   const [plots, sampling] = [h("div", { class: "stack" }), samplingCharts(signal)];
   const settings = decisionCharts(signal);
   const data = dataReport(path);
+  const sites = siteList(path, messages);
   let charts, shown;
   let saved = null; // its models and its last checkpoint
   let logged = { text: "", position: 0, at: 0 };
@@ -40,7 +42,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     });
     const whole = h("a", { href: `${path}/logs`, target: "_blank" }, "all of it");
     plots.append(chooser, charts.element, settings.element, sampling.element);
-    root.append(data.element, plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
+    root.append(sites.element, data.element, plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
     root.append(h("details", { class: "card" }, h("summary", {}, "The whole spec"), specText));
   }
 
@@ -88,6 +90,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
       links(job, saved?.items ?? []),
     );
     if (!charts) build(job);
+    await sites.load(job, refresh);
     plots.hidden = !job.progress.step && !isActive(job);
     if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
     if (!hasChanged) return;
@@ -118,7 +121,7 @@ function whereItResumes({ progress }, { checkpoint_step: step }) {
 }
 
 const isAlone = ({ spec, summary }) =>
-  !summary.bytes_sent && (summary.replicas ?? spec.cluster.workers) === 1;
+  !spec.sites && !summary.bytes_sent && (summary.replicas ?? spec.cluster.workers) === 1;
 const aloneText = ({ spec }) =>
   `${spec.cluster.workers === 1 ? "With one worker" : "With all workers in one replica"} there is nothing to exchange, so nothing is compressed.`;
 

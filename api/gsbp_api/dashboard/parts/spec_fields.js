@@ -129,6 +129,10 @@ export const SECTIONS = [
       ["cluster.scale_up_wait_s", "Wait for an autoscaler, s", "number"],
       ["cluster.stop_timeout_s", "Stop timeout, s", "number"],
       ["cluster.storage_timeout_s", "Storage timeout, s", "number"],
+      ["sites.listen", "Let other machines join at", "text", "Such as 0.0.0.0:7070; empty for none"],
+      ["sites.advertise", "Address for the join code", "text", "If they know this one by another"],
+      ["sites.min", "Sites to start with", "number", "The job's own workers are one"],
+      ["sites.grace_s", "Wait for a silent site, s", "number"],
     ],
   },
 ];

@@ -1,0 +1,100 @@
+"""`gsbp join`: this machine as a site of a job that runs elsewhere."""
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gsbp_api.access import Access
+from gsbp_ray.cli.train import follow_run
+from gsbp_ray.collective.hub_link import visiting
+from gsbp_ray.collective.join_code import JoinCode
+from gsbp_ray.errors import ExchangeError, SetupError
+from gsbp_ray.runs.storage import Storage
+from gsbp_ray.spec.job import ClusterSpec, JobSpec
+from gsbp_ray.spec.reading import field_errors, parse_document
+from gsbp_ray.spec.records import Run
+
+# The job may be queued, or still be starting its hub.
+PATIENCE_S = 600
+_TRY_S = 3
+
+
+@dataclass(frozen=True)
+class Joiner:
+    """What the person at this machine has named. A hub's spec gets nothing else."""
+
+    data: Path | None = None
+    model: Path | None = None
+    data_roots: Sequence[Path] = ()
+    modules: Sequence[str] = ()
+    models_with_code: Sequence[str] = ()
+    workers: int | None = None
+
+    def run_of(self, job: str, gpus: int) -> Run:
+        document = parse_document(job.encode(), is_json=True)
+        cluster = ClusterSpec(workers=self.workers or gpus or 1, use_gpu=gpus > 0)
+        try:
+            theirs = JobSpec.model_validate(document | {"cluster": cluster.model_dump()})
+            spec = JobSpec.model_validate(self._localized(theirs))
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, at))}: {text}" for at, _, text in field_errors(error))
+            raise SetupError(f"the hub's job cannot run here: {'; '.join(problems)}") from error
+        named = self.data, self.model, *self.data_roots
+        roots = [str(path.absolute()) for path in named if path]
+        access = Access(None, roots, self.modules, self.models_with_code)
+        for at, why in access.refusals(spec, "gsbp join").items():
+            raise SetupError(f"the job's {'.'.join(at)} is not allowed here: {why}")
+        if not spec.sites:
+            raise SetupError("the hub's job has no sites")
+        return Run(spec=spec, data_roots=roots, has_joined=True)
+
+    def _localized(self, spec: JobSpec) -> dict[str, Any]:
+        document = spec.model_dump()
+        # Trackers would use this machine's accounts.
+        document["training"] |= {"mlflow": False, "wandb": False, "loader_processes": None}
+        for (section, name), theirs in spec.paths().items():
+            own, flag = (self.data, "--data") if section == "data" else (self.model, "--model")
+            if not own:
+                raise SetupError(
+                    f"the job reads {theirs!r} on its own machine: pass {flag} PATH here"
+                )
+            prefix = document[section][name].removesuffix(theirs)
+            document[section][name] = f"{prefix}{own.absolute()}"
+        if self.data and not spec.data.path:
+            raise SetupError(f"the job's data, {spec.data.name}, has no path: leave out --data")
+        return document
+
+
+def run_join(text: str, joiner: Joiner, ray_address: str | None, location: str | None) -> int:
+    code = JoinCode.parse(text)
+    job = _fetch_job(code)
+    joiner.run_of(job, gpus=0)  # refuse before Ray starts
+    return follow_run(
+        lambda gpus: joiner.run_of(job, gpus), Storage(location), ray_address, None, code
+    )
+
+
+def _fetch_job(code: JoinCode) -> str:
+    deadline, said = time.monotonic() + PATIENCE_S, None
+    while True:
+        try:
+            with visiting(code, _TRY_S) as (_, welcome):
+                if welcome.job:
+                    return welcome.job
+            if welcome.has_sites:
+                raise SetupError(
+                    "this hub's run is a script's: start that script with GSBP_JOIN set to the code"
+                )
+            trouble = "the hub has no job yet. A script's hub never has one: set GSBP_JOIN instead."
+            time.sleep(1)
+        except ExchangeError as error:
+            trouble = str(error)
+        if time.monotonic() > deadline:
+            raise SetupError(trouble)
+        if trouble != said:
+            print(f"Waiting, as {(said := trouble)}", file=sys.stderr)

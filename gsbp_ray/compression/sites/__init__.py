@@ -1,0 +1,1 @@
+"""A site: one replica, which exchanges with the others through a hub."""

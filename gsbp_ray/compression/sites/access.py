@@ -1,0 +1,25 @@
+"""Whether a script joins a hub, and which."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+DEFAULT_HUB_TIMEOUT_S = 3600.0
+
+
+@dataclass(frozen=True)
+class HubAccess:
+    code: str = field(repr=False)
+    timeout_s: float = DEFAULT_HUB_TIMEOUT_S  # without a connection
+    # Only a job has these: its spec for `gsbp join`, and what else its sites must have alike.
+    job: str | None = None
+    facts: Mapping[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, join: "str | HubAccess | None", timeout_s: float | None = None
+    ) -> "HubAccess | None":
+        if isinstance(join, HubAccess):
+            return join
+        text = os.environ.get("GSBP_JOIN") if join is None else join
+        return cls(text, timeout_s or DEFAULT_HUB_TIMEOUT_S) if text else None

@@ -1,0 +1,1 @@
+"""Where sites meet. It is the only thing that listens."""

@@ -1,0 +1,102 @@
+"""What a job's workers do otherwise as one site of several."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from gsbp_ray.collective.channel import Channel
+from gsbp_ray.collective.join_code import JoinCode
+from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.sites.access import HubAccess
+from gsbp_ray.compression.sites.pacing import IN_STEP
+from gsbp_ray.compression.sites.synchronizer import SiteSynchronizer
+from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.recipe import MAX_EPOCHS
+from gsbp_ray.spec.records import Run
+from gsbp_ray.spec.sites import Address
+from gsbp_ray.training.batches import Order, Sampler
+from gsbp_ray.training.plan import Plan
+
+RESIZE_EVERY_STEPS = 12
+# With less, a step's fixed costs are most of it. A site that is slower still takes fewer steps.
+LEAST_BATCH_SHARE = 1 / 8
+
+
+def hub_access(
+    run: Run, folder: RunFolder, address: Address | None, sampler: Sampler, classes: list[str]
+) -> HubAccess:
+    """`address` is that of the job's own hub; a site that has joined goes by its code."""
+    if not (text := folder.hub().read_code()):
+        raise SetupError(f"{folder.path}/hub/join-code is gone")
+    code = JoinCode.parse(text)
+    code = dataclasses.replace(code, address=address or code.address)
+    # Other sites have other workers, and maybe other data. Their schedule must be the same.
+    total = Plan(run.spec, sampler, None).total
+    shared = run.spec.changed("training", max_steps=total, epochs=MAX_EPOCHS)
+    job = None if run.has_joined else shared.model_dump_json(exclude={"cluster"})
+    return HubAccess(code.reveal(), run.spec.cluster.setup_timeout_s, job, {"classes": classes})
+
+
+def next_batch_size(size: int, full: int, step_s: float, pace_s: float) -> int:
+    """One that takes about as long as the fastest site's full batch."""
+    if not (step_s and pace_s) or pace_s <= step_s <= IN_STEP * pace_s:
+        return size
+    least = max(round(full * LEAST_BATCH_SHARE), min(full, 2))  # batch norm needs two
+    return min(max(round(size * pace_s / step_s), least), full)
+
+
+class SiteWork:
+    """All of a site's workers make the same calls."""
+
+    def __init__(self, spec: JobSpec, exchange: object, channel: Channel, sampler: Sampler) -> None:
+        assert isinstance(exchange, CompressedOptimizer)
+        assert isinstance(exchange._synchronizer, SiteSynchronizer)
+        self._site, self._channel, self._per_step = (
+            exchange._synchronizer,
+            channel,
+            sampler.per_step,
+        )
+        self._batch_size = self._full = spec.training.batch_size
+        self._site.samples = self._per_step
+
+    @property
+    def number(self) -> int:
+        return self._site.site
+
+    @property
+    def batch_share(self) -> float:
+        return self._batch_size / self._full
+
+    def catch_up(self, plan: Plan) -> None:
+        """Go on from the step that the run has come to."""
+        plan.done = max(plan.done, min(self._site.replica.progress.step, plan.total - 1))
+        self._site.skip_to(plan.done)
+
+    def sized(self, orders: Iterable[Order]) -> Iterator[Order]:
+        for positions, seed in orders:
+            yield positions[: max(round(len(positions) * self.batch_share), 2)], seed
+
+    def after_step(self, step: int, plan: Plan) -> int:
+        """Returns the step to count this one as: the last, if another site has ended the run."""
+        site = self._site
+        if site.finished:
+            plan.total = max(step, min(site.replica.progress.step, plan.total))
+            site.skip_to(plan.total)
+            return plan.total
+        if step % RESIZE_EVERY_STEPS == 0:
+            step_s = self._channel.gather_json(site.step_s)[0]
+            self._batch_size = next_batch_size(
+                self._batch_size, self._full, step_s, site.replica.progress.pace_s
+            )
+            site.samples = max(round(self._per_step * self.batch_share), 1)
+            site.has_full_batch = self._batch_size == self._full
+        return step
+
+    def end_run(self) -> None:
+        """For all sites, whichever leads."""
+        self._site.ends_run = True
+        self._site.finish()
+
+    def leave(self) -> None:
+        self._site.leave()

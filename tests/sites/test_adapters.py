@@ -1,0 +1,97 @@
+"""Each framework's plain script, unchanged, as a site."""
+
+import os
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.sites.scripts import final_results
+from tests.support.scripts import batch, mlp
+
+pytestmark = pytest.mark.full
+
+ROWS = torch.column_stack([*batch(0, 0, 320), torch.arange(320)])
+
+
+class Model(nn.Module):
+    """A row is a sample, its label and its number."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.seen = mlp(width=256), []
+
+    def forward(self, labels):
+        time.sleep(0.01)
+        self.seen += labels[:, -1].int().tolist()
+        return {
+            "loss": nn.functional.cross_entropy(self.layers(labels[:, :-2]), labels[:, -2].long())
+        }
+
+
+def with_lightning(model, epochs, folder):
+    import lightning.pytorch as pl
+
+    from gsbp_ray.lightning import CompressedStrategy
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = model.layers
+
+        def training_step(self, rows):
+            return model(rows)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    quiet = {"logger": False, "enable_progress_bar": False, "default_root_dir": folder}
+    trainer = pl.Trainer(
+        strategy=CompressedStrategy(), accelerator="cpu", max_epochs=epochs, **quiet
+    )
+    trainer.fit(Module(), DataLoader(ROWS, 8, shuffle=True))
+    assert torch.load(trainer.checkpoint_callback.best_model_path)["optimizer_states"]
+
+
+def with_transformers(model, epochs, folder):
+    from transformers import TrainingArguments
+
+    from gsbp_ray.transformers import CompressedTrainer
+
+    quiet = {"disable_tqdm": True, "report_to": [], "save_strategy": "epoch"}
+    arguments = TrainingArguments(folder, use_cpu=True, num_train_epochs=epochs, **quiet)
+    CompressedTrainer(model, arguments, train_dataset=[{"labels": row} for row in ROWS]).train()
+
+
+def with_accelerate(model, epochs, folder):
+    from gsbp_ray.accelerate import CompressedAccelerator
+
+    accelerator = CompressedAccelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(ROWS, 8, shuffle=True))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    for _ in range(epochs):
+        for rows in loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(rows)["loss"])
+            optimizer.step()
+    accelerator.save_state(folder)
+    accelerator.end_training()
+
+
+class Result:
+    def __init__(self, code, script, epochs, folder):
+        os.environ["GSBP_JOIN"], model = code, Model()
+        script(model, epochs, folder)
+        self.state, self.seen = model.state_dict(), model.seen
+
+
+@pytest.mark.parametrize("script", [with_lightning, with_transformers, with_accelerate])
+def test_sites_take_different_samples_and_stop_with_the_leader(hub, tmp_path, script):
+    sites = [hub.site(Result, script, epochs, tmp_path / str(epochs)) for epochs in (2, 1000)]
+    short, long = final_results(hub, sites)
+    assert sorted([*short.seen[:160], *long.seen[:160]]) == list(range(320))
+    assert len(short.seen) == 640
+    assert len(long.seen) < 2000

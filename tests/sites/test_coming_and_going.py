@@ -1,0 +1,194 @@
+"""Sites and hubs that are slow, late, killed, frozen or cut off."""
+
+import functools
+import signal
+import time
+
+import pytest
+import torch
+
+from gsbp_ray import SetupError
+from harness.service import wait_until
+from tests.sites.scripts import final_results, train
+
+
+@pytest.fixture
+def stop(tmp_path):
+    return tmp_path / "stop"
+
+
+@pytest.fixture
+def join(stop):
+    """Starts a site that trains until the test says so, and returns it once it has its number."""
+
+    def start(hub, **settings):
+        known = len(hub.folder.read_lives())
+        site = hub.site(train, until=stop, **{"step_s": 0.005} | settings)
+        wait_until(lambda: len(hub.folder.read_lives()) > known)
+        return site
+
+    return start
+
+
+def absences(hub):
+    return [site.absences for site in hub.folder.read_status().sites]
+
+
+def test_a_slow_site_takes_fewer_steps_and_holds_up_nobody(hub):
+    sites = [hub.site(train, 100, step_s=step_s) for step_s in (0.01, 0.08)]
+    fast, slow = final_results(hub, sites)
+    assert fast.stats.steps == 100
+    assert 3 < slow.stats.steps < 50
+    assert sum(slow.site in entry["sites"] for entry in hub.entries()) > 50
+    assert absences(hub) == [0, 0]
+    assert fast.loss < 0.3
+
+
+def pause(run, step):
+    if step == 20:
+        with run.optimizer.global_weights():
+            time.sleep(1.5)
+
+
+def test_a_site_that_evaluates_is_not_waited_for(start_hub):
+    hub = start_hub(grace_s=60)
+    sites = [hub.site(train, 300, step_s=0.005, after_step=hook) for hook in (pause, None)]
+    pausing, other = final_results(hub, sites)
+    began, ended = pausing.step_ends[19:21]
+    assert sum(began < end < ended for end in other.step_ends) > 20
+
+
+def test_a_killed_site_costs_no_grace_period_and_gets_its_number_back(start_hub, join, stop):
+    hub = start_hub(grace_s=600)
+    staying, killed = join(hub), join(hub)
+    hub.await_round_with([0, 1])
+    killed.kill()
+    hub.await_round_with([0])
+    again = join(hub)
+    assert hub.await_round_with([0, 1])["lives"] in ([0, 2], [2, 0])
+    stop.touch()
+    final_results(hub, [staying, again])
+    assert absences(hub) == [0, 1]
+
+
+def test_a_frozen_site_is_left_behind_and_returns_by_itself(start_hub, join, stop):
+    hub = start_hub(grace_s=1)
+    sites = join(hub), join(hub)
+    for _ in range(3):  # beyond the first round's patience
+        hub.await_round_with([0, 1])
+    sites[1].signal(signal.SIGSTOP)
+    for _ in range(20):  # more than the hub sends ahead
+        hub.await_round_with([0])
+    sites[1].signal(signal.SIGCONT)
+    hub.await_round_with([0, 1])
+    stop.touch()
+    final_results(hub, sites)
+    assert absences(hub) == [0, 1]
+
+
+def test_a_killed_hub_continues_from_its_folder_with_the_same_code(hub, join, stop):
+    code, sites = hub.code, [join(hub, every=2, delay=3) for _ in range(2)]
+    for _ in range(3):
+        for _ in range(5):
+            hub.await_round_with([0, 1])
+        hub.process.kill()
+        hub.start()
+    hub.await_round_with([0, 1])
+    stop.touch()
+    results = final_results(hub, sites)
+    assert hub.code == code
+    assert len(hub.folder.read_lives()) == 2
+    numbers = [entry["number"] for entry in hub.entries()]
+    assert numbers == sorted(set(numbers))
+    assert results[0].loss < 0.5
+
+
+def test_a_hub_that_has_lost_its_last_entries_sets_its_sites_back(hub, join, stop):
+    sites = join(hub), join(hub)
+    wait_until(lambda: len(hub.entries()) > 40)
+    hub.process.kill()
+    (hub.folder.path / "entries" / f"{20:012d}").write_bytes(b"")
+    hub.start()
+    assert hub.await_round_with([0, 1])["number"] < 40
+    stop.touch()
+    final_results(hub, sites)
+
+
+def test_an_ended_run_goes_on_when_its_hub_is_started_again(start_hub):
+    hub = start_hub(min=1)
+    [earlier] = final_results(hub, [hub.site(train, 100)])
+    hub.start()
+    [later] = final_results(hub, [hub.site(train, 3)])
+    assert later.loss < 2 * earlier.loss < 0.6
+    assert not torch.equal(earlier.state["0.weight"], later.state["0.weight"])
+
+
+def falling_rate(run, step):
+    run.inner.param_groups[0]["lr"] = 3e-3 / step
+    if step == 1:
+        run.inner.register_step_pre_hook(
+            lambda inner, *_: run.notes.append(inner.param_groups[0]["lr"])
+        )
+        run.model.load_state_dict(
+            {name: torch.zeros_like(t) for name, t in run.model.state_dict().items()}
+            if run.optimizer.site
+            else run.model.state_dict()
+        )
+
+
+def test_a_late_site_takes_the_runs_weights_and_rate(start_hub, join, stop):
+    hub = start_hub(min=1)
+    settings = {"before_step": falling_rate, "shared_momentum": False}
+    first = join(hub, **settings)
+    wait_until(lambda: len(hub.entries()) > 50)
+    late = join(hub, **settings)
+    hub.await_round_with([0, 1])
+    stop.touch()
+    first, late = final_results(hub, [first, late])
+    assert set(late.notes) <= set(first.notes[49:])
+    assert "edit" not in [entry["kind"] for entry in hub.entries()]
+
+
+def note_global_weights(run, step):
+    shared = run.optimizer._synchronizer.replica.shared[0]
+    if step == 10 and run.optimizer.site:
+        shared[0] += 0.001
+    run.notes.append(shared.numpy().tobytes())
+
+
+def test_a_site_whose_global_weights_differ_is_healed(hub):
+    sites = [hub.site(train, 250, step_s=0.002, after_step=note_global_weights) for _ in range(2)]
+    healthy, damaged = sorted(final_results(hub, sites), key=lambda result: result.site)
+    assert set(healthy.notes).isdisjoint(damaged.notes[10:15])
+    assert not set(healthy.notes).isdisjoint(damaged.notes[-20:])
+
+
+def test_a_removed_site_is_told_and_the_others_go_on(hub, join, stop):
+    staying, removed = join(hub), join(hub)
+    hub.await_round_with([0, 1])
+    hub.folder.request_removal(1)
+    with pytest.raises(SetupError, match="removed from the run"):
+        removed.result()
+    hub.await_round_with([0])
+    stop.touch()
+    final_results(hub, [staying])
+
+
+def save_or_load(path, run, step):
+    if step == 1 and path.exists():
+        saved = torch.load(path)
+        run.model.load_state_dict(saved["model"])
+        run.optimizer.load_state_dict(saved["optimizer"])
+    elif step == 101:
+        torch.save({"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}, path)
+
+
+def test_a_sites_checkpoint_starts_a_new_hub_where_it_was(start_hub, tmp_path):
+    hook = functools.partial(save_or_load, tmp_path / "checkpoint.pt")
+    hub = start_hub(min=1)
+    [earlier] = final_results(hub, [hub.site(train, 101, before_step=hook)])
+    hub = start_hub("new", min=1)
+    [later] = final_results(hub, [hub.site(train, 5, before_step=hook)])
+    assert later.stats.steps == hub.entries()[-1]["step"] == 105
+    assert later.stats.bytes_sent > earlier.stats.bytes_sent
+    assert later.loss < 1.5 * earlier.loss

@@ -1,0 +1,115 @@
+"""The arithmetic of a hub, and the rules by which sites get their samples."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+
+from gsbp_ray import site_loader
+from gsbp_ray.compression.gsbp.kernels import reference, wire
+from gsbp_ray.compression.gsbp.kernels.blocks import Blocks
+from gsbp_ray.compression.sites.loaders import PLACE
+from gsbp_ray.compression.sites.shared_state import name_weights, weights_in
+from gsbp_ray.hub.reduction import FinalWeights, Outliers, Reducer, exact_mean
+from gsbp_ray.training.batches import Sampler
+from gsbp_ray.training.site_work import next_batch_size
+
+
+@pytest.mark.parametrize("bits", [1, 2])
+def test_the_hub_loses_nothing_of_the_weighted_mean(bits):
+    generator, blocks = torch.Generator().manual_seed(0), Blocks([100, 64, 5], torch.device("cpu"))
+    blocks.bind(*([torch.zeros(size) for size in blocks.sizes] for _ in range(2)))
+    reducer, drawn = Reducer(blocks), torch.arange(blocks.count)
+    lengths = reference.lengths_of(blocks, drawn)
+    inside, owed = reference.inside(lengths), 0
+    for _ in range(20):
+        values = (
+            torch.randn(blocks.count, wire.BLOCK, generator=generator) * inside for _ in range(2)
+        )
+        terms = [
+            (reference.encode_values(v, lengths, wire.record_size(bits))[None], w)
+            for v, w in zip(values, (0.75, 0.25), strict=True)
+        ]
+        mean = reducer.mean(drawn, terms, bits, overshoot=1)
+        owed += sum(
+            weight * reference.decode(records) for records, weight in terms
+        ) - reference.decode(mean)
+    assert torch.allclose(reducer.error, owed[0] * inside, atol=1e-4)
+    assert reducer.error.std() < 1
+
+
+def test_the_final_mean_is_weighted_and_keeps_edits():
+    def site(values, edited, weight):
+        return FinalWeights(name_weights(dict(enumerate(torch.tensor(values)))), edited, weight)
+
+    first = site([[1.0, 2], [0, 4], [0, 4]], [1, 2], weight=3)
+    second = site([[5.0, 2], [9, 9], [8, 0]], [2], weight=1)
+    mean = weights_in(exact_mean([first, second]))
+    assert [tensor.tolist() for tensor in mean.values()] == [[2, 2], [0, 4], [0, 4]]
+
+
+def test_a_rising_rate_or_a_lone_site_is_no_outlier():
+    outliers = Outliers()
+    for _ in range(50):
+        outliers.remember(1e-6, rate=1e-6)
+    assert not outliers.among({0: 1e-3}, rate=1e-3, has_company=True)
+    assert not outliers.among({0: 1e-3, 1: 2e-3}, rate=1e-6, has_company=True)
+    assert not outliers.among({0: 1e-3}, rate=1e-6, has_company=False)
+    assert outliers.among({0: 1e-3}, rate=1e-6, has_company=True) == {0: pytest.approx(1000)}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(24))
+
+
+def seeded(**settings):
+    return DataLoader(range(24), generator=torch.Generator().manual_seed(0), **settings)
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        lambda: seeded(batch_size=2),
+        lambda: seeded(batch_size=2, shuffle=True),
+        lambda: seeded(
+            batch_size=None,
+            sampler=WeightedRandomSampler([1] * 24, 24, False, torch.Generator().manual_seed(0)),
+        ),
+        lambda: DataLoader(Stream(), 2),
+    ],
+)
+def test_sites_with_one_seed_begin_on_different_samples(make_loader, monkeypatch):
+    def samples(loader):
+        return torch.cat([torch.as_tensor(batch).view(-1) for batch in loader]).tolist()
+
+    assert samples(site_loader(make_loader())) == samples(make_loader())
+    monkeypatch.setattr(PLACE, "sites", 3)
+    firsts = []
+    for site in range(3):
+        monkeypatch.setattr(PLACE, "site", site)
+        firsts += samples(site_loader(site_loader(make_loader())))[:8]
+    assert sorted(firsts) == list(range(24))
+
+
+def test_a_jobs_first_sites_share_an_epoch_and_a_later_one_has_its_own():
+    sampler = Sampler(samples=50, batch_size=4, rank=0, workers=1, seed=0, sites=2)
+    orders = [
+        list(dataclasses.replace(sampler, site=site).steps(0, sampler.steps_per_epoch))
+        for site in range(3)
+    ]
+    first, second, late = (
+        torch.cat([positions for positions, _ in order]).tolist() for order in orders
+    )
+    assert len({*first, *second}) == 48
+    assert late != first
+    assert len({seed for order in orders for _, seed in order}) == 18
+
+
+@pytest.mark.parametrize(("slowness", "expected"), [(0.5, 32), (1.1, 32), (2, 14), (4, 5), (50, 4)])
+def test_a_batch_settles_where_its_step_keeps_the_pace(slowness, expected):
+    size = 32
+    for _ in range(10):
+        size = next_batch_size(size, 32, step_s=slowness * (4 + size), pace_s=36)
+    assert size == pytest.approx(expected, abs=2)
