@@ -15,6 +15,7 @@ from benchmarks import (
     language_tables,
     machine,
     round_costs,
+    site_tables,
     speed_tables,
 )
 from benchmarks.machine import Results, Rows
@@ -37,6 +38,9 @@ TABLES = {
     "different_data": (different_data.table, "different_data"),
     "elastic": (accuracy_tables.elastic, "elastic"),
     "round_costs": (round_costs.table, "round_costs"),
+    "site_step": (site_tables.step, "sites"),
+    "site_runs": (site_tables.runs, "sites"),
+    "hub_load": (site_tables.hub_load, "hub_load"),
     "startup": (cost_tables.startup, "startup"),
     "step": (speed_tables.step, "step"),
     "wire": (speed_tables.wire, "step"),

@@ -32,5 +32,5 @@ def loss_at(model: nn.Module, step: int) -> Tensor:
 def report(model: nn.Module, ratio: float | None = 1) -> None:
     inputs, labels = _samples(2000, seed=1)
     accuracy = (model.eval()(inputs).argmax(1) == labels).float().mean()
-    if dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.get_rank() == 0:
         print(f"accuracy {accuracy:.3f}, ratio {ratio}")

@@ -77,6 +77,32 @@ def switched_hosts(count: int) -> Iterator[list[Host]]:
         yield hosts
 
 
+@contextmanager
+def hub_and_site_hosts(sites: int, port: int, round_trip_s: float) -> Iterator[list[Host]]:
+    """The first is the hub's. The others have a link to it alone, and may connect to `port`."""
+    with ExitStack() as stack:
+        hub, *others = hosts = [_add_host(stack, index) for index in range(1 + sites)]
+        for index, host in enumerate(others):
+            ends = []
+            for end, name, peer in (hub, f"site{index}", host), (host, INTERFACE, hub):
+                with end.entered():
+                    ends.append(open_tun(name))
+                stack.callback(os.close, ends[-1])
+                end.run(f"ip address add {end.address} peer {peer.address} dev {name}")
+                end.run(f"ip link set {name} mtu {MTU} up")
+            stack.enter_context(delay_line(*ends, round_trip_s / 2))
+        for host in hosts:
+            host.run("ip link set lo up")
+            host.run("nft add table ip wall")
+            host.run(
+                "nft add chain ip wall in { type filter hook input priority 0 ; policy drop ; }"
+            )
+            host.run("nft add rule ip wall in iifname lo accept")
+            host.run("nft add rule ip wall in ct state established accept")
+        hub.run(f"nft add rule ip wall in tcp dport {port} accept")
+        yield hosts
+
+
 def _add_host(stack: ExitStack, index: int) -> Host:
     host = Host(f"gsbp-{os.getpid()}-{index}", f"10.77.0.{index + 1}")
     subprocess.run(["ip", "netns", "add", host.namespace], check=True)
@@ -129,7 +155,7 @@ def bytes_on_the_link() -> int:
     return sum(int((counters / name).read_text()) for name in ("tx_bytes", "rx_bytes"))
 
 
-def shape_own_link(rate: str | None, burst_kb: int = 256) -> None:
+def shape_own_link(rate: str | None, burst_kb: int = 256, interface: str = INTERFACE) -> None:
     """Limit what the calling host sends, to a rate such as 1gbit. None lifts the limit."""
     discipline = f"tbf rate {rate} burst {burst_kb}kb latency 50ms" if rate else "pfifo limit 10000"
-    subprocess.run(f"tc qdisc replace dev {INTERFACE} root {discipline}".split(), check=True)
+    subprocess.run(f"tc qdisc replace dev {interface} root {discipline}".split(), check=True)

@@ -75,6 +75,10 @@ class ScriptedSite:
         answer = m.Answer(number, opened.checksum, True, self._seen, 0, report)
         return Parcel(answer, made_up_records(opened.plan.blocks, self._generator))
 
+    def weights_as_they_are(self):
+        weights = name_weights(dict(enumerate(self.weights.tensors)))
+        return Parcel(m.Weights([]), safetensors.torch.save(weights))
+
     def hear(self, parcel):
         """Returns its replies."""
         match message := parcel.message:
@@ -84,11 +88,7 @@ class ScriptedSite:
                 self._is_awaited = message.is_awaited
                 return [Parcel(m.Seen(self._seen))]
             case m.Call():
-                own = {
-                    i: x + torch.rand(len(x), generator=self._generator) / 1000
-                    for i, x in enumerate(self.weights.tensors)
-                }
-                return [Parcel(m.Weights([]), safetensors.torch.save(name_weights(own)))]
+                return [self.weights_as_they_are()]
             case m.Snapshot():
                 tensors = safetensors.torch.load(parcel.body)
                 self.draws.load(message, tensors)

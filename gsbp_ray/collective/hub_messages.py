@@ -54,6 +54,7 @@ class Progress(_Compact):
 
     step: int = 0
     rates: list[float] = []
+    peak_rate: float = 0
     edited_at: int = -1  # the step of the last edit of the weights; 0 for a load before any step
     amplifies: bool = True
     sites: int = 0

@@ -28,9 +28,7 @@ class Reducer:
         self._blocks = blocks
         self.error = torch.zeros(blocks.count, wire.BLOCK)
 
-    def mean(
-        self, drawn: Tensor, terms: Sequence[tuple[Tensor, float]], bits: int, overshoot: float
-    ) -> Tensor:
+    def mean(self, drawn: Tensor, terms: Sequence[tuple[Tensor, float]], bits: int) -> Tensor:
         """The records of the sum of `terms`, which are records with their weights."""
         total = self.error[drawn]
         for records, weight in terms:
@@ -42,7 +40,7 @@ class Reducer:
         mean = reference.encode_values(total, lengths, wire.record_size(bits))
         _add_decoded(total, mean, -1)
         total[short] *= inside
-        self.error[drawn] = total.mul_(overshoot)
+        self.error[drawn] = total
         return mean[None].contiguous()
 
 

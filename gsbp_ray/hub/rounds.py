@@ -73,7 +73,7 @@ class Rounds:
         progress = self._progress_after(reports)
         rule = rule_of(ledger.setup, plan, progress)
         terms = [(given[life], reports[life].weight / total) for life in parts]
-        mean = ledger.reducer.mean(drawn, terms, rule.bits, rule.overshoot)
+        mean = ledger.reducer.mean(drawn, terms, rule.bits)
 
         if reports:
             codec_s = min(r.codec_s for r in reports.values())
@@ -130,7 +130,12 @@ class Rounds:
         earlier, members = self._ledger.progress, self._sites.members().values()
         leader = max(reports.values(), key=lambda report: report.steps, default=None)
         if leader and leader.steps > earlier.step:
-            earlier = replace(earlier, step=leader.steps, rates=leader.rates)
+            earlier = replace(
+                earlier,
+                step=leader.steps,
+                rates=leader.rates,
+                peak_rate=max(earlier.peak_rate, *leader.rates),
+            )
         timed = [report for report in reports.values() if report.step_s]
         full = [report.step_s for report in timed if report.has_full_batch]
         return replace(

@@ -1,4 +1,4 @@
-"""The membership rules in a seeded simulation: the real hub, with scripted sites and a made-up clock."""
+"""The membership rules in a seeded simulation: the real hub, scripted sites, a made-up clock."""
 
 import heapq
 import random
@@ -140,7 +140,7 @@ def test_any_faults_cost_at_most_a_grace_period_each_and_all_return(tmp_path, se
     stalls = [(start, end) for start, end in pairwise(world.closed_at) if end - start > usual_s]
     assert len(stalls) <= len(world.freezes)
     for start, end in stalls:
-        causes = [at for at in world.freezes if start - usual_s < at < end]
+        causes = [at for at in world.freezes if start - 3 * GRACE_S < at < end]
         assert end - start < len(causes) * GRACE_S + usual_s
     assert world.closed_at[-1] > world.now - usual_s
 

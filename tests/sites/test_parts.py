@@ -31,7 +31,7 @@ def test_the_hub_loses_nothing_of_the_weighted_mean(bits):
             (reference.encode_values(v, lengths, wire.record_size(bits))[None], w)
             for v, w in zip(values, (0.75, 0.25), strict=True)
         ]
-        mean = reducer.mean(drawn, terms, bits, overshoot=1)
+        mean = reducer.mean(drawn, terms, bits)
         owed += sum(
             weight * reference.decode(records) for records, weight in terms
         ) - reference.decode(mean)

@@ -21,6 +21,7 @@ from gsbp_ray.collective import hub_messages as m
 from gsbp_ray.collective.hub_link import next_parcel, visiting
 from gsbp_ray.collective.hub_wire import MAX_MESSAGE_BYTES
 from gsbp_ray.collective.join_code import JoinCode
+from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.runs.hub_folder import HubFolder
 from gsbp_ray.spec.sites import Address
 from harness.service import BIN, REPOSITORY, clean_environment, wait_until
@@ -120,7 +121,7 @@ def test_a_site_gives_up_on_a_hub_that_never_comes(idle_hub, code):
 
 
 def train_briefly(_, code):
-    return train(code, timeout_s=0.5)
+    return train(HubAccess(code, timeout_s=0.5))
 
 
 def test_sites_listen_nowhere_and_work_through_a_tunnel_that_breaks(hub, tmp_path):

@@ -146,19 +146,17 @@ def look_at_global_weights(run, step):
         saved = torch.cat([tensor.flatten() for tensor in run.model.state_dict().values()])
         with run.optimizer.global_weights():
             shown = flat(run.model)
-        shared = torch.cat(run.optimizer._synchronizer.replica.shared)
-        run.notes += [
-            all_equal([shared, shown, saved]),
-            torch.equal(own, flat(run.model)),
-            torch.equal(own, shown),
-        ]
+        with run.optimizer.shared_weights():
+            shared = flat(run.model)
+        run.notes = [own, flat(run.model), saved, shown, shared]
 
 
 def test_one_site_alone_can_evaluate_and_save_the_global_weights(hub):
-    looking, _ = final_results(
-        hub, [hub.site(train, 40, after_step=hook) for hook in (look_at_global_weights, None)]
-    )
-    assert looking.notes == [True, True, False]
+    sites = [hub.site(train, 40, after_step=hook) for hook in (look_at_global_weights, None)]
+    own, afterwards, saved, shown, shared = final_results(hub, sites)[0].notes
+    assert torch.equal(own, afterwards)
+    assert torch.equal(saved, shown)
+    assert 0 < shown.dist(shared) < own.dist(shared)
 
 
 @torch.no_grad()

@@ -66,7 +66,7 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
 def compress(
     optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, options: Mapping[str, Any]
 ) -> CompressedOptimizer:
-    timeout_s = options.get("timeout_s") or DEFAULT_TIMEOUT_S
+    timeout_s = options.get("timeout_s", DEFAULT_TIMEOUT_S)
     is_lone_site = joins_hub(options) and not has_other_ranks()
     transport = LoneTransport() if is_lone_site else _FrameworkTransport(timeout_s=timeout_s)
     return FrameworkOptimizer(optimizer, model, group=transport, **options)

@@ -76,7 +76,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         seed: Of the method's random draws. Your own generators are never touched.
         workers_per_replica: So many consecutive ranks average densely and act as one replica.
             By default those of a node do, where there are several nodes.
-        timeout_s: How long a rank waits for its peers: by default 300 s, and an hour for a hub.
+        timeout_s: How long a rank waits for its peers. A hub is waited for at least an hour.
         join: A hub's join code; by default, that in the variable `GSBP_JOIN`, and "" for none. The
             ranks are then one site of its run, and a single one needs no process group.
         **options: The method's own, which docs/methods.md lists.
@@ -104,7 +104,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         group: dist.ProcessGroup | Transport | None = None,
         seed: int = 0,
         workers_per_replica: int | None = None,
-        timeout_s: float | None = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
         join: str | HubAccess | None = None,
         **options: Any,
     ) -> None:
@@ -438,13 +438,13 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
 
 
 def _transport_of(
-    group: dist.ProcessGroup | Transport | None, timeout_s: float | None, is_site: bool
+    group: dist.ProcessGroup | Transport | None, timeout_s: float, is_site: bool
 ) -> Transport:
     if isinstance(group, Transport):
         return group
     if is_site and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
         return LoneTransport()
-    return TorchTransport(group, timeout_s or DEFAULT_TIMEOUT_S)
+    return TorchTransport(group, timeout_s)
 
 
 def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> None:

@@ -34,6 +34,15 @@ Weights = Sequence[Tensor]
 _SAMPLED_BLOCKS = 1024
 
 
+def own_share_in(terms: Tensor, sent: Tensor) -> float:
+    """The slope of a round's mean update over this replica's own, in some of its blocks."""
+    sent = sent.flatten(0, 1)
+    stride = -(-len(sent) // _SAMPLED_BLOCKS)
+    own = reference.decode(sent[::stride])
+    mean = reference.decode(terms.flatten(1, 2)[:, ::stride]).mean(0)
+    return float(((own * mean).sum() / own.square().sum()).nan_to_num(0).clamp(0, 1))
+
+
 class Codec:
     """The round of step 1 is the opening: it has no blocks, but the size of each tensor's update.
 
@@ -173,12 +182,7 @@ class Codec:
         return 2 ** (headers_of(round_.wait().received)[0, RATE] / OCTAVE) / round_.span**0.5
 
     def own_share(self, round_: Round) -> float:
-        """The slope of the round's mean update over this replica's own, in some of its blocks."""
-        sent = self._records(round_.payload).flatten(0, 1)
-        stride = -(-len(sent) // _SAMPLED_BLOCKS)
-        own = reference.decode(sent[::stride])
-        mean = reference.decode(self.terms_of_mean(round_).flatten(1, 2)[:, ::stride]).mean(0)
-        return float(((own * mean).sum() / own.square().sum()).nan_to_num(0).clamp(0, 1))
+        return own_share_in(self.terms_of_mean(round_), self._records(round_.payload))
 
     def _draw(self, round_: Round, count: int, salt: int) -> Tensor:
         round_.notes["drawn"] = drawn = self._kernels.draw(self.posterior, count, salt)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gsbp_ray.collective import hub_messages as m
+from gsbp_ray.compression.gsbp.codec import own_share_in
 from gsbp_ray.compression.gsbp.kernels import kernels_for, wire
 from gsbp_ray.compression.model.buffers import saved_buffers
 from gsbp_ray.compression.model.edits import Edits
@@ -36,6 +37,7 @@ class Replica:
         self.progress = m.Progress()
         self.decisions: list[Decision] = []
         self._final_buffers: Tensors = {}
+        self._last_given: Tensors = {}  # of the last round that this site had a part in
         self._plans: list[m.Plan] = []  # of the open rounds
 
     @property
@@ -88,10 +90,17 @@ class Replica:
         named = name_weights({i: weights[i] for i in indices}, buffers if with_buffers else {})
         return safetensors.torch.save({name: to_host(t).contiguous() for name, t in named.items()})
 
-    def write_global(self, index: int, target: Tensor) -> None:
-        """Into a flat tensor that is not the model's own."""
-        target.copy_(self.shared[index])
-        self._zeros.copy(index, self._parameters.weights()[index], target)
+    def own_share(self) -> float:
+        """How much of this site's residual the mean of all residuals is expected to hold."""
+        last = self._last_given
+        return own_share_in(last["records"][None].cpu(), last["sent"].cpu()) if last else 1.0
+
+    def write_estimate(self, own_share: float, index: int, target: Tensor) -> None:
+        """Of the sites' mean: x, and that share of the way to this site's own weights."""
+        own = self._parameters.weights()[index]
+        estimate = self.shared[index].lerp(own, own_share)
+        self._zeros.copy(index, own, estimate)
+        target.copy_(estimate)
 
     def return_to_global(self, indices: Iterable[int]) -> None:
         """These tensors give up their residual, and any edit."""
@@ -118,6 +127,7 @@ class Replica:
             self._finish(tensors)
 
     def _land(self, entry: m.Entry, plan: m.Plan, tensors: Tensors) -> None:
+        self._last_given = tensors if "sent" in tensors else self._last_given
         with self._zeros.kept(weights := self._parameters.weights()):
             self._global.blocks.bind(self.shared, weights)
             self._global.land(

@@ -13,6 +13,7 @@ from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, log_rate, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.model.checksums import checksummer
+from gsbp_ray.compression.sync.weights import RATE_FLOOR
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
 
@@ -87,7 +88,9 @@ class Draws:
         posterior.age.index_copy_(0, closed.drawn, closed.ages.clamp(max=self.closed))
         self._configure(closed.plan)
         # Ages count rounds, and noise grows with the root of the steps in each.
-        rate = log_rate(max(progress.rates, default=0) * closed.plan.every**0.5)
+        rate = log_rate(
+            max(*progress.rates, RATE_FLOOR * progress.peak_rate) * closed.plan.every**0.5
+        )
         scales = records[..., :1].to(self._device).contiguous()
         self._kernels.learn(
             posterior, closed.drawn, scales, scales.new_tensor(rate, dtype=torch.int)

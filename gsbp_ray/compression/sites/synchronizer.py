@@ -27,7 +27,6 @@ from gsbp_ray.compression.method import Method, Setup
 from gsbp_ray.compression.model.checksums import checksums
 from gsbp_ray.compression.model.parameters import Parameters, distance
 from gsbp_ray.compression.model.saved_weights import SavedWeights, Writers
-from gsbp_ray.compression.model.sharding import reshard
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.sites.description import choose_rule, describe_run
@@ -71,6 +70,7 @@ class SiteSynchronizer(Synchronizer):
         self._lock: AbstractContextManager[Any] = nullcontext()
         self._refusal: m.Refusal | None = None
         self._has_stepped = self._is_stepping = self._has_left = self._is_alone = False
+        self._shows_other_weights = False
         self._rates = self._own_rates()
         self._codec_s: deque[float] = deque([0.0], maxlen=9)
         self._counted = 0, 0
@@ -155,10 +155,11 @@ class SiteSynchronizer(Synchronizer):
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
-        if self._set_aside or self._shows_shared:
+        if self._shows_other_weights:
             yield
             return
-        with self._showing_global_weights({}):
+        with self._showing(own_share=0):
+            self._shows_shared = True
             yield
 
     def decisions(self) -> list[Decision]:
@@ -207,38 +208,39 @@ class SiteSynchronizer(Synchronizer):
         with torch.no_grad():
             self._follow(ask_for_the_end)
 
+    def _showing_global_weights(self, local: dict[str, Any]) -> AbstractContextManager[None]:
+        return self._showing(self.replica.own_share())
+
     @contextmanager
-    def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:
+    def _showing(self, own_share: float) -> Iterator[None]:
         parameters = self.parameters
         with self._lock, torch.no_grad():
             self._saved.take_back()
-            own = [view.clone() for view in parameters.views]
-            for view, write in zip(parameters.views, self._writers(), strict=True):
+            writers, own = self._writers(own_share), [view.clone() for view in parameters.views]
+            for view, write in zip(parameters.views, writers, strict=True):
                 if write:
-                    write(shown := torch.empty_like(view))
-                    view.copy_(shown)
-            self._shows_shared = True
-        reshard(self._model)
+                    write(view)
+            self._shows_other_weights = True
         try:
             yield
         finally:
             with self._lock:
                 parameters.refresh_views()
                 torch._foreach_copy_(parameters.views, own)
-                self._shows_shared = False
+                self._shows_other_weights = self._shows_shared = False
 
     def _writers_of_global_weights(self) -> Writers:
-        return [None] * len(self.parameters.names) if self._shows_shared else self._writers()
+        return self._writers(self.replica.own_share())
 
-    def _writers(self) -> Writers:
+    def _writers(self, own_share: float) -> Writers:
         """Only this site's own values are sure to obey an edit, so an edited tensor keeps them."""
+        if self.finished or self._shows_other_weights:
+            return [None] * len(self.parameters.names)
         with self._lock:
             self.parameters.refresh_views()
             edited = self.replica.edits.listed()
-        write = self.replica.write_global
-        return [
-            None if each or self.finished else partial(write, i) for i, each in enumerate(edited)
-        ]
+        write = partial(self.replica.write_estimate, own_share)
+        return [None if each else partial(write, index) for index, each in enumerate(edited)]
 
     def _note_edits(self) -> None:
         with self._lock, torch.no_grad():
@@ -338,7 +340,7 @@ class SiteSynchronizer(Synchronizer):
     def _check(self, message: m.Message) -> None:
         participant = self._participant
         if participant and isinstance(message, m.Entry) and not self.replica.agrees_with(message):
-            logger.warning("The global weights differ from the hub's: fetching them anew.")
+            logger.warning("The global weights here are not the hub's, and are fetched anew.")
             participant.ask_for_snapshot()
 
     def _setup_for(self, setup: m.RunSetup, sites: int) -> m.RunSetup:
@@ -347,7 +349,7 @@ class SiteSynchronizer(Synchronizer):
     def _encode(self, plan: m.Plan, drawn: Tensor, is_due: bool) -> Tensor | None:
         replica = self.replica
         if not is_due:  # the script is running, and may have put other weights into the model
-            if self._shows_shared or not self._has_stepped:
+            if self._shows_other_weights or not self._has_stepped:
                 return None
             edited = replica.edits.noted.tolist() if self._is_stepping else replica.edits.listed()
             if replica.progress.amplifies and any(edited):
@@ -367,7 +369,7 @@ class SiteSynchronizer(Synchronizer):
         return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
 
     def _at_exit(self) -> None:
-        """A script that leads the run and comes to its end ends the run, also without `finish()`."""
+        """The end of the leading script ends the run, also without `finish()`."""
         has_failed = hasattr(sys, "last_value")
         if self._has_stepped and not has_failed and self.steps >= self.replica.progress.step:
             self._is_alone = True  # the process group may be gone
