@@ -45,7 +45,11 @@ class Work(NamedTuple):
     step_s: float = 0
 
 
-TIMED = {"0.1 M": Work(600, batch=32), "3.3 M": Work(200, width=256, layers=4, lr=0.002)}
+TIMED = {
+    "3.3 M, padded": Work(120, batch=2, width=256, layers=4, lr=0.002, step_s=0.12),
+    "0.1 M": Work(400, batch=32),
+    "3.3 M": Work(120, width=256, layers=4, lr=0.002),
+}
 
 
 def train(code: str | None, folder: str, work: Work, seed: int) -> dict[str, Any]:
@@ -72,7 +76,11 @@ def train(code: str | None, folder: str, work: Work, seed: int) -> dict[str, Any
     result: dict[str, Any] = {"step_ms": 1000 * statistics.fmean(b - a for a, b in pairwise(timed))}
     if code:
         optimizer.finish()
-        result |= {"ratio": optimizer.stats().compression_ratio, "plan": optimizer.decisions()[-1]}
+        stats = optimizer.stats()
+        result |= {"ratio": stats.compression_ratio, "plan": optimizer.decisions()[-1]}
+        result |= {
+            f"{n}_ms": 1000 * getattr(stats, f"{n}_seconds") / len(ends) for n in ("codec", "wait")
+        }
     with torch.no_grad():
         for split, name in ("test", "loss"), ("validation", "validation_loss"):
             parts = held_out[split][: 64 if work in TIMED.values() else None].split(64)
@@ -127,9 +135,9 @@ def without_exchange(folder: str, works: Sequence[Work], seed: int) -> list[dict
 
 
 def time_step(folder: str, work: Work) -> dict[str, Any]:
-    """Each twice, in turns."""
+    """Each three times, in turns."""
     alone, joined = [], []
-    for _ in range(2):
+    for _ in range(3):
         alone += without_exchange(folder, [work] * 2, 1)
         joined += through_hub(folder, [work] * 2, 1)["sites"]
     return {"alone": alone, "sites": joined}

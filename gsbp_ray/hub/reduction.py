@@ -3,13 +3,12 @@
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.gsbp.kernels import reference, wire
+from gsbp_ray.compression.gsbp.kernels import cpu, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks
 from gsbp_ray.compression.model.buffers import is_running_statistic
 from gsbp_ray.compression.sites.shared_state import Tensors, buffers_in, name_weights, weights_in
@@ -30,43 +29,19 @@ class Reducer:
 
     def mean(self, drawn: Tensor, terms: Sequence[tuple[Tensor, float]], bits: int) -> Tensor:
         """The records of the sum of `terms`, which are records with their weights."""
-        total = self.error[drawn]
-        for records, weight in terms:
-            _add_decoded(total, records[0], weight)
-        lengths = reference.lengths_of(self._blocks, drawn)
-        short = (lengths < wire.BLOCK).nonzero().flatten()
-        inside = reference.inside(lengths[short])
-        total[short] *= inside
-        mean = reference.encode_values(total, lengths, wire.record_size(bits))
-        _add_decoded(total, mean, -1)
-        total[short] *= inside
-        self.error[drawn] = total
-        return mean[None].contiguous()
-
-
-def _add_decoded(total: Tensor, records: Tensor, weight: float) -> None:
-    """As `reference.decode`, but by looking up eight values at a time."""
-    codes = records[:, wire.SIGNS_AT : wire.LARGE_AT].int()
-    if has_two_bits := records.shape[1] > wire.LARGE_AT:
-        codes.add_(records[:, wire.LARGE_AT :], alpha=256)
-    levels = _levels(has_two_bits).index_select(0, codes.flatten()).view_as(total)
-    total.addcmul_(levels, wire.step_table(_CPU)[records[:, :1].long()], value=weight)
-
-
-@cache
-def _levels(has_two_bits: bool) -> Tensor:
-    codes = torch.arange(2**16 if has_two_bits else 2**8)[:, None]
-    signs = 1 - 2.0 * reference.unpack_bits((codes % 256).byte())
-    large = reference.unpack_bits((codes // 256).byte())
-    return signs * (0.5 + large if has_two_bits else wire.ONE_BIT_LEVEL)
+        mean = torch.empty(1, len(drawn), wire.record_size(bits), dtype=torch.uint8)
+        received = torch.cat([mean[:0], *(records for records, _ in terms)])
+        weights = torch.tensor([weight for _, weight in terms], dtype=torch.float32)
+        cpu.reduce_weighted(self._blocks, drawn, received, weights, self.error, mean)
+        return mean
 
 
 def size_of(records: Tensor) -> float:
     """The RMS of their values; NaN if any is not finite."""
-    scales = records[0, :, 0].long()
-    if scales.max() == wire.NON_FINITE:
+    counts = records[0, :, 0].bincount(minlength=256)
+    if counts[wire.NON_FINITE]:
         return float("nan")
-    return float(wire.step_table(_CPU)[scales].square().mean().sqrt())
+    return float((counts * wire.step_table(_CPU).square()).sum() / records.shape[1]) ** 0.5
 
 
 def are_copies(first: Tensor, second: Tensor) -> bool:

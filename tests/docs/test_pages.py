@@ -56,3 +56,4 @@ def test_a_diff_leads_from_the_ddp_example_to_another(page, names):
 def test_the_docs_show_the_examples_as_they_are():
     assert example("own_method") in code_in("methods.md", "python")
     assert code_in("walkthroughs/my-script.md", "python")[0] in example("with_checkpoints")
+    assert code_in("walkthroughs/machines-anywhere.md", "python")[0] in example("with_sites")

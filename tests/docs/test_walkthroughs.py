@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.hosts import INTERFACE, two_hosts
+from harness.hosts import INTERFACE, hub_and_site_hosts, two_hosts
 from harness.service import BIN, REPOSITORY, clean_environment
 
 pytestmark = pytest.mark.full
@@ -86,8 +86,8 @@ def test_my_data():
 
 
 @pytest.mark.timeout(600)
-def test_two_machines(tmp_path):
-    placeholders, *blocks = blocks_of("two-machines")
+def test_one_network(tmp_path):
+    placeholders, *blocks = blocks_of("one-network")
     one_core = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}', "OMP_NUM_THREADS": "1"}
     with two_hosts() as hosts, ExitStack() as stack:
         first, second = (stack.enter_context(terminal_on(host, **one_core)) for host in hosts)
@@ -106,3 +106,23 @@ def test_two_machines(tmp_path):
     assert results_in(script) == [(pytest.approx(0.94, abs=0.02), pytest.approx(101, abs=1))]
     assert "on 2 nodes" in doctor
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 1
+
+
+@pytest.mark.timeout(600)
+def test_machines_anywhere():
+    hub, doctor, script, job, join = blocks_of("machines-anywhere")
+    with hub_and_site_hosts(1, 7070, round_trip_s=0.02) as hosts, ExitStack() as stack:
+        first, second = (stack.enter_context(terminal_on(h, OMP_NUM_THREADS="1")) for h in hosts)
+
+        def with_code(block, output):
+            return block.replace("CODE", re.search(r"gsbp1-\S+", output)[0])
+
+        assert "Mbit/s up" in second.run(with_code(doctor, first.run(f"{hub}echo $GSBP_JOIN\n")))
+        first.type(f"{script}wait $!\nls run/model.safetensors\n")
+        [(theirs, _)], [(ours, _)] = results_in(second.run(script)), results_in(first.read())
+        assert ours == theirs > 0.9
+
+        code = "~/.gsbp/runs/*/hub/join-code"
+        started = first.run(f"{job}until [ -s {code} ]; do sleep 1; done\ncat {code}\n")
+        outputs = second.run(with_code(join, started)), first.run("wait $!\n")
+    assert all(float(re.search(r"Accuracy\W+([\d.]+)%", output)[1]) > 90 for output in outputs)

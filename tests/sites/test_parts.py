@@ -19,24 +19,21 @@ from gsbp_ray.training.site_work import next_batch_size
 @pytest.mark.parametrize("bits", [1, 2])
 def test_the_hub_loses_nothing_of_the_weighted_mean(bits):
     generator, blocks = torch.Generator().manual_seed(0), Blocks([100, 64, 5], torch.device("cpu"))
-    blocks.bind(*([torch.zeros(size) for size in blocks.sizes] for _ in range(2)))
-    reducer, drawn = Reducer(blocks), torch.arange(blocks.count)
-    lengths = reference.lengths_of(blocks, drawn)
-    inside, owed = reference.inside(lengths), 0
+    reducer, drawn, owed = Reducer(blocks), torch.arange(blocks.count), 0
+
+    def encode(weight):
+        records = torch.empty(1, blocks.count, wire.record_size(bits), dtype=torch.uint8)
+        blocks.bind(*([torch.randn(n, generator=generator) for n in blocks.sizes] for _ in "xw"))
+        reference.encode(blocks, drawn, records)
+        return records, weight
+
     for _ in range(20):
-        values = (
-            torch.randn(blocks.count, wire.BLOCK, generator=generator) * inside for _ in range(2)
-        )
-        terms = [
-            (reference.encode_values(v, lengths, wire.record_size(bits))[None], w)
-            for v, w in zip(values, (0.75, 0.25), strict=True)
-        ]
-        mean = reducer.mean(drawn, terms, bits)
-        owed += sum(
-            weight * reference.decode(records) for records, weight in terms
-        ) - reference.decode(mean)
+        terms = encode(0.75), encode(0.25)
+        owed += sum(weight * reference.decode(records) for records, weight in terms)
+        owed -= reference.decode(reducer.mean(drawn, terms, bits))
+    inside = torch.arange(wire.BLOCK) < torch.tensor([[64], [36], [64], [5]])
     assert torch.allclose(reducer.error, owed[0] * inside, atol=1e-4)
-    assert reducer.error.std() < 1
+    assert reducer.error.std() < 1.5
 
 
 def test_the_final_mean_is_weighted_and_keeps_edits():

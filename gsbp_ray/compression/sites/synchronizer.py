@@ -94,7 +94,6 @@ class SiteSynchronizer(Synchronizer):
             atexit.register(self._at_exit)
         with torch.no_grad():
             self._follow(lambda _: self.replica.has_started)
-        self._counted_from = self.links.exchange.waiting.seconds()
 
     @property
     def finished(self) -> bool:
@@ -184,10 +183,6 @@ class SiteSynchronizer(Synchronizer):
     def load_local_state(self, state: dict[str, Any]) -> None:
         with self._lock:
             super().load_local_state(state)
-
-    def _seconds(self) -> dict[str, float]:
-        seconds = super()._seconds()
-        return seconds | {"wait": seconds["wait"] - self._counted_from}
 
     def _announce_stop(self) -> None:
         """Nothing waits for another site."""
@@ -309,7 +304,7 @@ class SiteSynchronizer(Synchronizer):
             if is_done and then_steps:
                 participant.begin_step()
             if not (is_done or news):
-                with self.links.exchange.waiting.running():
+                with self.links.exchange.waiting.running() if then_steps else nullcontext():
                     participant.lock.wait(_WAIT_S)
             earlier, self._counted = (
                 self._counted,

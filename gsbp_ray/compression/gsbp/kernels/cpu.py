@@ -76,6 +76,14 @@ def apply(
     _apply(*_places(blocks, drawn), *payloads, *momentum, *gains)
 
 
+def reduce_weighted(
+    blocks: Blocks, drawn: Tensor, received: Tensor, weights: Tensor, error: Tensor, reduced: Tensor
+) -> None:
+    """For a hub: encode `error` plus the weighted sum of `received`, and leave the rest there."""
+    arrays = received.numpy(), weights.numpy(), error.data_ptr(), reduced.numpy()
+    _reduce_weighted(*_places(blocks, drawn), *arrays)
+
+
 def _places(blocks: Blocks, chosen: Tensor) -> tuple[np.ndarray, ...]:
     return blocks.table.numpy(), blocks.tensor_of.numpy(), chosen.numpy()
 
@@ -263,6 +271,29 @@ def _reduce(
         length = _locate(table, tensor_of, owned[slot])[2]
         total = _total(received, slot, length, shared_gain, stride)
         _write(reduced, 0, slot, total * simd.fill(1 / len(received)), length)
+
+
+@_compiled(f"void({_PLACES}, {_RECORDS}, f4[::1], i8, {_RECORDS})")
+def _reduce_weighted(
+    table: np.ndarray,
+    tensor_of: np.ndarray,
+    drawn: np.ndarray,
+    received: np.ndarray,
+    weights: np.ndarray,
+    errors: int,
+    reduced: np.ndarray,
+) -> None:
+    for slot in range(len(drawn)):
+        simd.prefetch(errors + 4 * wire.BLOCK * _ahead(drawn, slot))
+        error, length = (
+            errors + 4 * wire.BLOCK * drawn[slot],
+            _locate(table, tensor_of, drawn[slot])[2],
+        )
+        total = simd.load(error, length)
+        for site in range(len(weights)):
+            total = total + simd.fill(weights[site]) * _read(received, site, slot)
+        _write(reduced, 0, slot, _inside(total, length), length)
+        simd.store(error, length, total - _read(reduced, 0, slot))
 
 
 @_inlined

@@ -56,25 +56,22 @@ def learn(posterior: Posterior, drawn: Tensor, records: Tensor, rate: Tensor) ->
 def encode(blocks: Blocks, drawn: Tensor, records: Tensor) -> None:
     """Write x - w of the drawn blocks into `records`."""
     residual = _stack(blocks.shared)[drawn] - _stack(blocks.local)[drawn]
-    records.copy_(
-        encode_values(residual, lengths_of(blocks, drawn), records.shape[-1]).view_as(records)
-    )
+    records.copy_(_encode(residual, _lengths(blocks, drawn), records).view_as(records))
 
 
 def reduce(
     blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
     """Encode the replicas' mean m as r, into `reduced`."""
-    lengths = lengths_of(blocks, owned)
-    mean = _total(received, lengths, rule) / len(received)
-    reduced.copy_(encode_values(mean, lengths, reduced.shape[-1]))
+    lengths = _lengths(blocks, owned)
+    reduced.copy_(_encode(_total(received, lengths, rule) / len(received), lengths, reduced))
 
 
 def feed_back(
     blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
     """The owner keeps what `reduce` lost, as error feedback: w -= β N (m - r)."""
-    total = _total(received, lengths_of(blocks, owned), rule)
+    total = _total(received, _lengths(blocks, owned), rule)
     _add(blocks.local, owned, rule.overshoot * (len(received) * decode(reduced) - total))
 
 
@@ -92,7 +89,7 @@ def apply(
     if rule.cooldown:
         # A count of signs is the same on any processor.
         u = outer.velocity[drawn]
-        agreement = (u + 2 * mean).sign() * u.sign() * inside(lengths_of(blocks, drawn))
+        agreement = (u + 2 * mean).sign() * u.sign() * _inside(_lengths(blocks, drawn))
         restarts = agreement.sum(1) <= -rule.restart_margin
         left = torch.where(restarts, rule.cooldown, (outer.cooldown[drawn] - 1).clamp(min=0))
         outer.cooldown[drawn], is_plain = left, left[:, None] > 0
@@ -140,7 +137,7 @@ def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> Tensor:
     Under a short stride it is cut back, by at most the stride, until x would move no further than
     the RMS of the replicas' own codes.
     """
-    codes = decode(received) * inside(lengths)
+    codes = decode(received) * _inside(lengths)
     total = codes.sum(0)
     allowed = len(received) * codes.square().sum((0, 2)) / rule.shared_gain**2
     cut = (allowed / total.square().sum(1).clamp(min=wire.TINY)).sqrt()
@@ -148,23 +145,23 @@ def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> Tensor:
     return total * cut.clamp(rule.stride, 1).unsqueeze(1)
 
 
-def encode_values(values: Tensor, lengths: Tensor, record_size: int) -> Tensor:
+def _encode(values: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
     scale = scale_of(values.square().sum(1) / lengths).unsqueeze(1)
     step = wire.step_table(values.device)[scale.long()]
     records = torch.cat([scale, pack_bits(values < 0), pack_bits(values.abs() > step)], 1)
-    return records[:, :record_size]
+    return records[:, : like.shape[-1]]
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:
     return table.index_select(0, index.clamp(0, len(table) - 1))
 
 
-def lengths_of(blocks: Blocks, chosen: Tensor) -> Tensor:
+def _lengths(blocks: Blocks, chosen: Tensor) -> Tensor:
     rows = blocks.table[blocks.tensor_of[chosen]]
     return (rows[:, SIZE] - (chosen - rows[:, FIRST_BLOCK]) * wire.BLOCK).clamp(max=wire.BLOCK)
 
 
-def inside(lengths: Tensor) -> Tensor:
+def _inside(lengths: Tensor) -> Tensor:
     return torch.arange(wire.BLOCK, device=lengths.device) < lengths.unsqueeze(1)
 
 
