@@ -41,6 +41,7 @@ class CompressedAccelerator(Accelerator):
     """
 
     dataloader_config: Any
+    _has_called_finish = False
     _ends_training_loader = True  # with a hub's run, unless a framework has its own way to stop
 
     def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
@@ -75,7 +76,7 @@ class CompressedAccelerator(Accelerator):
 
     @property
     def finished(self) -> bool:
-        """Whether a hub's run has ended. The training loader then gives no more batches."""
+        """Whether a hub's run has ended. Until `finish`, the training loader then gives nothing."""
         return self._compressed.finished
 
     def stats(self) -> Stats:
@@ -93,6 +94,7 @@ class CompressedAccelerator(Accelerator):
     def finish(self) -> None:
         """Leave the global weights in the models. All ranks call it, as `end_training` does."""
         self._compressed.finish()
+        self._has_called_finish = True
 
     def backward(self, loss: Any, **keywords: Any) -> None:
         """As `Accelerator.backward`, with its `loss` and `keywords`."""
@@ -170,7 +172,7 @@ class CompressedAccelerator(Accelerator):
         if trains and joins_hub(self._options):
             site_loader(prepared.base_dataloader)
             if self._ends_training_loader:
-                _end_early(prepared, lambda: self.finished)
+                _end_early(prepared, lambda: self.finished and not self._has_called_finish)
         return prepared
 
     def save_state(self, *arguments: Any, **keywords: Any) -> Any:

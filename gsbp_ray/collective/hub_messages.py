@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0)]
+Rate = Annotated[float, Meta(ge=0, le=1e30)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
@@ -29,8 +30,8 @@ class Plan(_Compact):
     """A round's. The hub tells each one's, and all sites draw its blocks for themselves."""
 
     ratio: float
-    every: int
-    delay: int
+    every: Annotated[int, Meta(ge=1)]
+    delay: Count
     blocks: int
 
 
@@ -53,7 +54,7 @@ class Progress(_Compact):
     """Of the run, which is as far as its leading site."""
 
     step: int = 0
-    rates: list[float] = []
+    rates: list[Rate] = []
     peak_rate: float = 0
     edited_at: int = -1  # the step of the last edit of the weights; 0 for a load before any step
     amplifies: bool = True
@@ -66,7 +67,7 @@ class Report(_Compact):
     """Of a site, with each of its answers."""
 
     steps: Count = 0
-    rates: list[float] = []
+    rates: list[Rate] = []
     weight: Annotated[int, Meta(ge=1)] = 1  # its samples in a step, or else its workers
     has_full_batch: bool = True
     step_s: Seconds = 0

@@ -21,7 +21,7 @@ def main(home: str, spec: str) -> None:
 
     threading.Thread(target=await_end_of_input, daemon=True).start()
     try:
-        serve(Path(home), SitesSpec.model_validate_json(spec), stop, outlasts_run=True)
+        serve(Path(home), SitesSpec.model_validate_json(spec), stop, is_of_job=True)
     except (SetupError, OSError) as error:
         print(error)
         sys.exit(2)

@@ -28,13 +28,20 @@ logger = logging.getLogger(__name__)
 # A site is sent at most so many entries beyond the last that it has confirmed.
 WINDOW = 32
 PROBE_EVERY_S = 0.1
+_ENDED = (
+    "The run in this folder has ended. Until the hub is stopped, sites that missed the end can "
+    "fetch the final weights. For a new run, choose another --home."
+)
 
 # Returns False if that connection has closed.
 Send = Callable[[bytes, Parcel], bool]
 
 
 class Hub:
-    def __init__(self, folder: HubFolder, least_sites: int, grace_s: float, send: Send) -> None:
+    def __init__(
+        self, folder: HubFolder, least_sites: int, grace_s: float, send: Send, reopens: bool = False
+    ) -> None:
+        """A hub that `reopens` continues even a run that has ended, for a resumed job."""
         self._folder, self._least_sites, self._grace_s, self._send = (
             folder,
             least_sites,
@@ -49,12 +56,17 @@ class Hub:
         self._founder: Site | None = None
         self._job: str | None = None
         self._now = self._probed_at = 0.0
-        self._finished_at: float | None = None
+        self._ended_at: float | None = None  # if that was in this process
         self._setup: m.RunSetup | None = None
         self._ledger: Ledger | None = None
         if ledger := Ledger.open(folder):
             self._begin(ledger)
-            logger.info(f"Continuing the run from step {ledger.progress.step}.")
+            ledger.has_ended &= not reopens
+            logger.info(
+                _ENDED
+                if ledger.has_ended
+                else f"Continuing the run from step {ledger.progress.step}."
+            )
 
     def most_bytes(self, peer: bytes) -> int:
         return self._most_bytes if peer in self._by_peer else MAX_MESSAGE_BYTES
@@ -95,7 +107,7 @@ class Hub:
             self._call_founder()
         elif self._ending:
             self._try_to_end(self._ending)
-        elif self._finished_at is None:
+        elif not self.has_ended:
             while self._try_to_close(self._ledger):
                 pass
             members = self._sites.members().values()
@@ -108,11 +120,11 @@ class Hub:
 
     @property
     def has_ended(self) -> bool:
-        return self._finished_at is not None
+        return self._ledger is not None and self._ledger.has_ended
 
     def is_done(self) -> bool:
-        """The run has ended, and every site that still answers has its last weights."""
-        if (ended_at := self._finished_at) is None:
+        """The run has just ended, and every site that still answers has its last weights."""
+        if (ended_at := self._ended_at) is None:
             return False
         silent_since = [max(site.heard_at, ended_at) for site in self._sites.connected()]
         return all(self._now > since + self._grace_s for since in silent_since)
@@ -124,7 +136,7 @@ class Hub:
     def status(self) -> HubStatus:
         status, ledger = HubStatus(sites=self._sites.statuses()), self._ledger
         if ledger:
-            status.state = "running" if self._finished_at is None else "finished"
+            status.state = "finished" if ledger.has_ended else "running"
             status.step, status.rounds = ledger.progress.step, ledger.draws.closed
         return status
 
@@ -170,7 +182,7 @@ class Hub:
 
     def _drop(self, site: Site, state: SiteState, why: str) -> None:
         """Rounds no longer wait for it. In any state but "catching up", its connection is over."""
-        if self._finished_at is None:
+        if not self.has_ended:
             logger.warning(f"{_sentence(site)} {why}.")
             self._sites.absences[site.record.site] += site.state == "training"
         site.state, site.counted_steps = state, None
@@ -195,12 +207,14 @@ class Hub:
 
     def _probe(self, everyone: bool = False) -> None:
         """A killed site's connection closes at once, so it costs no grace period."""
-        self._probed_at = self._now
+        # Idle ones only once a second.
+        is_new_second, self._probed_at = int(self._now) != int(self._probed_at), self._now
         poll = self._ending or (self._ledger and self._polls.get(self._ledger.draws.closed + 1))
         is_late = poll and poll.due_at is not None and self._now - poll.due_at > PROBE_EVERY_S
         for site in self._sites.connected():
             is_missing = is_late and poll and site.life not in poll.answers
-            if everyone or is_missing or self._now - site.heard_at > self._grace_s:
+            is_idle = is_new_second and self._now - site.heard_at > self._grace_s
+            if everyone or is_missing or is_idle:
                 self._tell(site, m.Probe())
 
     # The start.
@@ -216,6 +230,8 @@ class Hub:
 
     def _found(self, tensors: Tensors) -> None:
         assert self._setup
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise ValueError("the model's first weights hold inf or NaN")
         sites = self._sites.connected()
         self._begin(Ledger.found(self._folder, self._setup, tensors, len(sites)))
         logger.info(f"The run starts with {len(sites)} site{'s' * (len(sites) > 1)}.")
@@ -231,7 +247,7 @@ class Hub:
     # The run.
 
     def _hear_site(self, site: Site, message: m.Message, body: bytes) -> None:
-        ledger, is_open = self._ledger, self._finished_at is None
+        ledger, is_open = self._ledger, not self.has_ended
         match message:
             case m.Leave():
                 self._drop(site, "left", "has left")
@@ -287,7 +303,7 @@ class Hub:
         self._catch_up(site)
         age_s = self._now - kept.made_at if (kept := ledger.kept(number + 1)) else float("inf")
         is_near = membership.has_caught_up(ledger.number - number, age_s, site.report.ping_s)
-        if site.state == "catching up" and is_near and self._finished_at is None:
+        if site.state == "catching up" and is_near and not self.has_ended:
             self._await(site)
 
     def _await(self, site: Site) -> None:
@@ -307,7 +323,7 @@ class Hub:
                 site.sent += 1
                 self._tell(site, *kept.parcel)
             else:
-                self._tell(site, *ledger.snapshot(self._finished_at is not None, site.known))
+                self._tell(site, *ledger.snapshot(site.known))
                 site.sent, site.seen, site.known = ledger.number, ledger.number, []
 
     def _is_complete(self, poll: Poll[Any], patience_s: float) -> bool:
@@ -333,7 +349,7 @@ class Hub:
             return
         self._ending = None
         if final := self._rounds.end(poll.answers):
-            self._finished_at = self._now
+            self._ended_at = self._now
             self._publish(final)
             self.save()
             logger.info(f"The run has ended at step {self.status().step}.")

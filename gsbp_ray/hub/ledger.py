@@ -44,6 +44,7 @@ class Ledger:
     def __init__(self, folder: HubFolder, setup: m.RunSetup, decisions: Sequence[Any] = ()) -> None:
         self._folder, self.setup = folder, setup
         self.history, self.number, self.progress = secrets.token_hex(8), 0, m.Progress()
+        self.has_ended = False
         self.planner = Planner(setup, decisions)
         self.draws, self.weights = Draws(setup, _CPU), GlobalWeights(setup, _CPU)
         # The kernels also move a replica's own weights. The hub has none, so all share one tensor.
@@ -82,6 +83,7 @@ class Ledger:
             raise SetupError(f"{path} is damaged: {error}") from error
         ledger = cls(folder, snapshot.setup, snapshot.decisions)
         ledger.history, ledger.progress = snapshot.history, snapshot.progress
+        ledger.has_ended = snapshot.is_final
         ledger.number = ledger._saved_number = snapshot.number
         ledger.draws.load(snapshot, tensors)
         ledger.weights.load(tensors)
@@ -112,7 +114,7 @@ class Ledger:
     def apply(self, parcel: Parcel) -> None:
         entry, body = parcel
         assert isinstance(entry, m.Entry)
-        self.progress = entry.progress
+        self.progress, self.has_ended = entry.progress, entry.kind == "final"
         if entry.kind == "round":
             records = records_in(body, self.draws.open[self.draws.closed + 1].plan.blocks)
             closed = self.draws.close_oldest(records, entry.progress)
@@ -128,11 +130,11 @@ class Ledger:
             self.planner.decisions.append(entry.decision)  # type: ignore[arg-type]
         self.draws.open_next(entry.opens)
 
-    def snapshot(self, is_final: bool, known: Sequence[int] = ()) -> Parcel:
+    def snapshot(self, known: Sequence[int] = ()) -> Parcel:
         """`known` has the checksums of a site's tensors; those that are the same are left out."""
         own = self.weights.checksums().tolist()
         other = [i for i in range(len(own)) if i >= len(known) or known[i] != own[i]]
-        return Parcel(self._head(is_final), safetensors.torch.save(self._tensors(other)))
+        return Parcel(self._head(), safetensors.torch.save(self._tensors(other)))
 
     def save_if_due(self) -> None:
         is_long = self.number - self._saved_number > _MOST_ENTRIES_TO_REPLAY
@@ -144,7 +146,7 @@ class Ledger:
         if self._writing:
             self._writing.result()
         tensors = self._tensors(range(len(self.weights.tensors))) | {_ERROR: self.reducer.error}
-        about = {"snapshot": msgspec.json.encode(self._head(is_final=False)).decode()}
+        about = {"snapshot": msgspec.json.encode(self._head()).decode()}
         model = {name: self._shaped(index) for index, name in enumerate(self.setup.names)}
         files = {
             STATE_FILE: safetensors.torch.save(tensors, about),
@@ -157,14 +159,16 @@ class Ledger:
         if waits:
             self._writing.result()
 
-    def _head(self, is_final: bool) -> m.Snapshot:
+    def _head(self) -> m.Snapshot:
         decisions: Any = self.planner.decisions
         position = (
             self.progress,
             self.draws.closed,
             [each.plan for each in self.draws.open.values()],
         )
-        return m.Snapshot(self.history, self.number, self.setup, *position, decisions, is_final)
+        return m.Snapshot(
+            self.history, self.number, self.setup, *position, decisions, self.has_ended
+        )
 
     def _tensors(self, indices: Sequence[int]) -> Tensors:
         weights = name_weights({i: self.weights.tensors[i] for i in indices}, self._buffers)

@@ -43,24 +43,27 @@ def serve(
     spec: SitesSpec,
     stop: threading.Event,
     announce: Callable[[JoinCode], None] = lambda _: None,
-    outlasts_run: bool = False,
+    is_of_job: bool = False,
 ) -> None:
-    """Until `stop` is set, or the run has ended and its sites have the final weights."""
+    """Until `stop` is set, or the run has ended and its sites have the final weights.
+
+    A job's hub outlasts the run's end, for workers that are restarted during the last evaluation.
+    """
     torch.set_num_threads(1)  # its tensors are small, and a site may share the machine
     folder = HubFolder(home)
     folder.create()
     folder.hold()
     with ExitStack() as stack:
         port = _Port(folder, stack, Address.parse(spec.listen), spec.advertise)
-        hub = Hub(folder, spec.min, spec.grace_s, port.send)
+        hub = Hub(folder, spec.min, spec.grace_s, port.send, reopens=is_of_job)
         announce(port.code)
         stack.callback(port.write_status, hub)
         reported_at = 0.0
 
         def is_over() -> bool:
-            if hub.has_ended:
-                return hub.is_done() and (stop.is_set() or not outlasts_run)
-            return stop.is_set()
+            if hub.is_done():
+                return stop.is_set() or not is_of_job
+            return stop.is_set() and not (is_of_job and hub.has_ended)
 
         while not is_over():
             port.pass_to(hub)

@@ -84,3 +84,8 @@ def test_sites_join_a_job_outlast_its_hub_are_removed_and_end_with_it(tmp_path):
             for p in ("", f"/{job_id}/metrics", f"/{job_id}/logs")
         ]
         assert code[6:90] not in "".join([*shown, output, (service.home / "serve.log").read_text()])
+
+        stopped_at = service.job(job_id)["progress"]["step"]
+        assert service.run("resume", job_id).returncode == 0
+        wait_until(lambda: service.metrics(job_id)[-1]["step"] > stopped_at + 20)
+        assert service.job(job_id)["join_code"] == code

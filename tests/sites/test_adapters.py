@@ -19,12 +19,12 @@ ROWS = torch.column_stack([*batch(0, 0, 320), torch.arange(320)])
 class Model(nn.Module):
     """A row is a sample, its label and its number."""
 
-    def __init__(self):
+    def __init__(self, step_s):
         super().__init__()
-        self.layers, self.seen = mlp(width=256), []
+        self.layers, self.seen, self.step_s = mlp(width=256), [], step_s
 
     def forward(self, labels):
-        time.sleep(0.01)
+        time.sleep(self.step_s)
         self.seen += labels[:, -1].int().tolist()
         return {
             "loss": nn.functional.cross_entropy(self.layers(labels[:, :-2]), labels[:, -2].long())
@@ -82,16 +82,15 @@ def with_accelerate(model, epochs, folder):
 
 
 class Result:
-    def __init__(self, code, script, epochs, folder):
-        os.environ["GSBP_JOIN"], model = code, Model()
-        script(model, epochs, folder)
+    def __init__(self, code, script, step_s, folder):
+        os.environ["GSBP_JOIN"], model = code, Model(step_s)
+        script(model, 3, folder)
         self.state, self.seen = model.state_dict(), model.seen
 
 
 @pytest.mark.parametrize("script", [with_lightning, with_transformers, with_accelerate])
 def test_sites_take_different_samples_and_stop_with_the_leader(hub, tmp_path, script):
-    sites = [hub.site(Result, script, epochs, tmp_path / str(epochs)) for epochs in (2, 1000)]
-    short, long = final_results(hub, sites)
-    assert sorted([*short.seen[:160], *long.seen[:160]]) == list(range(320))
-    assert len(short.seen) == 640
-    assert len(long.seen) < 2000
+    sites = [hub.site(Result, script, step_s, tmp_path / str(step_s)) for step_s in (0.02, 0.08)]
+    fast, slow = final_results(hub, sites)
+    assert len({*fast.seen[:80], *slow.seen[:80]}) == 160
+    assert len(slow.seen) < len(fast.seen) == 960

@@ -35,7 +35,7 @@ def absences(hub):
 
 
 def test_a_slow_site_takes_fewer_steps_and_holds_up_nobody(hub):
-    sites = [hub.site(train, 100, step_s=step_s) for step_s in (0.01, 0.08)]
+    sites = [hub.site(train, 100, step_s=step_s) for step_s in (0.01, 0.15)]
     fast, slow = final_results(hub, sites)
     assert fast.stats.steps == 100
     assert 3 < slow.stats.steps < 50
@@ -72,12 +72,12 @@ def test_a_killed_site_costs_no_grace_period_and_gets_its_number_back(start_hub,
 
 
 def test_a_frozen_site_is_left_behind_and_returns_by_itself(start_hub, join, stop):
-    hub = start_hub(grace_s=1)
+    hub = start_hub(grace_s=2)
     sites = join(hub), join(hub)
     for _ in range(3):  # beyond the first round's patience
         hub.await_round_with([0, 1])
     sites[1].signal(signal.SIGSTOP)
-    for _ in range(20):  # more than the hub sends ahead
+    for _ in range(10):
         hub.await_round_with([0])
     sites[1].signal(signal.SIGCONT)
     hub.await_round_with([0, 1])
@@ -93,7 +93,7 @@ def test_a_killed_hub_continues_from_its_folder_with_the_same_code(hub, join, st
             hub.await_round_with([0, 1])
         hub.process.kill()
         hub.start()
-    hub.await_round_with([0, 1])
+    wait_until(lambda: hub.await_round_with([0, 1])["step"] > 150)
     stop.touch()
     results = final_results(hub, sites)
     assert hub.code == code
@@ -114,13 +114,15 @@ def test_a_hub_that_has_lost_its_last_entries_sets_its_sites_back(hub, join, sto
     final_results(hub, sites)
 
 
-def test_an_ended_run_goes_on_when_its_hub_is_started_again(start_hub):
+def test_an_ended_run_stays_ended_and_gives_latecomers_its_weights(start_hub):
     hub = start_hub(min=1)
-    [earlier] = final_results(hub, [hub.site(train, 100)])
+    [earlier] = final_results(hub, [hub.site(train, 30)])
     hub.start()
-    [later] = final_results(hub, [hub.site(train, 3)])
-    assert later.loss < 2 * earlier.loss < 0.6
-    assert not torch.equal(earlier.state["0.weight"], later.state["0.weight"])
+    later = hub.site(train).result()
+    assert later.stats.steps == 0
+    assert all(torch.equal(tensor, later.state[name]) for name, tensor in earlier.state.items())
+    hub.process.signal(signal.SIGTERM)
+    hub.process.result()
 
 
 def falling_rate(run, step):

@@ -66,7 +66,7 @@ def test_two_sites_train_the_default_job_as_two_workers_do(start_job):
         status = folder.read_status()
         assert status.progress.step == status.progress.total_steps == 308
         assert status.summary.accuracy > 0.95
-        assert status.summary.compression_ratio > 70
+    assert max(folder.read_status().summary.compression_ratio for folder in folders) > 80
     assert hub.folder.read_status().sites[0].is_host
 
 

@@ -21,6 +21,7 @@ from gsbp_ray.compression.frontends.ddp_buckets import Buckets, CompressedBucket
 from gsbp_ray.compression.frontends.script_checks import stop_watching, watch_for_resumed_optimizer
 from gsbp_ray.compression.method import GradientMethod
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.assembly import make_synchronizer
@@ -79,6 +80,10 @@ def register_ddp_hook(
             "Without DDP, use gsbp_ray.CompressedOptimizer."
         )
     if not isinstance(group, Transport):
+        if HubAccess.of(None):
+            raise SetupError(
+                "GSBP_JOIN is set, but a hook cannot join a hub: use CompressedOptimizer"
+            )
         group = TorchTransport(ddp.process_group if group is None else group, timeout_s)
     is_late = method in METHODS and (
         options.pop("delay", 0) or options.pop("every", 1) not in (1, None)

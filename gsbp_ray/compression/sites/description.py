@@ -51,7 +51,7 @@ def choose_rule(sites: int, settings: Settings, optimizer: Optimizer) -> dict[st
     options = parse_options(settings.name, settings.options)
     rule = UpdateRule.choose(sites, optimizer, options, settings.lowest_ratio)
     # A short stride counts on many replicas, and sites may leave.
-    return dataclasses.asdict(rule if rule.stride == 1 else UpdateRule())
+    return dataclasses.asdict(rule if rule.outer_momentum else UpdateRule())
 
 
 def _describe_optimizer(optimizer: Optimizer) -> list[str]:

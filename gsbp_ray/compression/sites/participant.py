@@ -20,6 +20,7 @@ from gsbp_ray.collective import hub_messages as m
 from gsbp_ray.collective.hub_link import Event, HubLink
 from gsbp_ray.collective.hub_messages import Parcel
 from gsbp_ray.collective.join_code import JoinCode
+from gsbp_ray.compression.gsbp.update_rule import MANY_REPLICAS
 from gsbp_ray.compression.sites.pacing import Pacing
 from gsbp_ray.compression.sites.shared_state import Draws, Tensors, most_bytes, records_in
 from gsbp_ray.errors import SetupError
@@ -118,12 +119,14 @@ class Participant:
     def leave(self) -> None:
         """Call it without the lock."""
         with self.lock:
-            if self._is_leaving:
-                return
+            self._say_goodbye()
+        self._thread.join(5)
+
+    def _say_goodbye(self) -> None:
+        if not self._is_leaving:
             self._send(Parcel(m.Leave()))
             self._is_leaving = True
             self._wake_thread()
-        self._thread.join(5)
 
     def _send(self, parcel: Parcel) -> None:
         if self._is_admitted or isinstance(parcel.message, m.Join):
@@ -230,10 +233,11 @@ class Participant:
             self._send(parcel)
 
     def _adopt(self, snapshot: m.Snapshot, tensors: Tensors) -> None:
-        # Of the hub's word on the setup, only the rule counts: the sizes are the site's own.
-        snapshot = replace(
-            snapshot, setup=(setup := replace(self._setup, rule=snapshot.setup.rule))
-        )
+        # The kernels follow raw addresses, so a site takes no sizes and no rule on the hub's word.
+        own = (self._site.setup_for(sites) for sites in (1, MANY_REPLICAS))
+        if not (setup := next((s for s in own if s.rule == snapshot.setup.rule), None)):
+            raise SetupError("the hub's run has an update rule that this site would not choose")
+        snapshot = replace(snapshot, setup=setup)
         self._draws = Draws(setup, self._device)
         self._draws.load(snapshot, tensors)
         self._history, self._unanswered, self._sent = snapshot.history, {}, {}
@@ -270,6 +274,9 @@ class Participant:
         assert self._draws
         self._seen, self._seen_at = reached.number, time.monotonic()
         self._progress, ahead = reached.progress, 0
+        if reached.kind == "final" if isinstance(reached, m.Entry) else reached.is_final:
+            self._say_goodbye()
+            return
         for number, each in self._draws.open.items():
             ahead += each.plan.every
             if number not in self._sent:

@@ -70,7 +70,7 @@ class SiteSynchronizer(Synchronizer):
         self._lock: AbstractContextManager[Any] = nullcontext()
         self._refusal: m.Refusal | None = None
         self._has_stepped = self._is_stepping = self._has_left = self._is_alone = False
-        self._shows_other_weights = False
+        self._shows_other_weights = self._is_finishing = False
         self._rates = self._own_rates()
         self._codec_s: deque[float] = deque([0.0], maxlen=9)
         self._counted = 0, 0
@@ -94,6 +94,8 @@ class SiteSynchronizer(Synchronizer):
             atexit.register(self._at_exit)
         with torch.no_grad():
             self._follow(lambda _: self.replica.has_started)
+        if self.finished:
+            logger.warning("The hub's run has ended: the model has its weights, and stays so.")
 
     @property
     def finished(self) -> bool:
@@ -193,6 +195,7 @@ class SiteSynchronizer(Synchronizer):
         if self.finished or self._has_left:
             return
         self._note_edits()
+        self._is_finishing = True
 
         def ask_for_the_end(participant: Participant) -> bool:
             if not participant.has_said("finish"):
@@ -314,7 +317,9 @@ class SiteSynchronizer(Synchronizer):
 
     def _answer_call(self, participant: Participant, call: m.Call) -> None:
         everything = range(len(self.parameters.names))
-        edited = list(compress(everything, self.replica.edits.noted.tolist()))
+        # In the middle of a step, the script has not come to its clamp or its mask yet.
+        noted = self.replica.edits.noted.tolist() if self._is_finishing else []
+        edited = list(compress(everything, noted))
         participant.answer_call(
             Parcel(m.Weights(edited), self.replica.pack(everything, call.is_final))
         )
