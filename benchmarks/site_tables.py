@@ -6,9 +6,9 @@ from benchmarks.machine import Results, Rows
 from gsbp_ray.spec.decisions import RoundPlan
 
 RUNS = {
-    "equal": "Equal speeds",
-    "unequal": "Speeds of 1, 1, 1/2 and 1/4",
-    "killed": "One killed every 30 s",
+    "unequal": "Speeds of 1, 1, 1/2 and 1/4, with equal batches, as in a script",
+    "sized": "The same speeds, with batches of 8, 8, 4 and 2, as in a job",
+    "killed": "Equal speeds, and one site killed every 30 s",
 }
 
 

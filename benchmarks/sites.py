@@ -32,7 +32,7 @@ PORT, RATE, BURST_KB, ROUND_TRIP_S = 7070, "100mbit", 32, 0.05
 KILL_EVERY_S, RESTART_S = 30, 5
 # Two cores cannot be four machines. So a step sleeps out the rest of this, as if on an accelerator.
 PADDED_STEP_S = 0.08
-SPEEDS = {"equal": (1, 1, 1, 1), "unequal": (1, 1, 0.5, 0.25), "killed": (1, 1, 1, 1)}
+SPEEDS, SEEDS = (1, 1, 0.5, 0.25), (1, 2)
 UNTIMED_STEPS, _HOUR_S = 40, 3600
 
 
@@ -50,6 +50,11 @@ TIMED = {
     "0.1 M": Work(400, batch=32),
     "3.3 M": Work(120, width=256, layers=4, lr=0.002),
 }
+RUNS = {
+    "unequal": [Work(step_s=PADDED_STEP_S / speed) for speed in SPEEDS],
+    "sized": [Work(batch=round(8 * speed), step_s=PADDED_STEP_S) for speed in SPEEDS],
+    "killed": [Work(step_s=PADDED_STEP_S)] * 4,
+}
 
 
 def train(code: str | None, folder: str, work: Work, seed: int) -> dict[str, Any]:
@@ -60,6 +65,7 @@ def train(code: str | None, folder: str, work: Work, seed: int) -> dict[str, Any
     optimizer: Any = language.adamw(model.parameters(), work.lr)
     if code:
         optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, ratio="auto", join=code)
+        optimizer._synchronizer.samples = work.batch  # as a job tells it
     # By the clock too, so that a site that is started again does not repeat its samples.
     order = torch.Generator().manual_seed(time.time_ns() if code else seed)
     schedule, ends = OptimizerSpec(lr=work.lr), []
@@ -144,7 +150,7 @@ def time_step(folder: str, work: Work) -> dict[str, Any]:
 
 
 def compare_with_dense(folder: str, kind: str, seed: int) -> dict[str, Any]:
-    works = [Work(step_s=PADDED_STEP_S / speed) for speed in SPEEDS[kind]]
+    works = RUNS[kind]
     brief = [work._replace(steps=round(8 / work.step_s)) for work in works]
     result = {"alone": without_exchange(folder, brief, seed)}
     result |= through_hub(folder, works, seed, kills=kind == "killed")
@@ -178,8 +184,8 @@ def time_first_step() -> dict[str, Any]:
 def main(folder: str, *patterns: str) -> None:
     trials: dict[str, Callable[[], Any]] = {"first step": time_first_step}
     trials |= {f"step/{name}": partial(time_step, folder, work) for name, work in TIMED.items()}
-    for seed in language.SEEDS:
-        trials |= {f"{k}/{seed}": partial(compare_with_dense, folder, k, seed) for k in SPEEDS}
+    for seed in SEEDS:
+        trials |= {f"{k}/{seed}": partial(compare_with_dense, folder, k, seed) for k in RUNS}
     for name in arguments.matching(trials, patterns):
         if machine.lacks("sites", name):
             machine.add("sites", name, trials[name]())

@@ -72,7 +72,10 @@ class Rounds:
         total = max([total, *(reports[life].weight for life in parts)])
         progress = self._progress_after(reports)
         rule = rule_of(ledger.setup, plan, progress)
-        terms = [(given[life], reports[life].weight / total) for life in parts]
+        terms = [
+            (given[life], reports[life].weight * sites.by_life[life].trust(progress.pace_s) / total)
+            for life in parts
+        ]
         mean = ledger.reducer.mean(drawn, terms, rule.bits)
 
         if reports:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from gsbp_ray.collective import hub_messages as m
+from gsbp_ray.compression.sites.pacing import IN_STEP
 from gsbp_ray.runs.hub_folder import HubFolder, Life, SiteState, SiteStatus
 
 _SPEED_MEMORY = 0.8
@@ -39,6 +40,11 @@ class Site:
     @property
     def trip_s(self) -> float:
         return statistics.median_low(self.trips) if self.trips else 0
+
+    def trust(self, pace_s: float) -> float:
+        """A slow site's gradients are several rounds old when they land, so they count for less."""
+        step_s = self.report.step_s
+        return min(max(self.speed, IN_STEP * pace_s / step_s), 1) ** 0.5 if step_s else 1
 
     def count_steps(self, report: m.Report, every: int) -> int:
         """Those since its last round. A resumed site's count may jump."""
