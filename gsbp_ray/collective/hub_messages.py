@@ -1,4 +1,4 @@
-"""What sites and a hub say to each other. docs/sites-design.md tells how it fits together.
+"""What sites and a hub say to each other. docs/algorithm.md tells how it fits together.
 
 A message is MessagePack, checked against these types. Its body is a round's records, or weights
 as safetensors.

@@ -270,7 +270,7 @@ class SiteSynchronizer(Synchronizer):
             return replica.progress.edited_at >= step
 
         # Where only the first worker has edited, the others must still hear of it.
-        if self.links.world.gather_json(edited)[0] if self.intra_replica else edited:
+        if self.links.world.broadcast(replica.edits.noted.any().reshape(1).byte()):
             self._follow(offer)
         if edited and not self.finished:
             with self._lock, replica.changing():

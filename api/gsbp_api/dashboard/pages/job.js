@@ -42,7 +42,12 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     });
     const whole = h("a", { href: `${path}/logs`, target: "_blank" }, "all of it");
     plots.append(chooser, charts.element, settings.element, sampling.element);
-    root.append(sites.element, data.element, plots, card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log));
+    root.append(
+      sites.element,
+      data.element,
+      plots,
+      card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log),
+    );
     root.append(h("details", { class: "card" }, h("summary", {}, "The whole spec"), specText));
   }
 

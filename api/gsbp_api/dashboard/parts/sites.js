@@ -20,7 +20,10 @@ export function siteList(path, messages) {
       key: site.site,
       cells: [
         `${site.site}: ${site.name}${site.is_host ? " (the job's own)" : ""}`,
-        [isActive(job) ? site.state : "ended", site.reason && h("p", { class: "hint" }, format.sentence(site.reason))],
+        [
+          isActive(job) ? site.state : "ended",
+          site.reason && h("p", { class: "hint" }, format.sentence(site.reason)),
+        ],
         format.milliseconds(site.step_ms),
         format.count(site.batch),
         format.milliseconds(site.ping_ms),
@@ -33,7 +36,8 @@ export function siteList(path, messages) {
           action("Remove", () => remove(site), messages, refresh),
       ],
     });
-    const waits = hub.state === "waiting" ? `Training starts once ${job.spec.sites.min} sites are here. ` : "";
+    const waits =
+      hub.state === "waiting" ? `Training starts once ${job.spec.sites.min} sites are here. ` : "";
     const command = `gsbp join ${job.join_code}${job.spec.data.path ? " --data PATH" : ""}`;
     patch(
       element,
