@@ -219,6 +219,9 @@ class _Hooks(Callback):
         self._strategy._validating.enter_context(self._strategy.global_weights())
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if ends_last_epoch or trainer.global_step == trainer.max_steps:
+            self._strategy._compressed.finish_if_site()
         if self._strategy._compressed.finished:
             trainer.should_stop = True
         step, every = trainer.global_step, trainer.log_every_n_steps

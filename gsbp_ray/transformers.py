@@ -129,6 +129,8 @@ class _Finish(TrainerCallback):
         self._accelerator = accelerator
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:
+            self._accelerator._compressed.finish_if_site()
         control.should_training_stop |= self._accelerator.finished
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:

@@ -90,10 +90,12 @@ def _fetch_job(code: JoinCode) -> str:
                 raise SetupError(
                     "this hub's run is a script's: start that script with GSBP_JOIN set to the code"
                 )
-            trouble = "the hub has no job yet. A script's hub never has one: set GSBP_JOIN instead."
+            trouble = (
+                "the hub has no job yet, as while the job starts. A script's hub never has one."
+            )
             time.sleep(1)
         except ExchangeError as error:
-            trouble = str(error)
+            trouble = f"{error}\nA job has no hub while it is queued, or after its end."
         if time.monotonic() > deadline:
             raise SetupError(trouble)
         if trouble != said:

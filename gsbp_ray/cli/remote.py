@@ -158,7 +158,8 @@ class Remote:
     def _show_job(self, job: Job) -> None:
         steps = job.progress
         at = f", at step {steps.step:,} of {steps.total_steps:,}" if steps.total_steps else ""
-        lines = f"{job.id} {job.name}: {shown_state(job)}{at}", job.reason, job.notice
+        invites = invitation(job.spec, job.join_code) if job.join_code and job.is_active else None
+        lines = f"{job.id} {job.name}: {shown_state(job)}{at}", job.reason, job.notice, invites
         self._say(job, "\n".join(filter(None, lines)))
         if steps.step and not self._as_json:
             console.print(summary_table({job.name: job.summary}))

@@ -63,7 +63,10 @@ def follow_run(
     if status:
         console.print(summary_table({spec.name: status.summary}))
     if result.state != "succeeded":
-        print(f"The job {result.state}: {result.reason}", file=sys.stderr)
+        print(
+            f"{'This site' if joined else 'The job'} {result.state}: {result.reason}",
+            file=sys.stderr,
+        )
     if result.cause is not Cause.STORAGE and folder.has_model():
         console.print(f"Model: {folder.path}/{MODEL_FILES['last']}", soft_wrap=True)
     return int(result.state != "succeeded")

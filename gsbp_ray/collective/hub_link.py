@@ -77,7 +77,7 @@ class HubLink:
         except socket.gaierror:
             return f"the name {address.host} is not known here. {_OTHER_ADDRESS}"
         except ConnectionRefusedError:
-            return f"nothing listens at {address}. Is the hub running, with that --listen?"
+            return f"nothing listens at {address}. Is the hub running, and at that address?"
         except OSError as error:
             return (
                 f"{address} cannot be reached ({error.strerror or error}). A firewall may block "

@@ -174,7 +174,7 @@ class Hub:
             and join.seen <= self._ledger.number
         )
         site.sent, site.seen = (join.seen, join.seen) if is_ours else (None, 0)
-        logger.info(f"{_sentence(site)} has joined; {len(self._sites.connected())} are here.")
+        logger.info(f"{_sentence(site)} has joined, which makes {len(self._sites.connected())}.")
         self._tell(site, m.Admitted(site.life, site.record.site, self._least_sites))
         self._catch_up(site)
         if is_ours:

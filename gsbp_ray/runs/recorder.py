@@ -88,6 +88,10 @@ class Recorder:
 
         self._outage.insist(write)
 
+    def skip_to(self, step: int) -> None:
+        """Other sites have brought the run this far."""
+        self._started_from, self.status.progress.step = (step, self._started_from[1]), step
+
     def describe(
         self, data: DataReport, split: SplitRecord, model_files: Mapping[str, bytes]
     ) -> None:

@@ -134,6 +134,7 @@ class Trainer:
                 return left
             if site:
                 site.catch_up(plan)
+                recorder.skip_to(plan.done)
             batches, weights = (
                 self._batches(plan.done, plan.total - plan.done),
                 self._sampler.weights,
@@ -277,6 +278,8 @@ class Trainer:
             raise _ValidationCutShortError(asked)
 
     def _calibrate(self, step: int) -> None:
+        if self._site and self._site.has_ended and not self.parallel.average:
+            return  # so that all sites export the same model, with the mean of their statistics
         batches = self._batches(step, CALIBRATION_BATCHES)
         calibrate_batch_norm(self.model, self._task, batches, self._channel)
 

@@ -65,6 +65,10 @@ class SiteWork:
         return self._site.site
 
     @property
+    def has_ended(self) -> bool:
+        return self._site.finished
+
+    @property
     def batch_share(self) -> float:
         return self._batch_size / self._full
 

@@ -76,9 +76,8 @@ def test_sites_join_a_job_outlast_its_hub_are_removed_and_end_with_it(tmp_path):
             safetensors.torch.load_file, tmp_path.glob("second/runs/*/model.safetensors")
         )
         ours = safetensors.torch.load(service.client.get(f"/v1/jobs/{job_id}/model").content)
-        weights = [name for name in ours if name.endswith((".weight", ".bias"))]
-        assert weights
-        assert all(torch.equal(ours[name], theirs[name]) for name in weights)
+        assert ours.keys() == theirs.keys()
+        assert all(torch.equal(ours[name], theirs[name]) for name in ours)
         shown = [
             service.client.get(f"/v1/jobs{p}").text
             for p in ("", f"/{job_id}/metrics", f"/{job_id}/logs")

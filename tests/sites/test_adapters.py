@@ -2,8 +2,10 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -53,17 +55,19 @@ def with_lightning(model, epochs, folder):
         strategy=CompressedStrategy(), accelerator="cpu", max_epochs=epochs, **quiet
     )
     trainer.fit(Module(), DataLoader(ROWS, 8, shuffle=True))
-    assert torch.load(trainer.checkpoint_callback.best_model_path)["optimizer_states"]
+    return torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
 
 
 def with_transformers(model, epochs, folder):
     from transformers import TrainingArguments
+    from transformers.trainer_utils import get_last_checkpoint
 
     from gsbp_ray.transformers import CompressedTrainer
 
     quiet = {"disable_tqdm": True, "report_to": [], "save_strategy": "epoch"}
     arguments = TrainingArguments(folder, use_cpu=True, num_train_epochs=epochs, **quiet)
     CompressedTrainer(model, arguments, train_dataset=[{"labels": row} for row in ROWS]).train()
+    return safetensors.torch.load_file(Path(get_last_checkpoint(folder), "model.safetensors"))
 
 
 def with_accelerate(model, epochs, folder):
@@ -77,14 +81,14 @@ def with_accelerate(model, epochs, folder):
             optimizer.zero_grad()
             accelerator.backward(model(rows)["loss"])
             optimizer.step()
-    accelerator.save_state(folder)
-    accelerator.end_training()
+    accelerator.finish()
+    return safetensors.torch.load_file(accelerator.save_state(folder) / "model.safetensors")
 
 
 class Result:
     def __init__(self, code, script, step_s, folder):
         os.environ["GSBP_JOIN"], model = code, Model(step_s)
-        script(model, 3, folder)
+        self.last_checkpoint = script(model, 3, folder)
         self.state, self.seen = model.state_dict(), model.seen
 
 
@@ -94,3 +98,5 @@ def test_sites_take_different_samples_and_stop_with_the_leader(hub, tmp_path, sc
     fast, slow = final_results(hub, sites)
     assert len({*fast.seen[:80], *slow.seen[:80]}) == 160
     assert len(slow.seen) < len(fast.seen) == 960
+    for saved in fast.last_checkpoint, slow.last_checkpoint:
+        assert all(torch.equal(saved[name], tensor) for name, tensor in fast.state.items())

@@ -52,16 +52,16 @@ def start_job(tmp_path, start_hub):
     return start
 
 
-def assert_same_parameters(hub, folders):
+def assert_same_model(hub, folders):
     for model in map(load_model, folders):
         for name, tensor in hub.weights().items():
-            assert torch.equal(model[name], tensor) or ".running_" in name or "num_batches" in name
+            assert torch.equal(model[name], tensor)
 
 
 def test_two_sites_train_the_default_job_as_two_workers_do(start_job):
     hub, folders, processes = start_job()
     assert [process.result() for process in processes] == [Interruption.NONE] * 2
-    assert_same_parameters(hub, folders)
+    assert_same_model(hub, folders)
     for folder in folders:
         status = folder.read_status()
         assert status.progress.step == status.progress.total_steps == 308
@@ -84,7 +84,7 @@ def test_a_killed_host_goes_on_from_the_runs_step_and_its_stop_ends_all(start_jo
     hub.await_round_with([0, 1])
     stop.touch()
     assert (hosting.result(), joining.result()) == (Interruption.STOP, Interruption.NONE)
-    assert_same_parameters(hub, folders)
+    assert_same_model(hub, folders)
     assert folders[0].read_status().progress.step > killed_at + 50
 
 

@@ -159,6 +159,11 @@ class Optimizers:
     def finished(self) -> bool:
         return any(optimizer.finished for optimizer in self.all)
 
+    def finish_if_site(self) -> None:
+        """After the last step, so that the last checkpoint has a hub's final weights."""
+        if any(optimizer._synchronizer.is_site for optimizer in self.all):
+            self.finish()
+
     def leave(self) -> None:
         """After a failure or a signal, which must not end a hub's run for the other sites."""
         for optimizer in self.all:
