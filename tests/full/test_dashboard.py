@@ -125,7 +125,7 @@ def test_the_form_has_every_field_and_shows_errors_beside_them(service):
         page.get_by_label("Epochs").fill("many")
         places = {
             f"{section}.{name}" if name else section
-            for section, fields in JobSpec().model_dump().items()
+            for section, fields in JobSpec(sites={}).model_dump().items()
             for name in (fields if isinstance(fields, dict) else [None])
         }
         assert (
