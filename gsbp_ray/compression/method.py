@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.collective.channel import Channel, ring_bytes
-from gsbp_ray.compression.model.parameters import distance
+from gsbp_ray.compression.model.parameters import total_distance
 from gsbp_ray.compression.round import Layout, Round
 from gsbp_ray.compression.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
@@ -190,5 +190,4 @@ class WeightMethod(Method, ABC):
         return True
 
     def residual_norm(self, weights: Sequence[Tensor]) -> float:
-        distances = [distance(x, w) for x, w in zip(self.shared, weights, strict=True)]
-        return float(torch.stack(distances).norm())
+        return total_distance(self.shared, weights)

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from gsbp_ray.collective import hub_messages as m
 from gsbp_ray.collective.hub_messages import Parcel
 from gsbp_ray.collective.hub_wire import MAX_MESSAGE_BYTES, own_version
+from gsbp_ray.compression.checks.agreement import first_difference
 from gsbp_ray.compression.gsbp.kernels import wire
 from gsbp_ray.compression.sites.shared_state import Tensors, most_bytes, records_in, rule_of
 from gsbp_ray.errors import SetupError
@@ -176,9 +176,10 @@ class Hub:
         site.sent, site.seen = (join.seen, join.seen) if is_ours else (None, 0)
         logger.info(f"{_sentence(site)} has joined, which makes {len(self._sites.connected())}.")
         self._tell(site, m.Admitted(site.life, site.record.site, self._least_sites))
-        self._catch_up(site)
         if is_ours:
             self._note_seen(site, join.seen)
+        else:
+            self._catch_up(site)
 
     def _drop(self, site: Site, state: SiteState, why: str) -> None:
         """Rounds no longer wait for it. In any state but "catching up", its connection is over."""
@@ -372,13 +373,11 @@ class Hub:
 
 def _require_same(run: dict[str, list[str]], site: dict[str, list[str]]) -> None:
     for topic in run | site:
-        lines = zip_longest(run.get(topic, []), site.get(topic, []), fillvalue="nothing more")
-        for ours, theirs in lines:
-            if ours != theirs:
-                raise SetupError(
-                    f"the sites have different {topic}: the run has {ours}, "
-                    f"and this site has {theirs}"
-                )
+        if lines := first_difference(run.get(topic, []), site.get(topic, [])):
+            raise SetupError(
+                f"the sites have different {topic}: the run has {lines[0]}, "
+                f"and this site has {lines[1]}"
+            )
 
 
 def _sentence(site: Site) -> str:

@@ -17,6 +17,7 @@ from gsbp_ray.compression.sync.auto import (
     choose,
     first_plan,
     reachable_loads,
+    transfer_seconds,
 )
 from gsbp_ray.compression.sync.schedule import FIRST_GAP, GAP, SECOND_GAP, UNMEASURED, Schedule
 from gsbp_ray.errors import SetupError
@@ -25,8 +26,6 @@ from gsbp_ray.spec.decisions import Decision, RoundPlan
 # What an answer takes beside its records, and the share that further pieces add to those.
 _HEAD_BYTES, _BYTES_PER_GROUP, _PIECE_SHARE = 160, 9, 1.001
 _MEASURED_ROUNDS = 9
-# Where a payload takes no longer than a ping, it still says little about larger ones.
-_LEAST_TRANSFER_SHARE = 0.02
 
 
 class Planner:
@@ -67,7 +66,7 @@ class Planner:
     ) -> None:
         """Of one round, and of its worst link."""
         load = self._load_of(RoundPlan(plan.ratio, plan.every, plan.delay))
-        transfer = max(trip_s - ping_s, _LEAST_TRANSFER_SHARE * trip_s)
+        transfer = transfer_seconds(trip_s, ping_s)
         if pace_s and transfer:
             self._measured.append((pace_s, codec_s, ping_s, transfer / load.bytes))
 

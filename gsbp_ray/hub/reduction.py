@@ -60,9 +60,8 @@ class Outliers:
 
     def among(self, sizes: Mapping[int, float], rate: float, has_company: bool) -> dict[int, float]:
         """Those of the finite `sizes` that are wild, each with how many times the usual it is."""
-        wild = {}
+        wild, recent = {}, max((earlier for earlier, _ in self._recent), default=0)
         for life, size in sizes.items():
-            recent = max((earlier for earlier, _ in self._recent), default=0)
             if others := [other for each, other in sizes.items() if each != life and other]:
                 usual = max(statistics.median_low(others), recent)
             elif has_company and len(self._recent) == _REMEMBERED_ROUNDS:
@@ -94,9 +93,10 @@ def exact_mean(sites: Sequence[FinalWeights]) -> Tensors:
             editors = editors[:1]
         chosen = editors or range(len(sites))
         weights[index] = _weighted([(each[place][index], sites[place].weight) for place in chosen])
-    buffers = buffers_in(sites[0].tensors)
+    given = [(buffers_in(site.tensors), site.weight) for site in sites]
+    buffers = dict(given[0][0])
     for name in filter(is_running_statistic, buffers):
-        terms = [(buffers_in(site.tensors)[name], site.weight) for site in sites]
+        terms = [(theirs[name], weight) for theirs, weight in given]
         if finite := [term for term in terms if term[0].isfinite().all()]:
             buffers[name] = _weighted(finite).to(buffers[name].dtype)
     return name_weights(weights, buffers)

@@ -1,6 +1,5 @@
 """The hub's one port."""
 
-import logging
 import os
 import threading
 import time
@@ -21,8 +20,6 @@ from gsbp_ray.hub.hub import PROBE_EVERY_S, Hub
 from gsbp_ray.runs.hub_folder import HubFolder
 from gsbp_ray.spec.job import SitesSpec
 from gsbp_ray.spec.sites import Address
-
-logger = logging.getLogger(__name__)
 
 _STATUS_EVERY_S = 1
 _LAST_WORDS_MS = 2000

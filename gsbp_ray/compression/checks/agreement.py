@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gsbp_ray.collective.channel import Channel
+from gsbp_ray.compression.model.buffers import saved_buffers
 from gsbp_ray.compression.model.checksums import checksums
+from gsbp_ray.compression.model.parameters import describe
 from gsbp_ray.errors import RankMismatchError
 
 
@@ -15,12 +17,21 @@ def require_same(channel: Channel, facts: dict[str, list[str]]) -> None:
     first, *others = channel.gather_json(facts)
     for topic in facts:
         for rank, other in enumerate(others, start=1):
-            for ours, theirs in zip_longest(first[topic], other[topic], fillvalue="nothing more"):
-                if ours != theirs:
-                    raise RankMismatchError(
-                        f"the ranks have different {topic}: "
-                        f"rank 0 has {ours}, rank {rank} has {theirs}"
-                    )
+            if lines := first_difference(first[topic], other[topic]):
+                raise RankMismatchError(
+                    f"the ranks have different {topic}: "
+                    f"rank 0 has {lines[0]}, rank {rank} has {lines[1]}"
+                )
+
+
+def first_difference(first: list[str], second: list[str]) -> tuple[str, str] | None:
+    pairs = zip_longest(first, second, fillvalue="nothing more")
+    return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
+
+def describe_model(model: nn.Module) -> list[str]:
+    tensors = [*model.named_parameters(), *saved_buffers(model).items()]
+    return [f"{name} {describe(tensor)}" for name, tensor in tensors]
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

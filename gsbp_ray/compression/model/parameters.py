@@ -54,6 +54,11 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([torch.dist(*pair) for pair in chunks]).norm()
 
 
+def total_distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    distances = [distance(x, w) for x, w in zip(first, second, strict=True)]
+    return float(torch.stack(distances).norm())
+
+
 def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A cast that keeps finite values finite."""
     if dtype != torch.float16:

@@ -7,10 +7,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.collective.hub_messages import RunSetup
-from gsbp_ray.compression.checks.agreement import digest
+from gsbp_ray.compression.checks.agreement import describe_model, digest
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model.buffers import saved_buffers
-from gsbp_ray.compression.model.parameters import Parameters, describe
+from gsbp_ray.compression.model.parameters import Parameters
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.spec.methods import parse_options
 
@@ -24,10 +23,9 @@ def describe_run(
     """Its rule is left empty, since that depends on the number of sites."""
     trained = set(parameters.tensors)
     frozen = [(name, p) for name, p in model.named_parameters() if p not in trained]
-    tensors = [*model.named_parameters(), *saved_buffers(model).items()]
     facts = {
-        "settings": dataclasses.replace(settings, workers_per_replica=None).describe(),
-        "models": [f"{name} {describe(tensor)}" for name, tensor in tensors],
+        "settings": settings.describe(),
+        "models": describe_model(model),
         "trained parameters": parameters.names,
         "optimizers": _describe_optimizer(optimizer),
         "frozen weights": [f"{name} with the checksum {digest([p])}" for name, p in frozen],

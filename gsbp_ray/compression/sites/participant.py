@@ -313,7 +313,7 @@ class Participant:
     def _answer(self, number: int, is_due: bool) -> None:
         assert self._draws
         plan, drawn, _ = opened = self._draws.open[number]
-        is_stale = any(isinstance(n.message, m.Snapshot) or n.plan is None for n in self._news)
+        is_stale = any(news.plan is None for news in self._news)  # a snapshot or an edit waits
         records = None if is_stale else self._site.encode(plan, drawn, is_due)
         if records is not None:
             # What an earlier round has taken is still in the residual until that round lands.

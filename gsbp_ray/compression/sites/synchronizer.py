@@ -25,7 +25,7 @@ from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.gsbp.update_rule import overridden
 from gsbp_ray.compression.method import Method, Setup
 from gsbp_ray.compression.model.checksums import checksums
-from gsbp_ray.compression.model.parameters import Parameters, distance
+from gsbp_ray.compression.model.parameters import Parameters, total_distance
 from gsbp_ray.compression.model.saved_weights import SavedWeights, Writers
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sites.access import HubAccess
@@ -167,8 +167,7 @@ class SiteSynchronizer(Synchronizer):
         return [decision.copy() for decision in self.replica.decisions]
 
     def residual_norm(self) -> float:
-        pairs = zip(self.replica.shared, self.parameters.weights(), strict=True)
-        return float(torch.stack([distance(x, w) for x, w in pairs]).norm())
+        return total_distance(self.replica.shared, self.parameters.weights())
 
     def stats(self) -> Stats:
         """Dense training would send the hub all weights in each step."""

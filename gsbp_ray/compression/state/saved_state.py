@@ -1,9 +1,9 @@
 """Whose a saved state is, as plain data, and whether it is this run's. See docs/formats.md."""
 
-from itertools import zip_longest
 from typing import Any
 
 from gsbp_ray.collective.membership import Membership
+from gsbp_ray.compression.checks.agreement import first_difference
 from gsbp_ray.compression.model.parameters import Parameters, spell_layout
 from gsbp_ray.compression.settings import Settings, spell, with_defaults
 from gsbp_ray.errors import SetupError
@@ -46,12 +46,8 @@ def require_same_run(
         return [f"a parameter {spell_layout(layout)}" for layout in identity["parameters"]]
 
     for lines in settings, parameters:
-        _require_equal(lines(saved), lines(ours))
-
-
-def _require_equal(saved: list[str], ours: list[str]) -> None:
-    for then, now in zip_longest(saved, ours, fillvalue="nothing more"):
-        if then != now:
+        if differing := first_difference(lines(saved), lines(ours)):
+            then, now = differing
             raise SetupError(
                 f"this state was saved with {then}, and is being loaded with {now}. Keep the "
                 "same model and settings, or start a new run from the global weights."

@@ -11,10 +11,9 @@ from torch import nn
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.collective.links import Links
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.checks.agreement import require_same
+from gsbp_ray.compression.checks.agreement import describe_model, require_same
 from gsbp_ray.compression.method import GradientMethod, Setup, WeightMethod
-from gsbp_ray.compression.model.buffers import saved_buffers
-from gsbp_ray.compression.model.parameters import Parameters, describe
+from gsbp_ray.compression.model.parameters import Parameters
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sites.access import HubAccess
@@ -103,14 +102,13 @@ def _describe(
     settings: Settings,
     optimizer: torch.optim.Optimizer | None,
 ) -> dict[str, list[str]]:
-    tensors = [*model.named_parameters(), *saved_buffers(model).items()]
     optimizers = [type(optimizer).__name__]
     for group in optimizer.param_groups if optimizer else []:
         plain = (bool, int, float, tuple)
         optimizers += [f"{key}={value}" for key, value in group.items() if isinstance(value, plain)]
     return {
         "settings": settings.describe(),
-        "models": [f"{name} {describe(tensor)}" for name, tensor in tensors],
+        "models": describe_model(model),
         "trained parameters": [name for name, parameter in named if parameter.requires_grad],
         "optimizers": optimizers,
     }

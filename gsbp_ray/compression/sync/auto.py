@@ -31,6 +31,8 @@ ADVANTAGE_IN_USE = 0.015
 # Steps and exchanges both vary, so only this share of a step is sure to hide an exchange.
 HIDDEN_SHARE = 0.9
 FIRST_PERIOD = 3  # so that the steps before the first review seldom wait for the link
+# Where a payload takes no longer than an empty message, it still says little about larger ones.
+LEAST_TRANSFER_SHARE = 0.02
 
 
 class Load(NamedTuple):
@@ -58,6 +60,11 @@ class Measurement(NamedTuple):
         latency = self.trips * self.latency + self.jitter * math.sqrt(plan.every)
         margin = HIDDEN_SHARE if plan.delay else 1
         return step_time(busy, transfer / margin, latency / margin, plan.every, plan.delay)
+
+
+def transfer_seconds(full_s: float, empty_s: float) -> float:
+    """What a payload's bytes take, from the times of a full message and an empty one."""
+    return max(full_s - empty_s, LEAST_TRANSFER_SHARE * full_s)
 
 
 @cache

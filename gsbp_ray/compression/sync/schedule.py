@@ -19,6 +19,7 @@ from gsbp_ray.compression.sync.auto import (
     choose,
     first_plan,
     reachable_loads,
+    transfer_seconds,
 )
 from gsbp_ray.compression.timing import typical
 from gsbp_ray.spec.decisions import Decision, RoundPlan
@@ -32,8 +33,6 @@ TIME_SHARE, BYTES_SHARE = 0.005, 0.05
 REPORT_BYTES = 4 * (TIMED_STEPS + 4)
 UNMEASURED = "The step and the link have not been measured yet."
 _PROBE_BYTES, _PROBES = 2**17, 3
-# Where a payload takes no longer than an empty message, it still says little about larger ones.
-_LEAST_TRANSFER_SHARE = 0.02
 
 
 class Schedule:
@@ -127,7 +126,7 @@ class AutoSchedule(Schedule):
                 break
         latency, full = map(min, zip(*probes, strict=True))
         probe_bytes = row_bytes * (setup.replicas - 1)
-        per_byte = max(full - latency, _LEAST_TRANSFER_SHARE * full) / probe_bytes
+        per_byte = transfer_seconds(full, latency) / probe_bytes
         measured = Measurement(
             compute, jitter, per_round, per_block, latency, per_byte, self._trips
         )
