@@ -57,6 +57,10 @@ def _show(report: DataReport) -> None:
         decoded, total = sum(s.decoded or 0 for s in splits), sum(s.samples for s in splits)
         if decoded < total:
             console.print(f"Decoded {decoded:,} of {total:,} images; --all-images decodes each.")
+    if report.example:
+        console.print("An example as the model reads it, with what is scored in [[ ]]:\n")
+        parts = ((f"[[{p.text}]]", "green") if p.scored else p.text for p in report.example)
+        console.print(Text.assemble(*parts, "\n"), soft_wrap=True)
     for finding in spell_findings(report):
         console.print(finding, soft_wrap=True)
     if not report.left_out:

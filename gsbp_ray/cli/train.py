@@ -13,7 +13,6 @@ from gsbp_ray.cli.tables import summary_table
 from gsbp_ray.collective.join_code import JoinCode
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.duration import Duration
-from gsbp_ray.runs.folder import MODEL_FILES
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Action, decide
 from gsbp_ray.runs.storage import Storage
@@ -68,7 +67,7 @@ def follow_run(
             file=sys.stderr,
         )
     if result.cause is not Cause.STORAGE and folder.has_model():
-        console.print(f"Model: {folder.path}/{MODEL_FILES['last']}", soft_wrap=True)
+        console.print(f"Model: {folder.path}/{folder.model_name()}", soft_wrap=True)
     return int(result.state != "succeeded")
 
 

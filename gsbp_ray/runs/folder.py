@@ -31,6 +31,7 @@ from gsbp_ray.spec.split_record import EarlierData, SplitRecord
 from gsbp_ray.spec.stored import require_types
 
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 SITES_NEED_A_FOLDER = "a hub writes in every round, so its storage must be a folder, not a bucket"
 _LONGEST_HEADER = 10**8  # of a safetensors file
 _LAYERS = TypeAdapter(list[Layer])
@@ -165,11 +166,16 @@ class RunFolder:
                 break
         return b"".join(b"".join(tail).splitlines(keepends=True)[-lines:])
 
+    def model_name(self, which: WhichModel = "last") -> str:
+        """The last is named so that `from_pretrained` takes the run's folder."""
+        is_adapter = which == "last" and self.files.exists(ADAPTER_CONFIG)
+        return ADAPTER_FILE if is_adapter else MODEL_FILES[which]
+
     def write_model(self, content: bytes, which: WhichModel = "last") -> None:
-        self.files.write(MODEL_FILES[which], content, durable=True)
+        self.files.write(self.model_name(which), content, durable=True)
 
     def has_model(self, which: WhichModel = "last") -> bool:
-        return self.files.exists(MODEL_FILES[which])
+        return self.files.exists(self.model_name(which))
 
     def models(self) -> dict[WhichModel, ExportedModel]:
         """Those that exist, each by its own header."""
@@ -179,7 +185,7 @@ class RunFolder:
     def _describe_model(self, which: WhichModel) -> ExportedModel | None:
         """None also for a damaged file, which is no model to offer or to keep."""
         try:
-            with self.filesystem.open_input_file(f"{self.path}/{MODEL_FILES[which]}") as file:
+            with self.filesystem.open_input_file(f"{self.path}/{self.model_name(which)}") as file:
                 length = min(int.from_bytes(file.read(8), "little"), file.size(), _LONGEST_HEADER)
                 about = json.loads(file.read(length))["__metadata__"]
             return ExportedModel(which=which, step=about["step"], score=about.get("score"))
@@ -187,7 +193,7 @@ class RunFolder:
             return None
 
     def read_model(self, which: WhichModel = "last") -> Iterator[bytes]:
-        return self.files.read_pieces(MODEL_FILES[which])
+        return self.files.read_pieces(self.model_name(which))
 
     def write_model_files(self, files: Mapping[str, bytes]) -> None:
         """What `from_pretrained` needs beside the weights, such as a tokenizer."""

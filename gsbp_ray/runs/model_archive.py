@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from gsbp_ray.runs.folder import MODEL_FILES, RunFolder
+from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.records import WhichModel
 
 
@@ -24,7 +24,7 @@ class _Pipe(io.RawIOBase):
 
 def as_zip(folder: RunFolder, which: WhichModel) -> Iterator[bytes]:
     sources = {name: name for name in folder.model_file_names() if "/" not in name}
-    sources[MODEL_FILES["last"]] = MODEL_FILES[which]
+    sources[folder.model_name()] = folder.model_name(which)
     pipe = _Pipe()
     with zipfile.ZipFile(pipe, "w") as archive:
         for name, source in sources.items():

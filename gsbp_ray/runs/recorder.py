@@ -195,6 +195,7 @@ def _summary(before: Status, metric: Metric) -> Summary:
     step_ms = running_mean(before.summary.step_ms, metric.step_ms)
     return Summary(
         scores=metric.scores or before.summary.scores,
+        initial_scores=before.summary.initial_scores,
         loss=metric.loss,
         replicas=metric.replicas,
         steady=before.summary.steady,

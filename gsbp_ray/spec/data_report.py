@@ -20,6 +20,11 @@ class LeftOut(BaseModel):
     examples: list[str]
 
 
+class Passage(BaseModel):
+    text: str
+    scored: bool
+
+
 class DataReport(BaseModel):
     format: int = DATA_REPORT_FORMAT
     task: str
@@ -29,6 +34,8 @@ class DataReport(BaseModel):
     validation: SplitReport
     left_out: list[LeftOut]
     warnings: list[str]
+    # One chat or instruction example, as the model reads it.
+    example: list[Passage] = []
 
     def covers(self, other: "DataReport") -> bool:
         """Whether it says all that the other does."""

@@ -164,6 +164,8 @@ class Pace(BaseModel):
 
 
 class Summary(Scored):
+    # Of a job that fine-tunes, from before its first step.
+    initial_scores: dict[str, float] = {}
     loss: float | None = None
     compression_ratio: float | None = None
     bytes_sent: int | None = None

@@ -12,11 +12,12 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "spec": {"sites": None},
     "model": {
         **dict.fromkeys(("pretrained", "lora_rank", "lora_alpha", "lora_targets")),
-        "trust_remote_code": False,
+        **dict.fromkeys(("trust_remote_code", "merge_lora"), False),
+        "base_dtype": "fp32",
     },
     "data": {
         **dict.fromkeys(("white_level", "boxes_refer_to", "label_column", "text_column")),
-        "sequence_length": None,
+        **dict.fromkeys(("sequence_length", "messages_column", "prompt_column", "answer_column")),
         "match_case": False,
     },
     "compression": {"delay": 0, "decisions": None, "every": 1},
@@ -48,6 +49,8 @@ def added_fields(section: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     added = _ADDED_FIELDS.get(section, {})
     if section == "compression" and stored.get("ratio") == "auto":
         return added | {"every": None}  # it was left to choose whatever there is to choose
+    if section == "model" and stored.get("lora_rank"):
+        return added | {"merge_lora": True}
     return added
 
 

@@ -24,7 +24,9 @@ _ONLY_FOR = {
     "boxes_refer_to": TASKS["detection"].sources,
     "label_column": ("csv",),
     "sequence_length": ("text",),
-    "text_column": ("text",),
+    **dict.fromkeys(
+        ("text_column", "messages_column", "prompt_column", "answer_column"), ("text",)
+    ),
     "white_level": tuple(name for name in _WITH_PATH if name in _IMAGES),
 }
 
@@ -69,6 +71,8 @@ class ModelSpec(Section):
     lora_rank: Whole | None = Field(None, ge=1, le=4096)
     lora_alpha: Number | None = Field(None, gt=0, le=1e6)
     lora_targets: list[Line] | None = Field(None, min_length=1, max_length=200)
+    base_dtype: Literal["fp32", "bf16"] = "fp32"
+    merge_lora: bool = False
     trust_remote_code: bool = False
 
     @property
@@ -93,6 +97,25 @@ class ModelSpec(Section):
         if not hub or self.weights_file or self.pretrained is False:
             return False
         return bool(self.pretrained or self.weights or hub == HUGGING_FACE or "." in self.name)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.starts_from_hub or self.weights is not None
+
+    @property
+    def exports_adapter(self) -> bool:
+        """An adapter is of use only where its base can be loaded again by name."""
+        has_base = self.starts_from_hub and not self.options
+        return bool(self.lora_rank) and has_base and not self.merge_lora
+
+    @field_validator("base_dtype")
+    @classmethod
+    def _is_frozen(cls, dtype: str, info: ValidationInfo) -> str:
+        if dtype != "fp32" and not info.data.get("lora_rank", 1):
+            raise ValueError(
+                "it is for LoRA's frozen base; for all weights, use training.precision"
+            )
+        return dtype
 
     @field_validator("name")
     @classmethod
@@ -133,12 +156,12 @@ class ModelSpec(Section):
             raise ValueError("give either this or model.weights")
         return pretrained
 
-    @field_validator("lora_rank", "lora_alpha", "lora_targets", "trust_remote_code")
+    @field_validator("lora_rank", "lora_alpha", "lora_targets", "merge_lora", "trust_remote_code")
     @classmethod
     def _is_for_hugging_face(cls, value: Any, info: ValidationInfo) -> Any:
         if value and hub_of(info.data.get("name", HUGGING_FACE)) != HUGGING_FACE:
             raise ValueError("it is only for hf: models")
-        needs_rank = info.field_name in ("lora_alpha", "lora_targets")
+        needs_rank = info.field_name in ("lora_alpha", "lora_targets", "merge_lora")
         if value and needs_rank and not info.data.get("lora_rank", 1):
             raise ValueError("set model.lora_rank as well")
         return value
@@ -166,6 +189,9 @@ class DataSpec(Section):
     boxes_refer_to: Literal["upright", "stored"] | None = None
     label_column: Line | None = Field(None, max_length=200)
     text_column: Line | None = Field(None, max_length=200)
+    messages_column: Line | None = Field(None, max_length=200)
+    prompt_column: Line | None = Field(None, max_length=200)
+    answer_column: Line | None = Field(None, max_length=200)
     sequence_length: Whole | None = Field(None, ge=2, le=2**20)
 
     @property
@@ -209,6 +235,16 @@ class DataSpec(Section):
         if value and info.data.get("name", sources[0]) not in sources:
             raise ValueError(f"it is only for {', '.join(sources)}")
         return value
+
+    @field_validator("answer_column")
+    @classmethod
+    def _is_one_layout(cls, answer: str | None, info: ValidationInfo) -> str | None:
+        prompt = info.data.get("prompt_column", answer)
+        if bool(answer) != bool(prompt):
+            raise ValueError("give both prompt_column and answer_column, or neither")
+        if sum(map(bool, (answer, *map(info.data.get, ("text_column", "messages_column"))))) > 1:
+            raise ValueError("give only one of this, text_column and messages_column")
+        return answer
 
     @field_validator("image_size", "augment")
     @classmethod

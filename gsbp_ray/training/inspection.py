@@ -65,6 +65,7 @@ def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
         validation=validation,
         left_out=data.findings.left_out(),
         warnings=list(map(printable, warnings)),
+        example=task.example(),
     )
 
 
@@ -77,8 +78,7 @@ def spell_findings(report: DataReport) -> Iterator[str]:
 
 def _describe(task: Task, samples: Samples, trial_s: float, scalings: set[Scaling]) -> SplitReport:
     report, classes = SplitReport(samples=len(samples)), task.data.classes
-    if task.tokens_per_sample:
-        report.tokens = len(samples) * task.tokens_per_sample
+    report.tokens = task.count_tokens(samples)
     if not (labels := samples.labels()):
         return report
     counts = np.bincount(labels.classes, minlength=len(classes)).tolist()

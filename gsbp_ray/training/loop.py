@@ -22,7 +22,7 @@ from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.recorder import Recorder
 from gsbp_ray.runs.trackers import tracking
 from gsbp_ray.spec.causes import Interruption
-from gsbp_ray.spec.records import Metric, Run, WhichModel
+from gsbp_ray.spec.records import Metric, Run, Summary, WhichModel
 from gsbp_ray.spec.scores import spell_scores
 from gsbp_ray.spec.sites import Address
 from gsbp_ray.spec.tasks import SCORES
@@ -85,6 +85,9 @@ class Trainer:
         transport.await_setup(spec.cluster.setup_timeout_s)  # one node may have to download
         transport.timeout_s = spec.cluster.timeout_s
         self._require_same_data()
+        has_checkpoint = channel.gather_json(bool(reading.insist(folder.checkpoints.committed)))[0]
+        if spec.model.is_pretrained and not has_checkpoint and not run.has_joined:
+            self._score_start()
 
         self._site: SiteWork | None = None
         if spec.sites:
@@ -104,6 +107,15 @@ class Trainer:
         self._polls = Polls(channel, lambda: Wishes(interruption(), self._checkpoints.is_overdue()))
         self._is_save_wished = False
 
+    def _score_start(self) -> None:
+        """Before any exchange, and while a stop has nothing to save."""
+        batch_size = 2 * self._spec.training.batch_size
+        scores = evaluate(self.model, self._task, batch_size, self._channel, self._loaders).scores
+        if self._leads:
+            logger.info(f"Before the first step: {spell_scores(SCORES, scores)}")
+        if all(map(math.isfinite, scores.values())):
+            self._recorder.status.summary = Summary(initial_scores=scores)
+
     def _join_sites(self, run: Run, transport: Transport, address: Address | None) -> None:
         hub = hub_access(run, self._folder, address, self._sampler, self._task.data.classes)
         self.parallel = parallelize(run.spec, self.model, transport, hub)
@@ -115,7 +127,7 @@ class Trainer:
         """Returns what kept the job from finishing, which is the same on all workers."""
         plan, recorder, site = self._plan, self._recorder, self._site
         last = self._resumed.last if self._resumed else None
-        tokens_per_step = (self._task.tokens_per_sample or 0) * self._sampler.per_step
+        tokens_per_step = round(self._task.tokens_per_sample * self._sampler.per_step)
         meter = Meter(self.parallel, self._channel, last, tokens_per_step)
         with ExitStack() as stack:
             if site:

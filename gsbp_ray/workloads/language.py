@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Iterable
-from typing import Protocol
+from itertools import groupby
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
+from gsbp_ray.spec.data_report import Passage
 from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.spec.workload import hub_of
 from gsbp_ray.workloads.data.findings import Findings
-from gsbp_ray.workloads.data.samples import Samples
-from gsbp_ray.workloads.data.sources.text import open_text
+from gsbp_ray.workloads.data.samples import Samples, Subset
+from gsbp_ray.workloads.data.sources.examples import Examples
+from gsbp_ray.workloads.data.sources.text import TextFiles, open_text
 from gsbp_ray.workloads.data.splits import split_source
+from gsbp_ray.workloads.models.chat_template import unmarked
 from gsbp_ray.workloads.models.gpt_mini import MiniFamily
 from gsbp_ray.workloads.models.hugging_face import HuggingFaceFamily
 from gsbp_ray.workloads.models.preparation import freeze
@@ -24,6 +29,8 @@ from gsbp_ray.workloads.task import Evaluation, Task
 
 # Of a long text, so many tokens give a steady loss, and more would only take time.
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 2**17
+LONGEST_EXAMPLE = 1024
+_PADDING = ~0  # a token that is not scored
 _LARGEST_EXPONENT = 700  # of a float
 
 
@@ -54,17 +61,24 @@ class Language(Task):
         spec, roots = self.spec, self._roots
         kind = HuggingFaceFamily if hub_of(spec.model.name) else MiniFamily
         self._family: Family = kind(spec.model, roots)
-        length = spec.data.sequence_length or self._family.usual_length
-        if length > (longest := self._family.longest or length):
+        files, tokenizer = TextFiles(spec.data, roots, Findings()), self._family.tokenizer
+        usual, longest = self._family.usual_length, self._family.longest
+        if files.are_examples:
+            usual, self.has_fixed_shapes = min(longest or LONGEST_EXAMPLE, LONGEST_EXAMPLE), False
+            if tokenizer.prepare_for_chat():
+                files.findings.warn("The model has no chat template, so it gets a plain one.")
+        self._length = length = spec.data.sequence_length or usual
+        if length > (longest or length):
             raise SetupError(f"data.sequence_length: {spec.model.name} takes at most {longest}")
-        self.tokens_per_sample = self._length = length
-        findings = Findings()
-        source = open_text(spec.data, roots, findings, self._family.tokenizer, length)
+        source = open_text(files, tokenizer, length)
+        self._examples = examples = source.train if isinstance(source.train, Examples) else None
+        self.tokens_per_sample = tokens = float(examples.lengths.mean()) if examples else length
+        self._scored_per_sample = float(examples.scored.mean()) if examples else length
 
-        def share(sequences: int) -> float:
-            return min(HELD_OUT_SHARE, MOST_HELD_OUT / (length * sequences))
+        def share(samples: int) -> float:
+            return min(HELD_OUT_SHARE, MOST_HELD_OUT / (tokens * samples))
 
-        self.data = split_source(source, spec.data, findings, share, earlier)
+        self.data = split_source(source, spec.data, files.findings, share, earlier)
 
     def build_model(self) -> nn.Module:
         model = self._family.build(self._length)
@@ -72,10 +86,24 @@ class Language(Task):
         return model.to(self.device)
 
     def describe_data(self) -> str:
+        kind = "examples of up to" if self._examples else "sequences of"
         return (
             f"{len(self.data.train):,} training and {len(self.data.validation):,} validation "
-            f"sequences of {self._length} tokens"
+            f"{kind} {self._length} tokens"
         )
+
+    def count_tokens(self, samples: Samples) -> int:
+        if not self._examples:
+            return len(samples) * self._length
+        whole, places = samples.parts if isinstance(samples, Subset) else (samples, slice(None))
+        return int(cast(Examples, whole).lengths[places].sum())
+
+    def example(self) -> list[Passage]:
+        if not self._examples:
+            return []
+        runs = groupby(self.data.train[0][0].tolist(), lambda token: token >= 0)
+        decode = self._family.tokenizer.decode
+        return [Passage(text=decode([*map(unmarked, run)]), scored=scored) for scored, run in runs]
 
     def training_batch(self, positions: Tensor) -> Tensor:
         return _stacked(self.data.train, positions)
@@ -84,21 +112,31 @@ class Language(Task):
         return _stacked(self.data.validation, positions)
 
     def outputs(self, model: nn.Module, batch: Tensor) -> Tensor:
-        return self._family.logits(model, batch.to(self.device, non_blocking=True)[:, :-1])
+        tokens = batch.to(self.device, non_blocking=True)[:, :-1]
+        return self._family.logits(model, unmarked(tokens))
 
     def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
+        total = self._total_loss(model, batch)
+        # Over the usual count of tokens, so that each weighs the same on any worker and in any
+        # batch. The value, which is only shown, is the mean over this batch's own.
+        weighted = total / (len(batch) * self._scored_per_sample)
+        return weighted + (total / _count_scored(batch) - weighted).detach()
+
+    def _total_loss(self, model: nn.Module, batch: Tensor) -> Tensor:
         batch = batch.to(self.device, non_blocking=True)
+        logits, targets = self.outputs(model, batch), batch[:, 1:].clamp(min=_PADDING)
         return cross_entropy(
-            self.outputs(model, batch).flatten(0, 1).float(), batch[:, 1:].flatten()
+            logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_PADDING, reduction="sum"
         )
 
     def score(self, model: nn.Module, batches: Iterable[Tensor], channel: Channel) -> Evaluation:
-        totals = torch.zeros(2, dtype=torch.float64, device=channel.device)
+        totals = torch.zeros(3, dtype=torch.float64, device=channel.device)
         for batch in batches:
             totals[0] += len(batch)
-            totals[1] += len(batch) * self.loss(model, batch).double()
-        samples, total = channel.all_reduce(totals).tolist()
-        loss = total / samples
+            totals[1] += _count_scored(batch)
+            totals[2] += self._total_loss(model, batch).double()
+        samples, tokens, total = channel.all_reduce(totals).tolist()
+        loss = total / tokens
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         return Evaluation(round(samples), {"eval_loss": loss, "perplexity": perplexity})
 
@@ -110,4 +148,10 @@ class Language(Task):
 
 
 def _stacked(samples: Samples, positions: Tensor) -> Tensor:
-    return torch.stack([samples[position][0] for position in positions.tolist()])
+    """Padded at the end, where a causal model needs no mask."""
+    rows = [samples[position][0] for position in positions.tolist()]
+    return pad_sequence(rows, batch_first=True, padding_value=_PADDING)
+
+
+def _count_scored(batch: Tensor) -> int:
+    return int((batch[:, 1:] >= 0).sum())

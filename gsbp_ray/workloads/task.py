@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from gsbp_ray.collective.channel import Channel
+from gsbp_ray.spec.data_report import Passage
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.split_record import EarlierData
+from gsbp_ray.workloads.data.samples import Samples
 from gsbp_ray.workloads.data.splits import DataSet
 
 MODEL_FORMAT = 1
@@ -26,7 +28,7 @@ class Task(ABC):
     """Making one finds the data. A batch is whatever it likes, on the CPU, from any process."""
 
     data: DataSet
-    tokens_per_sample: int | None = None
+    tokens_per_sample: float = 0
     # Whether all batches have one shape, so that it pays to search for the fastest kernels.
     has_fixed_shapes = True
 
@@ -52,6 +54,13 @@ class Task(ABC):
 
     @abstractmethod
     def describe_data(self) -> str: ...
+
+    def count_tokens(self, samples: Samples) -> int | None:
+        return None
+
+    def example(self) -> list[Passage]:
+        """One training sample as the model reads it, where only a part of that is scored."""
+        return []
 
     @abstractmethod
     def training_batch(self, positions: Tensor) -> Any:

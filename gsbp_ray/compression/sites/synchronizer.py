@@ -121,7 +121,10 @@ class SiteSynchronizer(Synchronizer):
         # A site that is behind, by a late start or slow steps, has a schedule that is behind too.
         is_behind = self.steps < replica.progress.step
         self._rates = replica.progress.rates if is_behind else self._own_rates()
-        rates = [{"lr": rate} if is_behind and rate else {} for rate in self._rates]
+        rates = [
+            {"lr": rate} if is_behind and group.get("lr") is not None else {}
+            for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True)
+        ]
         rule = rule_of(replica.setup, replica.plan, replica.progress)
         with (
             overridden(self._optimizer.param_groups, rates),

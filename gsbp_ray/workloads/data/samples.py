@@ -64,7 +64,7 @@ class Source:
 
 class Subset:
     def __init__(self, whole: Samples, indices: np.ndarray) -> None:
-        self._whole, self._indices = whole, indices
+        self.parts = self._whole, self._indices = whole, indices
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,10 +17,11 @@ from gsbp_ray.spec.workload import ModelSpec
 from gsbp_ray.workloads.data import folders
 from gsbp_ray.workloads.data.samples import digest_of
 from gsbp_ray.workloads.factories import TRUTHS
+from gsbp_ray.workloads.models import lora
 from gsbp_ray.workloads.models.hub import fetching, hub_library
+from gsbp_ray.workloads.models.tokenizers import PLAIN_TEMPLATE
 
 _EXTRA = "transformers"
-_ADAPTER = "default"
 
 
 class HubTokenizer:
@@ -38,6 +37,21 @@ class HubTokenizer:
 
     def fingerprint(self) -> str:
         return digest_of(content for _, content in sorted(_saved(self.inner).items()))
+
+    def prepare_for_chat(self) -> bool:
+        if lacks_template := not self.inner.chat_template:
+            self.inner.chat_template = "{{ bos_token }}" * len(self.start) + PLAIN_TEMPLATE
+        return lacks_template
+
+    def render(self, messages: list[dict[str, Any]], tools: Any, awaits_answer: bool) -> str:
+        return self.inner.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=awaits_answer, tokenize=False
+        )
+
+    encode_chat = encode
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.inner.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 class HuggingFaceFamily:
@@ -56,6 +70,7 @@ class HuggingFaceFamily:
             self._config = library.AutoConfig.from_pretrained(self._place, **self._trust)
             tokenizer = library.AutoTokenizer.from_pretrained(self._place, **self._trust)
         self.tokenizer = HubTokenizer(tokenizer)
+        self._published_dtype = self._config.dtype or torch.float32
         self._configure()
         text = self._config.get_text_config()
         self.longest: int | None = getattr(text, "max_position_embeddings", None)
@@ -71,7 +86,8 @@ class HuggingFaceFamily:
     def build(self, length: int) -> nn.Module:
         auto = self._library.AutoModelForCausalLM
         # fp32, since small updates vanish in bf16 weights. `training.precision` autocasts.
-        settings = {"dtype": torch.float32, **self._trust}
+        dtype = torch.bfloat16 if self._spec.base_dtype == "bf16" else torch.float32
+        settings = {"dtype": dtype, **self._trust}
         with self._fetching():
             if self._spec.starts_from_hub:
                 model = auto.from_pretrained(self._place, config=self._config, **settings)
@@ -80,31 +96,22 @@ class HuggingFaceFamily:
         self._config, self._generation = model.config, model.generation_config
         self._config.architectures = [type(model).__name__]
         self._require_causal(model)
-        return self._with_lora(model) if self._spec.lora_rank else model
+        if self._spec.lora_rank:
+            self._adapter_config = lora.add_adapters(model, self._spec, self._place)
+            self._config.dtype = self._published_dtype
+        return model
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         return model(input_ids=tokens, use_cache=False).logits
 
     def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
-        """With LoRA merged in, and a tied tensor once, as `save_pretrained` would have it."""
-        state, seen, adapters = {}, set(), defaultdict(list)
-        layer: Any
-        for layer in model.modules():
-            if hasattr(layer, "get_delta_weight"):
-                # The experts of a mixture are one parameter, and have a wrapper for that.
-                name = getattr(layer, "parameter_name", "weight")
-                adapters[id(getattr(layer.get_base_layer(), name))].append(layer)
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if ".lora_" in name or id(tensor) in seen:
-                continue
-            seen.add(id(tensor))
-            merged = tensor.detach().cpu()  # one at a time, or the GPU would hold the model twice
-            for layer in adapters[id(tensor)]:
-                merged = merged + layer.get_delta_weight(_ADAPTER).detach().cpu()
-            state[re.sub(r"(\.base_layer)+\.", ".", name)] = merged
-        return state
+        if self._spec.exports_adapter:
+            return lora.adapter_state(model)
+        return lora.merged_state(model, self._config.dtype)
 
     def files(self, length: int) -> dict[str, bytes]:
+        if self._spec.exports_adapter:
+            return _saved(self._adapter_config) | _saved(self.tokenizer.inner)
         # Not by `save_pretrained`, which refuses settings that many published models have.
         generation = self._generation.to_json_string(use_diff=True).encode()
         saved = _saved(self._config) | _saved(self.tokenizer.inner)
@@ -142,27 +149,6 @@ class HuggingFaceFamily:
             first, second = self.logits(model.eval(), torch.tensor([[1, 2], [1, 3]]))[:, 0]
         if torch.dist(first, second) > 1e-4 * first.norm():
             raise SetupError(f"model.name: {self._spec.name} looks ahead, so it is not causal")
-
-    def _with_lora(self, model: nn.Module) -> nn.Module:
-        spec, peft = self._spec, hub_library("peft", "lora", "model.lora_rank")
-        assert spec.lora_rank
-        config = peft.LoraConfig(
-            r=spec.lora_rank,
-            lora_alpha=spec.lora_alpha or 2 * spec.lora_rank,
-            target_modules=spec.lora_targets or "all-linear",
-            fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),
-        )
-        names = model.named_parameters(remove_duplicate=False)
-        owners = [(parameter, f".{name.rpartition('.')[0]}") for name, parameter in names]
-        for target in spec.lora_targets or ():
-            if not (found := [p for p, owner in owners if owner.endswith(f".{target}")]):
-                raise SetupError(f"model.lora_targets: {spec.name} has no layer {target}")
-            if any(sum(p is other for other, _ in owners) > 1 for p in found):
-                raise SetupError(f"model.lora_targets: {target} is tied, so LoRA cannot be merged")
-        try:
-            return peft.inject_adapter_in_model(config, model, _ADAPTER)
-        except ValueError as error:
-            raise SetupError(f"model.lora_targets: {str(error)[:300]}") from error
 
 
 def _find(spec: ModelSpec, roots: DataRoots) -> str:

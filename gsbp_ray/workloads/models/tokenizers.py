@@ -4,10 +4,20 @@ import json
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import jinja2
 import numpy as np
 
 END_OF_TEXT = 256
 _END_NAME = "<|endoftext|>"
+# For a model that has no chat template. docs/language.md shows what it gives.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}{{ ':\\n' }}{{ message.content }}"
+    "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
+    "{{ eos_token if message.role == 'assistant' and eos_token else '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
 
 
 class Tokenizer(Protocol):
@@ -21,17 +31,47 @@ class Tokenizer(Protocol):
     def fingerprint(self) -> str:
         """Changes when the numbers would."""
 
+    def prepare_for_chat(self) -> bool:
+        """Returns whether it takes the plain template, for lack of its own."""
+
+    def render(self, messages: list[dict[str, Any]], tools: Any, awaits_answer: bool) -> str: ...
+
+    def encode_chat(self, texts: list[str]) -> Sequence[Any]:
+        """Of what `render` gave, which names special tokens."""
+
+    def decode(self, tokens: list[int]) -> str: ...
+
 
 class ByteTokenizer:
     def __init__(self) -> None:
         self.size, self.end = END_OF_TEXT + 1, [END_OF_TEXT]
         self.start: list[int] = []
+        self._template: jinja2.Template | None = None
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def fingerprint(self) -> str:
         return "bytes"
+
+    def prepare_for_chat(self) -> bool:
+        self._template = jinja2.Template(PLAIN_TEMPLATE)
+        return True
+
+    def render(self, messages: list[dict[str, Any]], tools: Any, awaits_answer: bool) -> str:
+        assert self._template
+        return self._template.render(
+            messages=messages, add_generation_prompt=awaits_answer, eos_token=_END_NAME
+        )
+
+    def encode_chat(self, texts: list[str]) -> Sequence[Any]:
+        # No text in UTF-8 has the byte 255, so it can stand for the end.
+        encoded = (text.encode().replace(_END_NAME.encode(), b"\xff") for text in texts)
+        return [[byte + (byte == 255) for byte in content] for content in encoded]
+
+    def decode(self, tokens: list[int]) -> str:
+        content = bytes(min(token, 255) for token in tokens)
+        return content.replace(b"\xff", _END_NAME.encode()).decode(errors="replace")
 
     def files(self) -> dict[str, bytes]:
         """The same tokenizer for `AutoTokenizer`: a byte-level BPE that has no merges."""
@@ -57,4 +97,5 @@ class ByteTokenizer:
             },
             "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer", "eos_token": _END_NAME},
         }
-        return {name: json.dumps(document).encode() for name, document in documents.items()}
+        files = {name: json.dumps(document).encode() for name, document in documents.items()}
+        return files | ({"chat_template.jinja": PLAIN_TEMPLATE.encode()} if self._template else {})

@@ -18,7 +18,7 @@ import torch
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.data_roots import DataRoots, locate
 from gsbp_ray.spec.workload import DataSpec
-from gsbp_ray.workloads.data import documents, folders, split_names
+from gsbp_ray.workloads.data import conversations, documents, folders, rows, split_names
 from gsbp_ray.workloads.data.contents import Contents, are_copies
 from gsbp_ray.workloads.data.documents import Piece
 from gsbp_ray.workloads.data.excerpts import quoted_sequences
@@ -26,9 +26,11 @@ from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.progress import progress
 from gsbp_ray.workloads.data.samples import Paths, Sample, Source, digest_of
+from gsbp_ray.workloads.data.sources.examples import Examples
 from gsbp_ray.workloads.models.tokenizers import Tokenizer
 
 _CHARACTERS_AT_ONCE = 2**19
+_NOTES = "readme", "license", "licence", "dataset_info", "dataset_infos"
 # Where its tokens end, their digest, and its file's number.
 _DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8"), ("file", "<i8")])
 
@@ -89,19 +91,38 @@ class Sequences:
         return None
 
 
-def open_text(
-    spec: DataSpec, roots: DataRoots, findings: Findings, tokenizer: Tokenizer, length: int
-) -> Source:
-    def read(files: list[str]) -> Sequences:
-        return Sequences(files, spec, tokenizer, length, findings)
+class TextFiles:
+    """Those of a spec. They hold either documents or examples."""
+
+    def __init__(self, spec: DataSpec, roots: DataRoots, findings: Findings) -> None:
+        assert spec.path is not None
+        self.spec, self.findings = spec, findings
+        self.place = locate("data.path", spec.path, roots)
+        self.paths = _find_files(self.place, spec, roots, findings)
+        has_prompts = any(conversations.holds_conversations(path, spec) for path in self.paths)
+        if has_prompts and spec.text_column:
+            findings.warn(
+                f"The rows are examples, and only their {spec.text_column} is used. Without "
+                "data.text_column, the model would learn each answer given its prompt."
+            )
+        self.are_examples = conversations.names_columns(spec) or (
+            has_prompts and not spec.text_column
+        )
+
+
+def open_text(files: TextFiles, tokenizer: Tokenizer, length: int) -> Source:
+    spec, findings, place, paths = files.spec, files.findings, files.place, files.paths
 
     def source_of(train: list[str], validation: list[str] | None) -> Source:
-        trained, held_out = read(train), read(validation) if validation else None
+        settings = spec, tokenizer, length, findings
+        if files.are_examples:
+            examples = Examples(train, *settings)
+            return Source(examples, Examples(validation, *settings) if validation else None, [])
+        trained = Sequences(train, *settings)
+        held_out = Sequences(validation, *settings) if validation else None
         return Source(trained, held_out, [], held_out.quoted_from(trained) if held_out else None)
 
-    assert spec.path is not None
-    place = locate("data.path", spec.path, roots)
-    paths, splits = _find_files(place, spec, roots, findings), None
+    splits = None
     if place.is_dir():
         if spec.train_split or _are_splits(paths, place, spec):
             return source_of(*split_names.choose_files(paths, place, spec, findings))
@@ -116,16 +137,21 @@ def open_text(
 def _find_files(place: Path, spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
     if place.is_file():
         folders.refuse_splits_of_a_file(spec)
-        if place.suffix.lower() in (".json", ".csv", ".tsv"):
+        if place.suffix.lower() in (".csv", ".tsv"):
             raise SetupError(f"data.path: {place} is a table; save it as .jsonl or .parquet")
         return [str(place)]
     findings.cover(place, "it is an image")
-    if not (paths := list(folders.files_under(place, documents.EXTENSIONS, roots))):
-        raise folders.wrong_layout(place, f"{', '.join(documents.EXTENSIONS)} files")
-    if rows := [path for path in paths if not path.lower().endswith(documents.PLAIN)]:
-        notes = [p for p in paths if Path(p).stem.lower() in ("readme", "license", "licence")]
+    extensions = documents.PLAIN + rows.EXTENSIONS
+    if not (paths := list(folders.files_under(place, extensions, roots))):
+        raise folders.wrong_layout(place, f"{', '.join(extensions)} files")
+    notes = {path for path in paths if Path(path).stem.lower() in _NOTES}
+    # Beside other data, a .json file most often holds settings.
+    is_json = {path: path.lower().endswith(rows.JSON) for path in paths}
+    if not all(is_json[path] or path in notes for path in paths):
+        paths = [path for path in paths if not is_json[path]]
+    if tables := [path for path in paths if rows.has_rows(path) and path not in notes]:
         for path in notes:
-            findings.leave_out(path, f"it describes the data in {os.path.basename(rows[0])}")
+            findings.leave_out(path, f"it describes the data in {os.path.basename(tables[0])}")
         paths = [path for path in paths if path not in notes]
     return paths
 
