@@ -29,8 +29,12 @@ def loss_at(model: nn.Module, step: int) -> Tensor:
 
 
 @torch.no_grad()
-def report(model: nn.Module, ratio: float | None = 1) -> None:
+def accuracy_of(model: nn.Module) -> Tensor:
     inputs, labels = _samples(2000, seed=1)
-    accuracy = (model.eval()(inputs).argmax(1) == labels).float().mean()
+    return (model.eval()(inputs).argmax(1) == labels).float().mean()
+
+
+def report(model: nn.Module, ratio: float | None = 1) -> None:
+    accuracy = accuracy_of(model)
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(f"accuracy {accuracy:.3f}, ratio {ratio}")

@@ -14,7 +14,9 @@ class Classifier(lightning.LightningModule):
         self.model = make_model()
 
     def training_step(self, batch):
-        return torch.nn.functional.cross_entropy(self.model(batch["inputs"]), batch["labels"])
+        loss = torch.nn.functional.cross_entropy(self.model(batch["inputs"]), batch["labels"])
+        self.log("train_loss", loss)
+        return loss
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.003)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gsbp_ray.compression.sites.loaders import site_loader
     from gsbp_ray.compression.stats import Stats
     from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
+    from gsbp_ray.script.reporting import log
 
 __all__ = [
     "CompressedOptimizer",
@@ -25,6 +26,7 @@ __all__ = [
     "Setup",
     "SetupError",
     "Stats",
+    "log",
     "register_ddp_hook",
     "site_loader",
 ]
@@ -39,6 +41,7 @@ _MODULES = {
     "Setup": "compression.method",
     "SetupError": "errors",
     "Stats": "compression.stats",
+    "log": "script.reporting",
     "register_ddp_hook": "compression.frontends.ddp_hook",
     "site_loader": "compression.sites.loaders",
 }

@@ -24,6 +24,7 @@ from gsbp_ray.compression.frontends.framework import (
 from gsbp_ray.compression.sites.loaders import site_loader
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
+from gsbp_ray.script import reporting
 
 __all__ = ["CompressedAccelerator"]
 
@@ -185,10 +186,13 @@ class CompressedAccelerator(Accelerator):
         # The file holds the states of all ranks, which a GPU may have no room for.
         return super().load_state(*arguments, **{"map_location": "cpu"} | keywords)
 
-    def log(self, values: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
-        """Log `values` and the exchange's totals, with `Accelerator.log`'s `arguments` and
-        `keywords`."""
-        super().log(values | self._compressed.metrics(), *arguments, **keywords)
+    def log(
+        self, values: dict[str, Any], step: int | None = None, *arguments: Any, **keywords: Any
+    ) -> None:
+        """Log `values` and the exchange's totals at `step`, with `Accelerator.log`'s `arguments`
+        and `keywords`."""
+        reporting.pass_on(values, step)
+        super().log(values | self._compressed.metrics(), step, *arguments, **keywords)
 
     def end_training(self) -> None:
         self.finish()

@@ -30,6 +30,7 @@ from gsbp_ray.compression.sites.loaders import site_loader
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
+from gsbp_ray.script import reporting
 
 __all__ = ["CompressedStrategy"]
 
@@ -72,6 +73,12 @@ class CompressedStrategy(DDPStrategy):
     def shared_weights(self) -> Any:
         """A context for an average of your own; see `CompressedOptimizer.shared_weights`."""
         return self._compressed.shared_weights()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        super().setup(trainer)
+        # Not as a logger, since Lightning picks the checkpoints' folder by the loggers.
+        connector: Any = trainer._logger_connector
+        connector.log_metrics = partial(_log_and_pass_on, connector)
 
     def configure_ddp(self) -> None:
         """The optimizers exchange, so the model stays as it is."""
@@ -208,6 +215,14 @@ class CompressedStrategy(DDPStrategy):
             self.optimizers = [optimizer._inner for optimizer in self._compressed.all]
             self._compressed = Optimizers()
         super().teardown()
+
+
+def _log_and_pass_on(
+    connector: Any, metrics: dict[str, Any], *arguments: Any, **keywords: Any
+) -> None:
+    trainer = connector.trainer
+    reporting.pass_on(metrics, trainer.global_step, trainer.max_steps)
+    type(connector).log_metrics(connector, metrics, *arguments, **keywords)
 
 
 class _Hooks(Callback):

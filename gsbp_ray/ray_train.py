@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from gsbp_ray.compression.frontends.framework import Optimizers, compress
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.errors import SetupError
+from gsbp_ray.script import reporting
 
 __all__ = ["prepare", "report", "restore"]
 
@@ -48,6 +49,7 @@ def report(
         checkpoint: If given, rank 0 saves a checkpoint with the global weights, the states of all
             workers, and these values of yours, such as the epoch and a scheduler's state.
     """
+    reporting.pass_on(metrics)
     metrics = dict(metrics) | Optimizers([optimizer]).metrics()
     with tempfile.TemporaryDirectory() as folder:
         saved = None

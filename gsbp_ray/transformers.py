@@ -14,6 +14,7 @@ from gsbp_ray.accelerate import CompressedAccelerator
 from gsbp_ray.compression.frontends.framework import take_options
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
+from gsbp_ray.script import reporting
 
 __all__ = ["CompressedTrainer", "CompressionMixin"]
 
@@ -82,6 +83,8 @@ class CompressionMixin(_Trainer):
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
         """`logs` of training get the exchange's totals. `arguments` and `keywords` pass on."""
+        figures = logs | {"epoch": self.state.epoch}
+        reporting.pass_on(figures, self.state.global_step, self.state.max_steps)
         if "loss" in logs or "train_loss" in logs:
             logs.update(self.accelerator._compressed.metrics())
         super().log(logs, *arguments, **keywords)

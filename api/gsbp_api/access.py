@@ -27,6 +27,11 @@ class Access:
     data_roots: list[str] | None = None
     modules: Sequence[str] = ()
     models_with_code: Sequence[str] = ()
+    script_roots: Sequence[str] = ()
+
+    def roots_for(self, spec: JobSpec) -> list[str] | None:
+        """What its workers keep to. A script that may run may read anything."""
+        return list(self.script_roots) if spec.script else self.data_roots
 
     def admits(self, request: Request, sessions: Sessions | None) -> bool:
         """By the token, or by a cookie of one of the `sessions`."""
@@ -52,9 +57,11 @@ class Access:
             found["model", "trust_remote_code"] = f"{who} was not started with {flag}"
         for place, path in spec.paths().items():
             try:
-                data_roots.candidates(path, self.data_roots)
+                data_roots.candidates(path, self.roots_for(spec))
             except SetupError as error:
-                found[place] = str(error)
+                allowed = ", ".join(self.script_roots) or f"{who} was started with no --script-root"
+                outside = f"{path} lies outside the script roots ({allowed})"
+                found[place] = outside if spec.script else str(error)
         return found
 
 

@@ -16,10 +16,12 @@ from gsbp_api.comparisons.schemas import MoreSeeds
 from gsbp_api.database import cause_of
 from gsbp_api.dependencies import Service
 from gsbp_api.job_store import ConflictError, QueueFullError
-from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs, sites
+from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs, reports, sites
 from gsbp_api.schemas import Resumption
 from gsbp_ray.runs.files import DamagedFileError
+from gsbp_ray.runs.outage import StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
+from gsbp_ray.spec.reports import Report
 
 MONITOR_INTERVAL_S = 0.5
 
@@ -34,15 +36,18 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="gsbp-ray", version=version("gsbp-ray"), lifespan=lifespan, redoc_url=None)
     app.state.service = service
     app.add_middleware(Guard, access=service.access, sessions=service.sessions)
-    for routes in (jobs, outputs, sites, events, comparisons, health, dashboard):
+    for routes in (jobs, outputs, sites, reports, events, comparisons, health, dashboard):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=dashboard.FILES))
-    for body in (Resumption, MoreSeeds):
-        app.openapi()["components"]["schemas"][body.__name__] = body.model_json_schema()
+    schemas = app.openapi()["components"]["schemas"]
+    for body in (Resumption, MoreSeeds, Report):
+        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+        schemas |= schema.pop("$defs", {}) | schemas | {body.__name__: schema}
 
     _answer(app, ConflictError, 409, str)
     _answer(app, QueueFullError, 429, str)
     _answer(app, OSError, 503, lambda error: f"the storage failed: {error}")
+    _answer(app, StorageTimeoutError, 503, str)
     _answer(app, DamagedFileError, 503, str)
     _answer(app, OperationalError, 503, lambda error: f"the database failed: {cause_of(error)}")
     _answer(app, RequestValidationError, 422, _without_input)

@@ -1,10 +1,8 @@
 """A typed client of the service."""
 
 import os
-import tempfile
 import time
 import uuid
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +13,12 @@ import httpx
 
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries, ModelList
+from gsbp_ray.runs.model_archive import save_file, save_folder
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.records import DecisionRecord, ExportedModel, Metric
+from gsbp_ray.spec.reports import Report
 from gsbp_ray.spec.stored import as_document
 
 __all__ = ["Client", "Comparison", "Job", "JobSpec", "Metric", "ServiceError"]
@@ -174,14 +174,9 @@ class Client:
             path: The file, which changes only once all of the model has come.
             best: Take the model with the best score, and not the last.
         """
-        draft, query = Path(f"{path}.part"), {"which": "best" if best else "last"}
+        query = {"which": "best" if best else "last"}
         with self._request("GET", f"{_job(job_id)}/model", params=query) as response:
-            try:
-                with draft.open("wb") as file:
-                    file.writelines(response.iter_bytes())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            save_file(response.iter_bytes(), path)
 
     def export_folder(self, job_id: str, path: str | Path, best: bool = False) -> None:
         """Save a job's model with what `from_pretrained` needs beside it, such as its tokenizer.
@@ -192,10 +187,14 @@ class Client:
             best: Take the model with the best score, and not the last.
         """
         query = {"which": "best" if best else "last", "format": "zip"}
-        with tempfile.TemporaryFile(dir=Path(path).absolute().parent) as draft:
-            with self._request("GET", f"{_job(job_id)}/model", params=query) as response:
-                draft.writelines(response.iter_bytes())
-            zipfile.ZipFile(draft).extractall(path)
+        with self._request("GET", f"{_job(job_id)}/model", params=query) as response:
+            save_folder(response.iter_bytes(), path)
+
+    def report(self, run_id: str, report: Report) -> None:
+        """Add `report` to the run `run_id` of a script, as `gsbp_ray.log` does under GSBP_URL."""
+        path = f"/v1/reports/{_segment(run_id)}"
+        with self._request("POST", path, json=report.model_dump(exclude_defaults=True)):
+            pass
 
     def data(self, job_id: str) -> DataReport:
         """What a job reads and leaves out, once it has looked at its data.

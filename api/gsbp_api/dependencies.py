@@ -15,7 +15,7 @@ from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.schemas import Job
 from gsbp_api.sessions import Sessions
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.runs.folder import SCRIPTS_NEED_A_FOLDER, SITES_NEED_A_FOLDER, RunFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import MAX_SPEC_BYTES, field_errors, parse_document
 from gsbp_ray.spec.stored import Kind, checked
@@ -36,6 +36,15 @@ class Service:
     monitor: Monitor
     access: Access
     sessions: Sessions
+
+    def refusals(self, spec: JobSpec) -> dict[tuple[str, ...], str]:
+        """By the operator's word, and by the kind of storage."""
+        found: dict[tuple[str, ...], str] = {}
+        found.update(self.access.refusals(spec).items())
+        if self.store.storage.filesystem.type_name != "local":
+            needs = {"sites": SITES_NEED_A_FOLDER, "script": SCRIPTS_NEED_A_FOLDER}
+            found |= {(name,): why for name, why in needs.items() if getattr(spec, name)}
+        return found
 
 
 async def _service(request: Request) -> Service:

@@ -51,7 +51,7 @@ class Dispatcher:
 
     def _start_what_fits(self, queued: Sequence[JobRow], nodes: Nodes) -> None:
         started = self._store.in_states("starting", "running") if queued else []
-        started, blocked = [row for row in started if row.posted or row.state == "running"], False
+        started, blocked = list(filter(self._takes_room, started)), False
         for row in queued:
             cluster, waiting = row.cluster, None
             if not cluster.scale_up_wait_s and (shortfall := cluster.shortfall(nodes)):
@@ -67,6 +67,9 @@ class Dispatcher:
                 waiting, blocked = Reason(Cause.NO_ROOM, f"waiting for room: {busy}"), True
             if self._act(row, as_queued(row, waiting=waiting)):
                 started.append(row)
+
+    def _takes_room(self, row: JobRow) -> bool:
+        return row.posted or (row.state == "running" and not self._store.is_reported(row.id))
 
     def _with_shortfall(self, row: JobRow, shortfall: str) -> Observed:
         assert self._reached_at is not None

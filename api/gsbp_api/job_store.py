@@ -41,6 +41,7 @@ class JobStore:
         self.sessions = sessionmaker(engine, expire_on_commit=False)
         # Held wherever a folder and its row must change together.
         self.lock = threading.RLock()
+        self._are_reported: dict[str, bool] = {}
         # By a job's id and its stored state: what the database could not take.
         self._unsaved: dict[tuple[str, str], dict[str, Any]] = {}
 
@@ -168,9 +169,21 @@ class JobStore:
             job = self._current(job_id)
             if job.state in ("succeeded", "failed"):
                 raise ConflictError(f"the job has already {job.state}")
+            self.require_own(job_id, "end it where it runs")
             row = self.note_stop(job_id, Cause.FORCED if force else Cause.REQUESTED)
             if row.state == "queued":  # the monitor takes it from here for one that has started
                 self.end_queued(job_id, decide(as_queued(row)).as_result())
+
+    def is_reported(self, job_id: str) -> bool:
+        """Whether it is a script that runs outside any job."""
+        if job_id not in self._are_reported:
+            with suppress(OSError, ValueError):
+                self._are_reported[job_id] = self.storage.folder(job_id).require_run().is_reported
+        return self._are_reported.get(job_id, False)
+
+    def require_own(self, job_id: str, advice: str) -> None:
+        if self._current(job_id).spec.script and self.is_reported(job_id):
+            raise ConflictError(f"this script only reports to the service: {advice}")
 
     def resume(self, job_id: str, spec: JobSpec, data_roots: list[str] | None) -> None:
         """To the back of the queue. It continues from its last checkpoint."""

@@ -20,6 +20,11 @@ def invitation(spec: JobSpec, code: str | None) -> str:
     return f"It starts with {spec.sites.min} sites. On each other machine: gsbp join {code}{data}"
 
 
+def spell_progress(progress: Progress) -> str:
+    total = progress.total_steps
+    return f"step {progress.step:,}{f' of {total:,}' if total else ''}"
+
+
 class JobBars:
     """One bar for each job, on stderr. Without a terminal, a line for each change of state."""
 
@@ -49,8 +54,8 @@ class JobBars:
         note, total = state, progress.total_steps
         if state in ("queued", "starting") and reason:
             note += f", {reason}"
-        elif total:
-            note += f", step {progress.step:,} of {total:,}"
+        elif total or progress.step:
+            note += f", {spell_progress(progress)}"
         if kind := summary.score_kind:
             note += f", {kind.title} {kind.spell(summary.scores[kind.name])}"
         if state == "running" and progress.eta_s:

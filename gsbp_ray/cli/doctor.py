@@ -5,12 +5,13 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
 from gsbp_api import ray_jobs
 from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
+from gsbp_ray.cli.host_check import check_host
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.check_up import CheckUp, Finding, read_findings
@@ -33,8 +34,18 @@ def run_doctor(
         name=secrets.token_hex(4),
         version=version("gsbp-ray"),
     )
-    with ray_jobs.connect(ray_address, storage, load_runtime_env(runtime_env)) as ray:
-        return report(_examine(ray, storage, check_up), as_json)
+    environment = load_runtime_env(runtime_env)
+
+    def findings() -> Iterator[Finding]:
+        if not (ray_address or (host := check_host()).ok):  # jobs on one machine do not mind
+            yield host.model_copy(
+                update={"ok": True, "text": f"fine on one machine, but {host.text}"}
+            )
+        with ray_jobs.connect(ray_address, storage, environment) as ray:
+            yield from _examine(ray, storage, check_up)
+
+    with closing(findings()) as coming:  # type: ignore[type-var]
+        return report(coming, as_json)
 
 
 def report(coming: Iterator[Finding], as_json: bool) -> int:

@@ -24,7 +24,9 @@ def run_inspection(spec_path: Path, sheet: Path | None, all_images: bool, as_jso
     log_to_stderr()
     report = None
     try:
-        task = find_task(load_spec(spec_path), torch.device("cpu"))
+        if (spec := load_spec(spec_path)).script:
+            raise SetupError("a script reads its own data, so there is nothing to inspect")
+        task = find_task(spec, torch.device("cpu"))
         report = inspect(task, math.inf if all_images else TRIAL_S)
         if not as_json:
             _show(report)

@@ -51,6 +51,12 @@ def serve(
         list[Path] | None,
         typer.Option(envvar="GSBP_DATA_ROOT", help="Jobs read data only under these. Repeatable."),
     ] = None,
+    script_root: Annotated[
+        list[Path] | None,
+        typer.Option(
+            envvar="GSBP_SCRIPT_ROOT", help="Jobs may run the scripts under these. Repeatable."
+        ),
+    ] = None,
     allow_module: AllowedModules = None,
     ray_address: RayAddress = None,
     storage: StorageLocation = None,
@@ -60,7 +66,9 @@ def serve(
     """Run the job service and its dashboard."""
     from gsbp_ray.cli.serve import access_for, run_service
 
-    access = access_for(host, data_root or [], allow_module or [], allow_remote_code or [])
+    access = access_for(
+        host, data_root or [], script_root or [], allow_module or [], allow_remote_code or []
+    )
     run_service(host, port, home, database, access, ray_address, storage, runtime_env)
 
 
@@ -165,12 +173,21 @@ def doctor(
     join: Annotated[
         str | None, typer.Option(metavar="CODE", help="Check the link to this hub instead.")
     ] = None,
+    torchrun: Annotated[
+        bool,
+        typer.Option(
+            "--torchrun", help="Check instead that other nodes could reach a script here."
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check a cluster, or the link to a hub, before a long run."""
     from gsbp_ray.cli.doctor import report, run_doctor
+    from gsbp_ray.cli.host_check import check_host
     from gsbp_ray.cli.link_check import check_link
 
+    if torchrun:
+        raise typer.Exit(report(iter([check_host()]), as_json))
     if join is not None:
         raise typer.Exit(report(check_link(join), as_json))
     raise typer.Exit(run_doctor(spec, ray_address, storage, runtime_env, as_json))
@@ -178,16 +195,29 @@ def doctor(
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(help="An exported .safetensors file.")],
-    images: Annotated[list[Path], typer.Argument(help="Image files.")],
+    model: Annotated[Path, typer.Argument(help="An exported file or folder, or a run's folder.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Image files, or a language model's prompts.")
+    ],
     top: Annotated[int, typer.Option(min=1, help="A classifier's classes to show.")] = 1,
     threshold: Annotated[
         float, typer.Option(min=0, max=1, help="A detector's lowest score.")
     ] = 0.5,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="A language model's longest answer.")
+    ] = 256,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue each prompt, without the chat template.")
+    ] = False,
     allow_module: AllowedModules = None,
+    allow_remote_code: AllowedRemoteCode = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run an exported model on images."""
-    from gsbp_ray.cli.predict import run_prediction
+    """Run an exported model on images, or on prompts."""
+    from gsbp_ray.cli import predict
 
-    raise typer.Exit(run_prediction(model, images, top, threshold, allow_module or [], as_json))
+    if folder := predict.language_folder(model):
+        predict.run_generation(folder, inputs, max_tokens, raw, allow_remote_code or [], as_json)
+        return
+    images, modules = list(map(Path, inputs)), allow_module or []
+    raise typer.Exit(predict.run_prediction(model, images, top, threshold, modules, as_json))

@@ -3,13 +3,15 @@
 import json
 import sys
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from gsbp_api.client import Client, Comparison, Job, ServiceError
-from gsbp_ray.cli.display import JobBars, console, invitation
+from gsbp_ray.cli.display import JobBars, console, invitation, spell_progress
+from gsbp_ray.cli.export import export_model, note_age
 from gsbp_ray.cli.tables import comparison_table, job_table, shown_state, summary_table
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.reading import load_spec
@@ -111,29 +113,18 @@ class Remote:
             self._client.delete_comparison(some_id, with_jobs)
         print(json.dumps({"deleted": some_id}) if self._as_json else f"{some_id} is deleted.")
 
-    def export(self, some_id: str, output: Path | None, best: bool) -> None:
-        if self._is_a_job(some_id):
-            path = self._export_model(some_id, output, best)
-        else:
+    def export(self, some_id: str, output: Path | None, best: bool, merge: bool) -> Path:
+        client = self._client
+        if not self._is_a_job(some_id):
             path = output or Path(f"{some_id}.html")
-            path.write_text(self._client.comparison_report(some_id), "utf-8")
-        print(json.dumps({"path": str(path)}) if self._as_json else path)
-
-    def _export_model(self, job_id: str, output: Path | None, best: bool) -> Path:
-        job = self._client.job(job_id)
-        is_file = job.spec.task != "language" or (output and output.suffix == ".safetensors")
-        path = output or Path(job.id + ".safetensors" * bool(is_file))
-        if not path.parent.is_dir():
-            raise SetupError(f"there is no folder {path.parent}")
-        if is_file and path.is_dir():
-            raise SetupError(f"{path} is a folder, and this model is one file")
-        (self._client.export if is_file else self._client.export_folder)(job_id, path, best)
-        for model in self._client.models(job_id):
-            if model.which == ("best" if best else "last") and model.step != job.progress.step:
-                kind = job.spec.task_facts.scores[0]
-                score = "" if model.score is None else f" ({kind.title} {kind.spell(model.score)})"
-                about = f"of step {model.step}{score}, and the job is at step {job.progress.step}"
-                print(f"This model is {about}.", file=sys.stderr)
+            path.write_text(client.comparison_report(some_id), "utf-8")
+            return path
+        job = client.job(some_id)
+        savers = (
+            partial(save, job.id, best=best) for save in (client.export, client.export_folder)
+        )
+        path = export_model(job.id, job.spec, output, merge, *savers)
+        note_age(client.models(job.id), "best" if best else "last", job.progress.step, job.spec)
         return path
 
     def _is_a_job(self, some_id: str) -> bool:
@@ -157,7 +148,7 @@ class Remote:
 
     def _show_job(self, job: Job) -> None:
         steps = job.progress
-        at = f", at step {steps.step:,} of {steps.total_steps:,}" if steps.total_steps else ""
+        at = f", at {spell_progress(steps)}" if steps.step or steps.total_steps else ""
         invites = invitation(job.spec, job.join_code) if job.join_code and job.is_active else None
         lines = f"{job.id} {job.name}: {shown_state(job)}{at}", job.reason, job.notice, invites
         self._say(job, "\n".join(filter(None, lines)))

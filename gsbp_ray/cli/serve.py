@@ -11,12 +11,22 @@ from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.runs.storage import Storage, default_home
 
 
-def access_for(host: str, data_roots: list[Path], modules: list[str], models: list[str]) -> Access:
-    roots = [str(root.expanduser().absolute()) for root in data_roots]
+def access_for(
+    host: str,
+    data_roots: list[Path],
+    script_roots: list[Path],
+    modules: list[str],
+    models: list[str],
+) -> Access:
+    roots, scripts = (
+        [str(root.expanduser().absolute()) for root in each] for each in (data_roots, script_roots)
+    )
     # Taken out, so that no process of ours inherits it.
     token = os.environ.pop("GSBP_TOKEN", "").strip() or None
     # A caller on this machine could read any path anyway; one from elsewhere could not.
-    return Access(token, roots if roots or not is_loopback(host) else None, modules, models)
+    return Access(
+        token, roots if roots or not is_loopback(host) else None, modules, models, scripts
+    )
 
 
 def run_service(

@@ -1,5 +1,6 @@
 """Commands that talk to a running service."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,7 +129,9 @@ def compare(
 
 @app.command()
 def export(
-    job_id: JobId,
+    source: Annotated[
+        str, typer.Argument(metavar="ID", help="A job's or a comparison's id, or a run's folder.")
+    ],
     output: Annotated[
         Path | None,
         typer.Option(
@@ -136,12 +139,21 @@ def export(
         ),
     ] = None,
     best: Annotated[bool, typer.Option("--best", help="The best model, not the last.")] = False,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Add a LoRA adapter into its base, as a whole model.")
+    ] = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Download a job's model, or a comparison as one HTML page."""
-    with _service(url, as_json) as service:
-        service.export(job_id, output, best)
+    """Save a job's model, or a comparison as one HTML page. A run's folder needs no service."""
+    from gsbp_ray.cli.export import export_run, is_a_run_folder
+
+    if is_a_run_folder(source):
+        path = export_run(source, output, best, merge)
+    else:
+        with _service(url, as_json) as service:
+            path = service.export(source, output, best, merge)
+    print(json.dumps({"path": str(path)}) if as_json else path)
 
 
 @app.command("add-seeds")

@@ -26,16 +26,19 @@ _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {
 
 def summary_table(summaries: Mapping[str, Summary]) -> Table:
     table = Table("", *(Column(Text(name), justify="right") for name in summaries))
-    rows = [
-        (kind.heading, kind.spell, [summary.scores.get(name) for summary in summaries.values()])
-        for name, kind in SCORES.items()
-    ] + [
-        (label, spell, [getattr(summary, field) for summary in summaries.values()])
-        for field, (label, spell) in _SUMMARY_ROWS.items()
-    ]
+    each = list(summaries.values())
+    rows: list[tuple[str, Spelling, list[float | None]]] = []
+    for name, kind in SCORES.items():
+        rows.append((kind.heading, kind.spell, [summary.scores.get(name) for summary in each]))
+        before = [summary.initial_scores.get(name) for summary in each]
+        rows.append(("  before the first step", kind.spell, before))
+    for name in sorted({name for summary in each for name in summary.logged}):
+        rows.append((name, "{:,.5g}".format, [summary.logged.get(name) for summary in each]))
+    for field, (label, spell) in _SUMMARY_ROWS.items():
+        rows.append((label, spell, [getattr(summary, field) for summary in each]))
     for label, spell, values in rows:
         if any(value is not None for value in values):
-            table.add_row(label, *(cell(value, spell) for value in values))
+            table.add_row(Text(label), *(cell(value, spell) for value in values))
     return table
 
 

@@ -66,7 +66,9 @@ def follow_run(
             f"{'This site' if joined else 'The job'} {result.state}: {result.reason}",
             file=sys.stderr,
         )
-    if result.cause is not Cause.STORAGE and folder.has_model():
+    if spec.script:
+        console.print(f"The script's folder: {folder.script_folder()}", soft_wrap=True)
+    elif result.cause is not Cause.STORAGE and folder.has_model():
         console.print(f"Model: {folder.path}/{folder.model_name()}", soft_wrap=True)
     return int(result.state != "succeeded")
 

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import threading
+import time
 from typing import Any
 
 from ray.train import TrainingFailedError
@@ -13,6 +14,7 @@ from gsbp_ray.cluster.node_checks import inspect_data, on_nodes, require_files
 from gsbp_ray.cluster.nodes import usable_nodes
 from gsbp_ray.cluster.on_worker import OnWorker
 from gsbp_ray.cluster.ray_train import make_trainer
+from gsbp_ray.cluster.requirements import install_requirements
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.checkpoint_store import attempt_of
 from gsbp_ray.runs.launch import Launch
@@ -33,7 +35,8 @@ _ENDINGS = {
 
 
 def train_worker(config: dict[str, Any]) -> Interruption:
-    return OnWorker("gsbp_ray.cluster.worker", "train_worker")(config)
+    module = "script_worker" if config["run"].spec.script else "worker"
+    return OnWorker(f"gsbp_ray.cluster.{module}", "train_worker")(config)
 
 
 class Attempt:
@@ -79,7 +82,8 @@ class Attempt:
             self._outage.insist(lambda: require_files(self._storage, folder.id, run))
             if report := inspect_data(run, self._outage.insist(folder.earlier_data)):
                 self._outage.insist(lambda: folder.write_data_report(report))
-        nodes = _ids(usable_nodes())
+        environment = install_requirements(run) if run.spec.script else None
+        nodes, began_at = _ids(usable_nodes()), time.time()
         config = {
             "storage": self._storage,
             "run_id": folder.id,
@@ -91,7 +95,13 @@ class Attempt:
         name = f"{folder.id}-{self.number}"
         try:
             trainer = make_trainer(
-                train_worker, config, self._cluster, folder, name, self.interruptions
+                train_worker,
+                config,
+                self._cluster,
+                folder,
+                name,
+                self.interruptions,
+                script_environment=environment,
             )
             result: Any = trainer.fit()  # mypy sees Ray Train's first version
             ending = _ENDINGS[result.return_value]
@@ -102,9 +112,14 @@ class Attempt:
             logger.error("Attempt %d failed: %s", self.number + 1, ending.text)
         self.interruptions.forget()
         if ending.cause in (Cause.RESIZED, Cause.NODE_LOST):
-            committed = self._outage.insist(folder.checkpoints.committed)
-            self.saved_checkpoint = self.number in map(attempt_of, committed)
+            self.saved_checkpoint = self._outage.insist(lambda: self._has_saved_since(began_at))
         return ending
+
+    def _has_saved_since(self, moment: float) -> bool:
+        if self._launch.run.spec.script:
+            files = self._folder.script_folder().rglob("*")
+            return any(path.lstat().st_mtime > moment for path in files)
+        return any(attempt_of(name) == self.number for name in self._folder.checkpoints.committed())
 
 
 def _ids(nodes: list[dict[str, Any]]) -> set[str]:

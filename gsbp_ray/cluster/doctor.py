@@ -44,7 +44,8 @@ def examine(check_up: CheckUp) -> Iterator[Finding]:
     yield from findings
 
     if all(finding.ok or finding.topic == "data" for finding in findings):
-        yield from _exchange(check_up, cluster, has_data=all(finding.ok for finding in findings))
+        is_script = bool(check_up.spec and check_up.spec.script)
+        yield from _exchange(check_up, cluster, all(f.ok for f in findings) and not is_script)
     else:
         yield Finding(topic="exchange", ok=False, text="not tried: mend the above first")
 

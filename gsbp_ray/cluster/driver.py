@@ -59,7 +59,8 @@ class Driver:
         with periodically(self._records.keep, 0.5):
             try:
                 checked(self._launch.run.spec)  # another release may have accepted it
-                join_cluster(self._cluster)
+                script = self._launch.run.spec.script
+                join_cluster(self._cluster, bool(script and script.requirements))
                 if (sites := self._launch.run.spec.sites) and not self._launch.run.has_joined:
                     self._hub = JobHub(self._launch.folder.hub().path, sites)
                 for number in signal.SIGTERM, signal.SIGINT:  # after Ray has set its own

@@ -25,7 +25,8 @@ class WorkerError(Exception):
 
     @classmethod
     def of(cls, error: Exception, rank: int) -> "WorkerError":
-        cause = Cause.WORKER_LOST if _is_of_the_device(error) else Cause.JOB_ERROR
+        is_of_the_device = names_a_device_error(f"{type(error).__name__}: {error}")
+        cause = Cause.WORKER_LOST if is_of_the_device else Cause.JOB_ERROR
         if isinstance(error, StorageTimeoutError):
             cause = Cause.STORAGE
         return cls(*Reason(cause, explain(error, f"on rank {rank}")))
@@ -70,12 +71,12 @@ def _diagnose_workers(worker_errors: Mapping[int, BaseException]) -> Reason:
     return Reason(Cause.WORKER_LOST, str(next(iter(errors.values()))).partition(". ")[0])
 
 
+def names_a_device_error(line: str) -> bool:
+    """`line` is the last of a traceback."""
+    is_own_fault = any(w in line for w in (*_OUT_OF_MEMORY, "MemoryError", _KERNEL_ASSERTION))
+    return not is_own_fault and any(words in line for words in (*_DEVICE_ERRORS, *_DEVICE_WORDS))
+
+
 def _is_out_of_memory(error: BaseException) -> bool:
     named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
     return named or any(words in str(error) for words in _OUT_OF_MEMORY)
-
-
-def _is_of_the_device(error: BaseException) -> bool:
-    if _is_out_of_memory(error) or _KERNEL_ASSERTION in str(error):
-        return False
-    return type(error).__name__ in _DEVICE_ERRORS or any(w in str(error) for w in _DEVICE_WORDS)

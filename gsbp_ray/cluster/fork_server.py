@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 # A user's own modules are not among them, so each job sees those as they are on the disk.
 PRELOADED = (
     "gsbp_ray.cluster.ray_train",
+    "gsbp_ray.cluster.script_worker",
     "gsbp_ray.cluster.worker",
     "gsbp_ray.compression.gsbp.kernels.cpu",
 )

@@ -12,7 +12,9 @@ from gsbp_ray.cluster.failures import explain
 from gsbp_ray.cluster.nodes import usable_nodes
 from gsbp_ray.cluster.on_worker import OnWorker
 from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.runs.log_capture import log_to_stderr
+from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.data_report import DataReport
 from gsbp_ray.spec.data_roots import locate
@@ -43,9 +45,19 @@ def on_nodes(
 def require_files(storage: str, run_id: str, run: Run) -> None:
     """The storage and the spec's paths. Workers would miss them later, and less clearly."""
     check, nodes = partial(_what_is_missing, storage, run_id, run), usable_nodes()
-    for problem in on_nodes(_for_workers(run), check).values() if len(nodes) > 1 else [check()]:
+    for problem in (
+        on_nodes(nodes_for_workers(run), check).values() if len(nodes) > 1 else [check()]
+    ):
         if problem:
             raise SetupError(problem)
+
+
+def open_shared_folder(storage: str, run_id: str, run: Run) -> RunFolder:
+    """On a worker. A node that has joined since the driver's check may not have the storage."""
+    folder = Storage(storage).folder(run_id)
+    if not Outage("read the run", run.spec.cluster.storage_timeout_s).insist(folder.read_run):
+        raise SetupError(unshared_storage(storage))
+    return folder
 
 
 def inspect_data(run: Run, earlier: EarlierData | None) -> DataReport | None:
@@ -53,14 +65,14 @@ def inspect_data(run: Run, earlier: EarlierData | None) -> DataReport | None:
     if not run.spec.data.path or ("data", "name") in run.spec.own_code():
         return None
     check = partial(_inspect, run, earlier)
-    for found in on_nodes(_for_workers(run)[:1], check, max_calls=1).values():
+    for found in on_nodes(nodes_for_workers(run)[:1], check, max_calls=1).values():
         if isinstance(found, str):
             raise SetupError(found)
         return found
     return None
 
 
-def _for_workers(run: Run) -> list[dict[str, Any]]:
+def nodes_for_workers(run: Run) -> list[dict[str, Any]]:
     needed = "GPU" if run.spec.cluster.use_gpu else "CPU"
     return [node for node in usable_nodes() if node["Resources"].get(needed)]
 

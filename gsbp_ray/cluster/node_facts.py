@@ -14,6 +14,7 @@ from gsbp_ray.cluster.gpu_facts import GpuFacts
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.check_up import CheckUp, Finding
+from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.job import JobSpec
 
 
@@ -83,6 +84,8 @@ def _interface(chosen: str | None) -> str:
 
 
 def _data(spec: JobSpec) -> str:
+    if spec.script:
+        return f"{locate('script.path', spec.script.path, None)} is there"
     from gsbp_ray.workloads.tasks import open_task  # torchvision loads slowly
 
     task = open_task(spec, torch.device("cpu"))

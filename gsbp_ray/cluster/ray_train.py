@@ -17,7 +17,7 @@ from gsbp_ray.cluster.elastic import ElasticPolicy
 from gsbp_ray.cluster.head_keeper import HEAD_FOLDER
 from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.cluster.nodes import node_resources
-from gsbp_ray.cluster.train_backend import BackendConfig
+from gsbp_ray.cluster.train_backend import BackendConfig, ScriptBackendConfig
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.training.allocator import allocator_environment
@@ -46,12 +46,12 @@ class _Trainer(DataParallelTrainer):
         return [c for c in super()._create_default_callbacks() if not isinstance(c, needless)]
 
 
-def join_cluster(cluster: ClusterSpec) -> None:
+def join_cluster(cluster: ClusterSpec, has_requirements: bool = False) -> None:
     interface = cluster.network_interface
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     runtime_env: dict[str, Any] = {"env_vars": dict.fromkeys(names, interface)} if interface else {}
     # CUDA does not survive a fork, and an import may already have started it.
-    if (server := os.getenv(fork_client.FORK_SERVER)) and not cluster.use_gpu:
+    if (server := os.getenv(fork_client.FORK_SERVER)) and not (cluster.use_gpu or has_requirements):
         runtime_env["py_executable"] = shlex.join(
             [sys.executable, "-m", fork_client.__name__, server]
         )
@@ -66,8 +66,12 @@ def make_trainer(
     name: str,
     interruptions: Interruptions | None = None,
     placement: str = "PACK",
+    script_environment: dict[str, Any] | None = None,
 ) -> DataParallelTrainer:
-    """`work` also gets `threads` in its config. Without `interruptions`, it is never resized."""
+    """`work` also gets `threads` in its config. Without `interruptions`, it is never resized.
+
+    The workers of a script get `script_environment` from Ray, and no process group.
+    """
     patience_s = round(max(cluster.timeout_s, SHORTEST_START_S))
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # or relative data paths would break
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
@@ -76,10 +80,14 @@ def make_trainer(
     resources = cluster.worker_resources(node_resources())
     is_elastic = cluster.is_elastic and interruptions is not None
     fewest = cluster.fewest_workers
+    backend_config: Any = BackendConfig(backend, patience_s, os.getenv(HEAD_FOLDER))
+    environment = {} if cluster.use_gpu else {"env_vars": allocator_environment()}
+    if script_environment is not None:
+        backend_config, environment = ScriptBackendConfig(), script_environment
     trainer = _Trainer(
         work,
         train_loop_config=config | {"threads": max(int(resources["CPU"]), 1)},
-        backend_config=BackendConfig(backend, patience_s, os.getenv(HEAD_FOLDER)),
+        backend_config=backend_config,
         scaling_config=ScalingConfig(
             num_workers=(fewest, cluster.workers) if is_elastic else fewest,
             elastic_resize_monitor_interval_s=RESIZE_INTERVAL_S,
@@ -92,7 +100,7 @@ def make_trainer(
             name=name,
             storage_path=f"{folder.path}/ray-train",
             storage_filesystem=folder.filesystem,
-            worker_runtime_env={} if cluster.use_gpu else {"env_vars": allocator_environment()},
+            worker_runtime_env=environment,
             # Every restart is the driver's: Ray would keep its own count, and one attempt's number.
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
         ),

@@ -21,9 +21,18 @@ LEAVING_LIMIT_S = 10
 _PROCESS_GROUP = "gsbp_ray.cluster.process_group"
 
 
-class _Backend(Backend):
+class _ScriptBackend(Backend):
+    """A script joins its process group by itself."""
+
     share_cuda_visible_devices = True  # NCCL must see the GPUs of the node's other workers
 
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        # After another rank's fault, rank 0 is killed while it still waits for that rank.
+        flush = OnWorker("gsbp_ray.runs.recorder", "flush_recorders")
+        ray.wait([worker_group.execute_single_async(0, flush)], timeout=LEAVING_LIMIT_S)
+
+
+class _Backend(_ScriptBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         # Apart from joining, so that a slow import does not count against the others' timeout.
         worker_group.execute(OnWorker(_PROCESS_GROUP, "set_rank_variables"))
@@ -37,14 +46,18 @@ class _Backend(Backend):
         worker_group.execute(OnWorker(_PROCESS_GROUP, "join"), *settings)
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
-        # After another rank's fault, rank 0 is killed while it still waits for that rank.
-        flush = OnWorker("gsbp_ray.runs.recorder", "flush_recorders")
-        ray.wait([worker_group.execute_single_async(0, flush)], timeout=LEAVING_LIMIT_S)
+        super().on_shutdown(worker_group, backend_config)
         leaving = worker_group.execute_async(OnWorker(_PROCESS_GROUP, "leave"))
         try:
             ray.get(leaving, timeout=LEAVING_LIMIT_S)
         except ray.exceptions.GetTimeoutError:
             logger.warning("A worker did not leave its process group in %d s.", LEAVING_LIMIT_S)
+
+
+class ScriptBackendConfig(ray.train.BackendConfig):
+    @property
+    def backend_cls(self) -> type[_ScriptBackend]:
+        return _ScriptBackend
 
 
 @dataclass

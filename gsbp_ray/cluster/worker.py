@@ -8,10 +8,9 @@ import torch
 from gsbp_ray.cluster.collective_group import join_group
 from gsbp_ray.cluster.failures import WorkerError
 from gsbp_ray.cluster.interruptions import Interruptions
-from gsbp_ray.errors import ExchangeError, SetupError
+from gsbp_ray.cluster.node_checks import open_shared_folder
+from gsbp_ray.errors import ExchangeError
 from gsbp_ray.runs.log_capture import log_to_stderr
-from gsbp_ray.runs.outage import Outage
-from gsbp_ray.runs.storage import Storage, unshared_storage
 from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Run
 from gsbp_ray.spec.sites import Address
@@ -37,10 +36,7 @@ def _train(
     threads: int,
     hub: Address | None,
 ) -> Interruption:
-    folder, cluster = Storage(storage).folder(run_id), run.spec.cluster
-    # A node that has joined since the driver's check may not have the storage.
-    if not Outage("read the run", cluster.storage_timeout_s).insist(folder.read_run):
-        raise SetupError(unshared_storage(storage))
+    folder, cluster = open_shared_folder(storage, run_id, run), run.spec.cluster
     torch.set_num_threads(threads)
     device = ray.train.torch.get_device() if cluster.use_gpu else torch.device("cpu")
     group = join_group(cluster.timeout_s)

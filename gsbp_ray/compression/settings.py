@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gsbp_ray.compression.method import GradientMethod
+from gsbp_ray.script.job import ScriptJob
 from gsbp_ray.spec.decisions import (
     AUTO,
     MAX_DELAY,
@@ -15,7 +16,7 @@ from gsbp_ray.spec.decisions import (
     parse_decisions,
     require_supported,
 )
-from gsbp_ray.spec.methods import DEFAULT_RATIO, MAX_RATIO, facts_of, require_number
+from gsbp_ray.spec.methods import DEFAULT_RATIO, MAX_RATIO, METHODS, facts_of, require_number
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,17 @@ class Settings:
     every: int | None = None
     delay: int | None = None
     decisions: Sequence[Mapping[str, Any]] | None = None
+
+    @classmethod
+    def of_script(cls, options: dict[str, Any], **arguments: Any) -> "Settings":
+        """What a script leaves out is its job's, or else the default."""
+        given = ScriptJob.current().compression_for(options, **arguments)
+        method, ratio, seed = given.pop("method"), given.pop("ratio", None), given.pop("seed")
+        together = given.pop("workers_per_replica", None)
+        # A user's own method may have options of these names.
+        names = ("every", "delay", "decisions") if method in METHODS else ()
+        timing = {name: given.pop(name, None) for name in names}
+        return cls(method, ratio, seed, together, given, **timing)
 
     @property
     def name(self) -> str:

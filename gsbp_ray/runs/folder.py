@@ -33,6 +33,9 @@ from gsbp_ray.spec.stored import require_types
 MODEL_FILES = {"last": "model.safetensors", "best": "best.safetensors"}
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 SITES_NEED_A_FOLDER = "a hub writes in every round, so its storage must be a folder, not a bucket"
+SCRIPTS_NEED_A_FOLDER = (
+    "a script saves its checkpoints as files, so its storage must be a folder, not a bucket"
+)
 _LONGEST_HEADER = 10**8  # of a safetensors file
 _LAYERS = TypeAdapter(list[Layer])
 _NAMES = TypeAdapter(list[str])
@@ -53,6 +56,8 @@ class RunFolder:
 
     def write_run(self, run: Run) -> None:
         hub = self.hub() if run.spec.sites and not run.has_joined else None
+        if run.spec.script and not run.is_reported:
+            self.script_folder()  # it refuses a bucket
         self.files.create()
         if hub and (sites := run.spec.sites) and not hub.read_code():
             hub.create()
@@ -63,6 +68,12 @@ class RunFolder:
         if self.filesystem.type_name != "local":
             raise SetupError(SITES_NEED_A_FOLDER)
         return HubFolder(Path(self.path, "hub"))
+
+    def script_folder(self) -> Path:
+        """For a script's checkpoints, and whatever else it keeps."""
+        if self.filesystem.type_name != "local":
+            raise SetupError(SCRIPTS_NEED_A_FOLDER)
+        return Path(self.path, "script")
 
     def read_run(self) -> Run | None:
         return self.files.read_parsed("run.json", self._parse_run)

@@ -1,11 +1,14 @@
 """A run's model and the files that go with it, as one zip that is never whole in memory."""
 
 import io
+import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.folder import ADAPTER_CONFIG, RunFolder
 from gsbp_ray.spec.records import WhichModel
 
 
@@ -33,3 +36,28 @@ def as_zip(folder: RunFolder, which: WhichModel) -> Iterator[bytes]:
                     entry.write(piece)
                     yield pipe.take()
     yield pipe.take()
+
+
+def save_file(pieces: Iterable[bytes], path: str | Path) -> None:
+    """The file changes only once all of it has come."""
+    draft = Path(f"{path}.part")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(pieces)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_folder(zipped: Iterable[bytes], path: str | Path) -> None:
+    """The folder changes only once all of it has come."""
+    with tempfile.TemporaryFile(dir=Path(path).absolute().parent) as draft:
+        draft.writelines(zipped)
+        archive = zipfile.ZipFile(draft)
+        other = "config.json" if ADAPTER_CONFIG in archive.namelist() else ADAPTER_CONFIG
+        if Path(path, other).exists():
+            raise SetupError(
+                f"{path} has another model's {other}, and from_pretrained would mix the two: "
+                "take another folder"
+            )
+        archive.extractall(path)

@@ -169,13 +169,14 @@ class Recorder:
 
     def _progress(self, metric: Metric) -> Progress:
         (first_step, earlier_s), total = self._started_from, self.status.progress.total_steps
-        total = total or metric.step
-        if metric.step == first_step:
+        if metric.step == first_step or not total:
             return Progress(
                 step=metric.step, total_steps=total, eta_s=0 if total == first_step else None
             )
         pace = (metric.elapsed_s - earlier_s) / (metric.step - first_step)
-        return Progress(step=metric.step, total_steps=total, eta_s=pace * (total - metric.step))
+        return Progress(
+            step=metric.step, total_steps=total, eta_s=max(pace * (total - metric.step), 0)
+        )
 
     def _tick(self) -> None:
         age_s, least_s = self._written_at - self._began, self._folder.files.poll_interval_s
@@ -196,7 +197,8 @@ def _summary(before: Status, metric: Metric) -> Summary:
     return Summary(
         scores=metric.scores or before.summary.scores,
         initial_scores=before.summary.initial_scores,
-        loss=metric.loss,
+        logged=before.summary.logged | metric.logged,
+        loss=before.summary.loss if metric.loss is None else metric.loss,
         replicas=metric.replicas,
         steady=before.summary.steady,
         compression_ratio=metric.compression_ratio,

@@ -62,6 +62,10 @@ class Storage:
             raise SetupError(f"{run_id!r} is not the id of a run")
         return RunFolder(self.filesystem, f"{self._root}/{run_id}")
 
+    def as_one_run(self) -> RunFolder:
+        """Where the location is a run's own folder, under any name."""
+        return RunFolder(self.filesystem, self._root)
+
     def scratch(self, name: str) -> RunFolder:
         """A folder that is not taken for a run."""
         return RunFolder(self.filesystem, f"{self._root}/scratch-{name}")

@@ -7,12 +7,10 @@ from operator import attrgetter
 from gsbp_ray.spec.records import Metric
 
 _EXTREMES = [
-    (max, attrgetter("loss")),
-    (min, attrgetter("loss")),
-    (max, attrgetter("step_ms")),
-    (max, attrgetter("residual_norm")),
+    *((pick, name) for name in ("loss", "score") for pick in (max, min)),
+    *((max, name) for name in ("step_ms", "residual_norm")),
 ]
-_PER_SPAN = len(_EXTREMES) + 2  # and the best and the worst evaluation
+_PER_SPAN = len(_EXTREMES)
 FEWEST_POINTS = _PER_SPAN + 2
 
 
@@ -25,8 +23,12 @@ def thin(metrics: Sequence[Metric], points: int) -> list[Metric]:
     kept = {first.step: first, last.step: last}
     for _, group in groupby(metrics, lambda metric: (metric.step - first.step) * spans // width):
         span = list(group)
-        chosen = [pick(span, key=field) for pick, field in _EXTREMES]
-        if evaluations := [metric for metric in span if metric.score is not None]:
-            chosen += [pick(evaluations, key=attrgetter("score")) for pick in (max, min)]
+        chosen = [
+            pick(known, key=attrgetter(name))
+            for pick, name in _EXTREMES
+            if (known := [metric for metric in span if getattr(metric, name) is not None])
+        ]
+        # A script's rare figures, such as an evaluation's, take the places that are left.
+        chosen += [max(span, key=lambda metric: len(metric.logged))] * (len(chosen) < _PER_SPAN)
         kept |= {metric.step: metric for metric in chosen}
     return [kept[step] for step in sorted(kept)]

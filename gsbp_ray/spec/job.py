@@ -16,6 +16,7 @@ from gsbp_ray.spec.decisions import (
 )
 from gsbp_ray.spec.fields import Line, Number, Options, Ratio, Section, Whole, names_own_code
 from gsbp_ray.spec.recipe import CheckpointSpec, OptimizerSpec, TrainingSpec
+from gsbp_ray.spec.script import ScriptSpec
 from gsbp_ray.spec.sites import (
     DEFAULT_GRACE_S,
     DEFAULT_LISTEN,
@@ -30,6 +31,7 @@ from gsbp_ray.spec.workload import DataSpec, ModelSpec, is_own_model, require_fi
 MAX_WORKERS = 1024
 # Enough processes to keep a GPU fed with JPEG files.
 MOST_CPUS_PER_GPU = 8
+_FOR_A_SCRIPT_TOO = ("training", "seed"), ("training", "log_every_steps")
 
 
 class DecisionSpec(Section):
@@ -199,12 +201,13 @@ class JobSpec(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     cluster: ClusterSpec = ClusterSpec()
     sites: SitesSpec | None = None
+    script: ScriptSpec | None = None
     task: TaskName | None = None
 
     @property
     def task_facts(self) -> TaskFacts:
         assert self.task
-        return TASKS[self.task]
+        return self.script.facts if self.script else TASKS[self.task]
 
     @model_validator(mode="before")
     @classmethod
@@ -240,11 +243,29 @@ class JobSpec(Section):
             raise ValueError("a job's hub needs a port of its own, such as 7070")
         return sites
 
+    @field_validator("script")
+    @classmethod
+    def _trains_by_itself(cls, script: ScriptSpec | None, info: ValidationInfo) -> Any:
+        if script and info.data.get("sites"):
+            raise ValueError(
+                "it cannot have sites: start `gsbp hub`, and the script on each machine"
+            )
+        for section in ("model", "data", "optimizer", "training", "checkpoint") if script else ():
+            usual = cls.model_fields[section].default
+            for name, value in info.data.get(section, ()):
+                if value != getattr(usual, name) and (section, name) not in _FOR_A_SCRIPT_TOO:
+                    raise ValueError(f"a script has no use for {section}.{name}; see script.args")
+        return script
+
     @field_validator("task")
     @classmethod
     def _fits_model_and_data(cls, task: TaskName | None, info: ValidationInfo) -> TaskName | None:
-        if not {"model", "data", "training"} <= info.data.keys():
+        if not {"model", "data", "training", "script"} <= info.data.keys():
             return task
+        if (script := info.data["script"]) or task == "script":
+            if not script or task not in (None, "script"):
+                raise ValueError("the task is script where the spec names one, and only there")
+            return "script"
         model, data = info.data["model"], info.data["data"]
         task = task or task_of(model) or task_of(data) or "classification"
         require_fit(task, model, data)
@@ -279,5 +300,6 @@ class JobSpec(Section):
             ("data", "path"): self.data.path,
             ("model", "weights"): self.model.weights_file,
             ("model", "name"): self.model.folder,
+            ("script", "path"): self.script and self.script.path,
         }
-        return {place: path for place, path in paths.items() if path}
+        return {place: path for place, path in paths.items() if isinstance(path, str)}

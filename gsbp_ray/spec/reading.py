@@ -27,6 +27,11 @@ class _Loader(yaml.SafeLoader):
         for key, value in node.value:
             if key.value in _TEXT_FIELDS and isinstance(mapping.get(key.value), int | float):
                 mapping[key.value] = value.value  # text as written: 1.10 is not 1.1
+            if key.value == "args" and isinstance(value, yaml.SequenceNode):
+                pairs = zip(value.value, mapping["args"], strict=True)
+                mapping["args"] = [
+                    n.value if isinstance(n, yaml.ScalarNode) else v for n, v in pairs
+                ]
         return mapping
 
 

@@ -11,7 +11,7 @@ from gsbp_ray.spec.stored import StoredSpec
 from gsbp_ray.spec.tasks import main_kind
 from gsbp_ray.spec.upgrades import with_scores
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 CHECKPOINT_FORMAT = 1
 WhichModel = Literal["last", "best"]
 FinalState = Literal["succeeded", "failed", "stopped"]
@@ -26,7 +26,7 @@ class Run(BaseModel):
     format: int = RUN_FORMAT
     spec: StoredSpec
     created_at: datetime = Field(default_factory=now)
-    # If not null, the workers read data only from under these folders.
+    # If not null, the workers read data, or take a script, only from under these folders.
     data_roots: list[str] | None = None
     # How often the run has been handed to Ray anew; and the faults of those earlier launches,
     # since its last resume on request.
@@ -36,6 +36,8 @@ class Run(BaseModel):
     queued_by: str | None = None
     # Whether it is a site of a job that runs elsewhere, which `gsbp join` starts.
     has_joined: bool = False
+    # Whether it is a script that someone started outside any job, and that only reports.
+    is_reported: bool = False
 
 
 class Layer(BaseModel):
@@ -68,6 +70,8 @@ class Scored(BaseModel):
     """An evaluation's figures by name. Answers repeat some as fields, and storage does not."""
 
     scores: dict[str, float] = {}
+    # A script's own figures.
+    logged: dict[str, float] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -103,10 +107,10 @@ class Metric(Scored):
     """The steps since the previous record. Times are means per step, over all workers."""
 
     step: int
-    epoch: float
+    epoch: float | None = None  # these three and the residual are null where a script gives none
     elapsed_s: float
-    loss: float
-    lr: float
+    loss: float | None = None
+    lr: float | None = None
     bytes_sent: int
     dense_bytes: int
     other_bytes: int
@@ -116,7 +120,7 @@ class Metric(Scored):
     compute_ms: float
     codec_ms: float
     wait_ms: float
-    residual_norm: float
+    residual_norm: float | None = None
     # Only where the step ended with an evaluation.
     eval_samples: int | None = None
     # Each worker's step, less its waiting.

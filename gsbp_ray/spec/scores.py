@@ -11,21 +11,34 @@ class ScoreKind:
     higher_is_better: bool
     is_share: bool = False  # from 0 to 1, and shown in percent
     unit: str = ""  # of a difference
+    has_any_scale: bool = False  # as a script's own
 
     def gain(self, change: float) -> float:
         """Positive where the change is for the better."""
         return change if self.higher_is_better else -change
 
     def spell(self, value: float) -> str:
-        return f"{value:.1%}" if self.is_share else f"{value:,.3f}"
+        return (
+            f"{value:.1%}"
+            if self.is_share
+            else f"{value:,{'.5g' if self.has_any_scale else '.3f'}}"
+        )
 
     def spell_amount(self, value: float, sign: str = "") -> str:
         """A difference or a margin, in `unit`."""
-        return f"{100 * value:{sign}.1f}" if self.is_share else f"{value:{sign}.3f}"
+        digits = ".1f" if self.is_share else ".3g" if self.has_any_scale else ".3f"
+        return f"{100 * value if self.is_share else value:{sign}{digits}}"
+
+    def with_unit(self, amount: str) -> str:
+        return f"{amount} {self.unit}".rstrip()
 
     @property
     def heading(self) -> str:
-        return self.title.capitalize() if self.title.islower() else self.title
+        return (
+            self.title.capitalize()
+            if self.title.islower() and not self.has_any_scale
+            else self.title
+        )
 
 
 def share(name: str, title: str) -> ScoreKind:

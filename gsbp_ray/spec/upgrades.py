@@ -9,7 +9,7 @@ from typing import Any
 # A stored spec has every field that its release had, so one that it lacks was added later.
 # These values do what was done without the field. A new field of a spec needs an entry.
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "spec": {"sites": None},
+    "spec": {"sites": None, "script": None},
     "model": {
         **dict.fromkeys(("pretrained", "lora_rank", "lora_alpha", "lora_targets")),
         **dict.fromkeys(("trust_remote_code", "merge_lora"), False),

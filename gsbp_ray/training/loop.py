@@ -21,6 +21,7 @@ from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.outage import Outage
 from gsbp_ray.runs.recorder import Recorder
 from gsbp_ray.runs.trackers import tracking
+from gsbp_ray.script import reporting
 from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Metric, Run, Summary, WhichModel
 from gsbp_ray.spec.scores import spell_scores
@@ -59,6 +60,7 @@ class Trainer:
         interruption: Callable[[], Interruption] = lambda: Interruption.NONE,
         hub_address: Address | None = None,
     ) -> None:
+        reporting.turn_off()
         self._spec = spec = run.spec
         self._has_joined = run.has_joined
         self._interruption = interruption

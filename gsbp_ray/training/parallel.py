@@ -17,6 +17,7 @@ from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.model.buffers import saved_buffers
 from gsbp_ray.compression.model.equalizing import broadcast_tensors
 from gsbp_ray.compression.sites.access import HubAccess
+from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import facts_of
@@ -114,6 +115,7 @@ class Parallel:
 def parallelize(
     spec: JobSpec, model: nn.Module, transport: Transport, hub: HubAccess | None = None
 ) -> Parallel:
+    reporting.turn_off()
     optimizer, compression = make_optimizer(spec.optimizer, model), spec.compression
     settings: dict[str, Any] = {
         "method": compression.method,

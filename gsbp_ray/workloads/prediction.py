@@ -25,7 +25,9 @@ class Predictor:
         if about.get("gsbp_format") != str(MODEL_FORMAT):
             raise SetupError(f"{path} is not a model that this release of gsbp-ray exports")
         if about["task"] == "language":
-            raise SetupError(f"{path} is a language model: load its folder with from_pretrained")
+            raise SetupError(
+                f"{path} is a language model: give its folder, as `gsbp export` makes it"
+            )
         self._detects = about["task"] == "detection"
         if not self._detects and "image_size" not in about:
             raise SetupError(

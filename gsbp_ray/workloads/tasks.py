@@ -9,7 +9,11 @@ from gsbp_ray.spec.tasks import TASKS
 from gsbp_ray.workloads.task import Task
 
 # Imported at once, so that a process that workers are forked from has them.
-_CLASSES = {name: pkgutil.resolve_name(task.implementation) for name, task in TASKS.items()}
+_CLASSES = {
+    name: pkgutil.resolve_name(task.implementation)
+    for name, task in TASKS.items()
+    if task.implementation
+}
 
 
 def find_task(

@@ -25,7 +25,8 @@ from tests.support.processes import has_loaded_torch
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("home"), "--allow-module", "examples") as running:
+    flags = "--allow-module", "examples", "--script-root", REPOSITORY / "examples"
+    with serve(tmp_path_factory.mktemp("home"), *flags) as running:
         yield running
 
 
@@ -259,3 +260,23 @@ def test_gsbp_train_runs_a_job_that_the_service_lists(service, tmp_path):
     assert done.returncode == 1
     assert "The job failed: the job asks for 1000 workers" in done.stderr
     assert "wants its token" in gsbp("train", spec, *flags, RAY_AUTH_TOKEN="wrong").stderr
+
+
+def test_a_script_runs_as_a_job_with_the_specs_compression(service):
+    script = {
+        "path": "as_a_job.py",
+        "args": ["--steps", 60],
+        "score": "accuracy",
+        "goal": "maximize",
+    }
+    job = service.wait(service.submit({"script": script, "compression": {"ratio": 25}}))
+    assert (job["state"], job["reason"], job["notice"]) == ("succeeded", None, None)
+    summary, metrics = job["summary"], service.metrics(job["id"])
+    assert summary["compression_ratio"] == pytest.approx(25, rel=0.05)
+    assert summary["scores"]["score"] == summary["logged"]["accuracy"] > 0.7
+    assert (job["progress"]["step"], job["progress"]["total_steps"]) == (60, 60)
+    assert [metric["step"] for metric in metrics] == [1, *range(10, 61, 10)]
+    assert [metric["step"] for metric in metrics if metric["scores"]] == [50, 60]
+    assert metrics[-1]["loss"] < metrics[0]["loss"] / 2
+    assert (service.home / "runs" / job["id"] / "script/checkpoint.pt").is_file()
+    assert f"step 60: accuracy {summary['scores']['score']:.3f}" in service.logs(job["id"])

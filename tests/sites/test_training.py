@@ -306,3 +306,25 @@ def register_hook(rank):
 def test_a_hook_does_not_train_alone_in_silence():
     with pytest.raises(SetupError, match="a hook cannot join a hub"):
         run_ranks(1, register_hook)
+
+
+def with_two_groups(model):
+    first, *others = model.parameters()
+    return torch.optim.SGD([{"params": others}, {"params": [first]}], 0.05)
+
+
+def note_rates(run, step):
+    if step == 1:
+        run.inner.register_step_pre_hook(
+            lambda inner, *_: run.notes.append(inner.param_groups[1]["lr"])
+        )
+    run.inner.param_groups[1]["lr"] = 0.05 * (run.optimizer.site != 0)
+    time.sleep(0.02 * (run.optimizer.site != 0))
+
+
+def test_a_site_that_is_behind_takes_the_leaders_rate_of_zero_too(start_hub):
+    hub = start_hub()
+    settings = {"make_optimizer": with_two_groups, "step_s": 0.003, "before_step": note_rates}
+    results = final_results(hub, [hub.site(train, 200, **settings) for _ in range(2)])
+    slow = max(results, key=lambda result: result.site)
+    assert (slow.notes[0] > 0, slow.notes[-1]) == (True, 0)

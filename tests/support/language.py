@@ -15,7 +15,7 @@ def text_data(folder, count=1500):
     return {"name": "text", "path": str(folder / "text.txt"), "sequence_length": 32}
 
 
-def write_tiny_llama(folder):
+def write_tiny_llama(folder, longest=64):
     import tokenizers
     import torch
     import transformers
@@ -31,7 +31,7 @@ def write_tiny_llama(folder):
     config = transformers.LlamaConfig(
         vocab_size=320,
         num_hidden_layers=2,
-        max_position_embeddings=64,
+        max_position_embeddings=longest,
         tie_word_embeddings=True,
         **sizes,
     )

@@ -13,6 +13,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.workloads.data import documents
 from gsbp_ray.workloads.data.sources import text as text_source
+from gsbp_ray.workloads.generation import save_merged
 from gsbp_ray.workloads.tasks import open_task
 from harness.local_run import continue_locally, create_run, load_model, run_locally
 from tests.support.language import sentences, text_data, write_tiny_llama
@@ -92,7 +93,7 @@ def test_cutting_a_file_into_pieces_changes_no_token(tmp_path, llama, monkeypatc
         ("a.txt", "é".encode("utf-16") * 20, "a.txt is not UTF-8"),
         ("a.txt", b"short", "gave 6 tokens, and one sequence takes 9"),
         ("a.jsonl", b'{"text": "a"}\n{"text', "line 2 of .* is not JSON"),
-        ("a.jsonl", b'{"prompt": "a"}', "data.text_column: .* found prompt"),
+        ("a.jsonl", b'{"prompt": "a"}', "found prompt. Name the columns of examples"),
         ("a.jsonl", b'{"text": ["a"]}', "found a list"),
         ("a.parquet", b"PAR", "as Parquet"),
     ],
@@ -148,15 +149,20 @@ def test_a_hugging_face_model_trains_resumes_and_loads(tmp_path, text, llama, se
     )
     assert summary.score < math.log(320) - 0.3
     assert loss_from_pretrained(run) == pytest.approx(summary.score, abs=1e-5)
-    kept = [name for name, tensor in load_model(run).items() if torch.equal(tensor, start[name])]
-    assert ("model.embed_tokens.weight" in kept) == bool(settings)
+    embedding = load_model(run).get(name := "model.embed_tokens.weight")
+    assert embedding is None if settings else not torch.equal(embedding, start[name])
+    assert summary.initial_scores["eval_loss"] == pytest.approx(math.log(320), abs=0.1)
     torch.testing.assert_close(
         load_model(run), load_model(run_locally(tmp_path, **spec)), rtol=0, atol=0
     )
 
 
+@pytest.mark.parametrize("merges", [True, False])
 @pytest.mark.parametrize("kind", ["Mixtral", "Qwen2Moe", "GPT2"])
-def test_an_export_with_lora_computes_what_the_trained_model_does(tmp_path, text, llama, kind):
+def test_an_export_with_lora_computes_what_the_trained_model_does(
+    tmp_path, text, llama, kind, merges
+):
+    import peft
     import transformers
 
     sizes = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -169,7 +175,7 @@ def test_an_export_with_lora_computes_what_the_trained_model_does(tmp_path, text
     published.generation_config.repetition_penalty = 1.3
     published.save_pretrained(start)
 
-    task = task_for(text["path"], {"name": f"hf:{start}", "lora_rank": 2})
+    task = task_for(text["path"], {"name": f"hf:{start}", "lora_rank": 2, "merge_lora": merges})
     model, batch = task.build_model().eval(), task.validation_batch(torch.arange(4))
     adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     assert any("experts" in name for name in adapters) == (kind != "GPT2")
@@ -179,7 +185,12 @@ def test_an_export_with_lora_computes_what_the_trained_model_does(tmp_path, text
     for name, content in task.model_files().items():
         (export / name).write_bytes(content)
     weights = {name: t.contiguous() for name, t in task.exported_state(model).items()}
-    safetensors.torch.save_file(weights, export / "model.safetensors", task.model_metadata())
+    name = f"{'adapter_' * (not merges)}model.safetensors"
+    safetensors.torch.save_file(weights, export / name, task.model_metadata())
+    if not merges:
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(export)
+        torch.testing.assert_close(task.outputs(adapted, batch), task.outputs(model, batch))
+        save_merged(export, export := tmp_path / "merged")
     loaded, info = auto.from_pretrained(export, output_loading_info=True)
     assert not any(info.values())
     assert loaded.generation_config.repetition_penalty == 1.3

@@ -75,9 +75,11 @@ def tabulate(
         outcomes.append(own)
 
     dense, seeds, target = outcomes[0], _common_seeds(entries, outcomes), request.target
-    if seeds and not target:
+    task = task.beside([outcome.score for outcome in dense.values()])
+    if seeds and target is None:
         worst = min((dense[seed].score for seed in seeds), key=task.scores[0].gain)
-        target = max(worst - task.scores[0].gain(task.tolerance), 0)
+        target = worst - task.scores[0].gain(task.tolerance)
+        target = target if task.scores[0].has_any_scale else max(target, 0)
     for entry, own in zip(entries, outcomes, strict=True):
         if own is not dense:
             paired = (seed for seed in own if seed in dense)

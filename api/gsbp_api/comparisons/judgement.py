@@ -65,7 +65,7 @@ def judge(entries: Sequence[Entry], task: TaskFacts) -> Judgement:
             f"steps at {_speed(best, 2)} the speed of dense"
         )
 
-    allowed = f"{kind.spell_amount(task.tolerance)} {kind.unit}"
+    allowed = kind.with_unit(kind.spell_amount(task.tolerance))
     good = next((each for each in hopeful if each.looks_good), None)
     if sure := next((each for each in hopeful if each.pays and each.keeps_quality), None):
         text = (
@@ -112,5 +112,5 @@ def _speed(entry: Entry, digits: int = 1) -> str:
 def _spell(change: Estimate, kind: ScoreKind) -> str:
     mean = kind.spell_amount(change.mean, "+")
     if change.margin is None:
-        return f"{mean} {kind.unit} on one seed"
-    return f"{mean} ± {kind.spell_amount(change.margin)} {kind.unit}"
+        return f"{kind.with_unit(mean)} on one seed"
+    return kind.with_unit(f"{mean} ± {kind.spell_amount(change.margin)}")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 from gsbp_api.schemas import Job
+from gsbp_ray.runs.script_recorder import FOREIGN_CHECKPOINT
+from gsbp_ray.script.job import CHECKPOINT_DIR
 from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.spec.records import Metric
@@ -11,7 +13,8 @@ from gsbp_ray.spec.records import Metric
 # Only a job's reason tells its errors apart. These are of the data, the model's files and the
 # machines, which all methods share.
 _OF_THE_ENVIRONMENT = re.compile(
-    r"^(data[.:]|model\.|cannot read |the ranks have different data|out of memory: Ray ended)"
+    r"^(data[.:]|model\.|script\.|cannot read |the ranks have different data)"
+    r"|^out of memory: Ray ended"
     r"|\[Errno \d+]|outside the data roots|the storage "
 )
 
@@ -22,11 +25,25 @@ def why_missing(job: Job | None, cluster: ClusterSpec, records: Sequence[Metric]
         return "deleted"
     if workers := other_workers(job, cluster, records):
         return f"it ran on {workers} worker{'s' * (workers > 1)}, and not on {cluster.workers}"
+    if job.spec.script and job.state == "succeeded":
+        return _why_no_trial(job)
     if job.state == "failed":
         reason = job.reason or "no cause was given"
         if job.cause not in (Cause.JOB_ERROR, None) or _OF_THE_ENVIRONMENT.search(reason):
             return f"failed: {first_sentence(reason)}"
     return "stopped" if job.state == "stopped" else None
+
+
+def _why_no_trial(job: Job) -> str | None:
+    """Of a script that has run to its end."""
+    assert job.spec.script
+    if FOREIGN_CHECKPOINT in (job.notice or ""):
+        return f"{FOREIGN_CHECKPOINT}; keep its checkpoints in {CHECKPOINT_DIR}"
+    if not job.summary.dense_bytes:
+        return "the script took no step with a CompressedOptimizer, an adapter or the hook"
+    if job.summary.score is None:
+        return f"the script logged no finite {job.spec.script.score}"
+    return None
 
 
 def other_workers(job: Job, cluster: ClusterSpec, records: Sequence[Metric]) -> int | None:

@@ -51,7 +51,8 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
     )
     request = yaml.safe_dump(as_document(comparison.request), sort_keys=False, allow_unicode=True)
     table = _row("th", headings) + "".join(_row("td", row) for row in rows)
-    about = f"{spec.model.name} · {spec.data.name} · {spec.cluster.workers} workers"
+    work = spec.script.path if spec.script else f"{spec.model.name} · {spec.data.name}"
+    about = f"{work} · {spec.cluster.workers} workers"
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -80,6 +81,7 @@ def _row(tag: str, cells: Sequence[str]) -> str:
 def _chart(title: str, lines: Sequence[Line], spell: Callable[[float], str]) -> str:
     if not lines:
         return ""
+    title = escape(title)  # a script names its own score
     xs, ys = zip(*(point for _, points in lines for point in points), strict=True)
     right, low, span = max(xs) or 1, min(ys), max(ys) - min(ys) or 0.01
 

@@ -75,7 +75,7 @@ class ComparisonRequest(Section):
     methods: list[Method] | None = Field(None, min_length=1, max_length=MAX_RUNS)
     ratios: list[Ratio] | None = Field(None, min_length=1, max_length=MAX_RUNS)
     seeds: list[Seed] | None = Field(None, min_length=1, max_length=MAX_RUNS)
-    target: Number | None = Field(None, gt=0, le=1000)
+    target: Number | None = Field(None, ge=-1e12, le=1e12)
     also: list[Variant] = Field([], max_length=MAX_RUNS)
 
     @model_validator(mode="after")
@@ -87,8 +87,12 @@ class ComparisonRequest(Section):
         variants = self.variants()
         if len(variants) == 1:
             raise ValueError(f"name a method to compare with {BASELINE}")
-        if (kind := self.spec.task_facts.scores[0]).is_share and (self.target or 0) > 1:
-            raise ValueError(f"a target of {kind.title} is from 0 to 1")
+        if self.spec.script and not self.spec.script.score:
+            raise ValueError("name the figure to judge by, as script.score with script.goal")
+        kind = self.spec.task_facts.scores[0]
+        highest = 1 if kind.is_share else 1000
+        if not (kind.has_any_scale or self.target is None or 0 < self.target <= highest):
+            raise ValueError(f"a target of {kind.title} is from 0 to {highest}")
         if self.spec.cluster.workers == 1:
             raise ValueError("one worker exchanges nothing: set cluster.workers to 2 or more")
         if (runs := len(variants) * len(self.all_seeds())) > MAX_RUNS:
@@ -123,6 +127,8 @@ class ComparisonRequest(Section):
         own = self.spec.compression
         decisions = own.model_dump()["decisions"] if variant == Variant.of(own) else None
         spec = self.spec.changed("compression", **dict(variant), decisions=decisions)
+        if spec.script:  # or a script that names its ratio would have it in every run
+            spec = spec.changed("script", overrule_compression=True)
         suffix = f": {variant.label[:80]}, seed {seed}"
         name = self.spec.name[: 200 - len(suffix)] + suffix
         return spec.changed("training", seed=seed).model_copy(update={"name": name})

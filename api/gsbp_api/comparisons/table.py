@@ -8,8 +8,16 @@ from gsbp_ray.spec.scores import ScoreKind
 def table_rows(comparison: Comparison) -> list[list[str]]:
     """The headings first."""
     kind, target = comparison.request.spec.task_facts.scores[0], comparison.target
-    times = "Step", "Speed against dense", f"To {kind.spell(target) if target else 'target'}"
-    headings = ["Method", kind.heading + ", %" * kind.is_share, f"Against dense, {kind.unit}"]
+    times = (
+        "Step",
+        "Speed against dense",
+        f"To {'target' if target is None else kind.spell(target)}",
+    )
+    headings = [
+        "Method",
+        kind.heading + ", %" * kind.is_share,
+        f"Against dense, {kind.unit}".rstrip(", "),
+    ]
     headings += ["Ratio", "Sent", "Other bytes"]
     headings += [title + ", projected" * comparison.is_projected for title in times]
     return [[*headings, "Seeds"], *(_row(entry, kind, target) for entry in comparison.entries)]

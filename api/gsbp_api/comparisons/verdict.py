@@ -36,7 +36,8 @@ def verdict(head: ComparisonHead, request: ComparisonRequest, table: Table, link
     if not any(entry.succeeded for entry in entries[1:]) or not table.seeds:
         nothing = "No verdict: no method has a finished run on a seed where dense has one"
         return Verdict(_sentences(nothing, *troubles))
-    judged = judge(entries[1:], task)
+    dense_scores = [run.score for run in entries[0].runs if run.score is not None]
+    judged = judge(entries[1:], task.beside(dense_scores))
     projected = [] if link.is_measured else [f"Speeds and times are projected for {link}"]
     if why := refusal(request):
         return Verdict(_sentences(judged.text, *projected, *troubles, f"No recommendation: {why}"))
@@ -86,7 +87,7 @@ def _collapses(entries: Sequence[Entry], kind: ScoreKind) -> Iterable[str]:
     for entry in entries:
         if seeds := entry.much_worse_seeds:
             gaps = [abs((r.score or 0) - dense[r.seed]) for r in entry.runs if r.seed in seeds]
-            gap = f"{kind.spell_amount(sum(gaps) / len(gaps))} {kind.unit} of {kind.title}"
+            gap = f"{kind.with_unit(kind.spell_amount(sum(gaps) / len(gaps)))} of {kind.title}"
             yield f"{entry.label} is much worse than dense, by {gap} on {spell_seeds(seeds)}"
 
 

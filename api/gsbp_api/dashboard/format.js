@@ -26,12 +26,16 @@ export const duration = orDash((seconds) => {
 export const pace = (summary) => summary.steady ?? summary;
 
 // A task's first score is its main one.
-export const scoreKinds = (spec) => TASKS[spec.task];
+export function scoreKinds({ task, script }) {
+  if (!script?.score) return TASKS[task];
+  return [{ ...TASKS.script[0], title: script.score, heading: script.score }];
+}
 export const mainKind = (spec) => scoreKinds(spec)[0];
 export const scoreSpelling = (kind) => (kind.is_share ? percent : orDash((value) => digits(value, 4)));
 export const score = (kind, record) => scoreSpelling(kind)(record.scores[kind.name]);
 // A difference or a margin, in the kind's unit.
 export function amount(kind, value, signDisplay = "auto") {
+  if (kind.has_any_scale) return value.toLocaleString("en", { signDisplay, maximumSignificantDigits: 3 });
   const places = kind.is_share ? 1 : 3;
   const options = { signDisplay, minimumFractionDigits: places, maximumFractionDigits: places };
   return ((kind.is_share ? 100 : 1) * value).toLocaleString("en", options);

@@ -57,14 +57,14 @@ def submit_comparison(
 ) -> Comparison:
     """Queue a job for each method, ratio and seed, and a dense one for each seed."""
     for spec in request.specs():
-        for at, why in service.access.refusals(spec).items():
+        for at, why in service.refusals(spec).items():
             place = ("methods",) if at[0] == "compression" and request.methods else ("spec", *at)
             if at[0] == "compression" and spec.compression.method in (
                 v.method for v in request.also
             ):
                 place = ("also",)
             refuse([(place, "not_allowed", why)])
-    roots = service.access.data_roots
+    roots = service.access.roots_for(request.spec)
     comparison_id = comparisons.accept(service.store, request, roots, idempotency_key or None)
     response.headers["Location"] = f"{router.prefix}/{comparison_id}"
     return get_comparison(comparison_id, service, Link())
@@ -126,7 +126,9 @@ def resume_comparison(comparison_id: str, service: TheService) -> Comparison:
             raise ConflictError("a run is still stopping: resume once it has")
         cluster = found.request.spec.cluster
         unfit = {j.id for j in found.jobs if other_workers(j, cluster, _evaluations_of(service, j))}
-        comparisons.resume(service.store, found, unfit, service.access.data_roots)
+        comparisons.resume(
+            service.store, found, unfit, service.access.roots_for(found.request.spec)
+        )
     return get_comparison(comparison_id, service, Link())
 
 
@@ -144,7 +146,9 @@ def add_seeds(
             found.request.with_seeds(seeds)
         except ValidationError as error:
             raise ConflictError(field_errors(error)[0][2]) from error
-        comparisons.add_seeds(service.store, found, seeds, service.access.data_roots)
+        comparisons.add_seeds(
+            service.store, found, seeds, service.access.roots_for(found.request.spec)
+        )
     return get_comparison(comparison_id, service, Link())
 
 
@@ -152,12 +156,13 @@ def _result(service: Service, found: Stored, link: Link) -> Comparison:
     head, request, jobs, added_seeds = found
     table = tabulate(request, jobs, lambda job: _evaluations_of(service, job), link, added_seeds)
     text, recommendation = verdict(head, request, table, link)
-    score = request.spec.task_facts.scores[0].name
+    script = request.spec.script
+    score = (script and script.score) or request.spec.task_facts.scores[0].name
     return Comparison(
         **dict(head),
         **table._asdict(),
         request=request,
-        score_name="mAP" if score == "map" else score,
+        score_name="mAP" if score == "map" and not script else score,
         projected_for_mbit=link.mbit,
         projected_for_latency_ms=link.added_latency_ms,
         verdict=text,

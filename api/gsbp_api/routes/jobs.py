@@ -15,7 +15,6 @@ from gsbp_api.dependencies import (
     still_runnable,
 )
 from gsbp_api.schemas import Job, JobPage, Resumption
-from gsbp_ray.runs.folder import SITES_NEED_A_FOLDER
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.records import Run, State
 
@@ -30,11 +29,9 @@ def submit_job(
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Queue a job. A repeat with the same `Idempotency-Key` returns the first one's job."""
-    if refusals := service.access.refusals(spec):
+    if refusals := service.refusals(spec):
         refuse((at, "not_allowed", why) for at, why in refusals.items())
-    if spec.sites and service.store.storage.filesystem.type_name != "local":
-        refuse([(("sites",), "not_allowed", SITES_NEED_A_FOLDER)])
-    run = Run(spec=spec, data_roots=service.access.data_roots)
+    run = Run(spec=spec, data_roots=service.access.roots_for(spec))
     job = service.store.accept(run, idempotency_key or None)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return get_job(job, service)
@@ -84,7 +81,8 @@ def resume_job(
     service: TheService,
 ) -> Job:
     """Queue a stopped or failed job again. It continues from its last checkpoint."""
+    service.store.require_own(job.id, "start it again yourself")
     spec = still_runnable(job.spec).with_workers(changes.workers or job.spec.cluster.workers)
     require_still_allowed(spec, service.access)
-    service.store.resume(job.id, spec, service.access.data_roots)
+    service.store.resume(job.id, spec, service.access.roots_for(spec))
     return service.store.get(job.id) or job

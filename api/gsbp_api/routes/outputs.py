@@ -20,11 +20,16 @@ from gsbp_ray.spec.tasks import SCORES
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])
 
-_COLUMNS = [name for name in Metric.model_fields if name not in ("scores", "worker_ms", "sampling")]
+_COLUMNS = [
+    name
+    for name in Metric.model_fields
+    if name not in ("scores", "logged", "worker_ms", "sampling")
+]
 
 
 @router.get("/metrics", response_model=MetricSeries, responses={200: {"content": {"text/csv": {}}}})
 def get_metrics(
+    job: TheJob,
     folder: TheFolder,
     after_step: Annotated[int, Query(ge=0)] = 0,
     points: Annotated[int | None, Query(ge=FEWEST_POINTS, le=OVERVIEW_POINTS)] = None,
@@ -35,7 +40,12 @@ def get_metrics(
     if points:
         metrics = thin([m for m in folder.metrics.overview() if m.step > after_step], points)
     if format == "csv":
-        return _whole(_as_csv(metrics), _saved_as(f"{folder.id}.csv"), "text/csv")
+        logged = (
+            {name for metric in folder.metrics.read() for name in metric.logged}
+            if job.spec.script
+            else ()
+        )
+        return _whole(_as_csv(metrics, sorted(logged)), _saved_as(f"{folder.id}.csv"), "text/csv")
     return _whole(_as_json(metrics), {}, "application/json")
 
 
@@ -131,11 +141,20 @@ def _as_json(metrics: Iterable[Metric]) -> Iterator[str]:
     yield "]}"
 
 
-def _as_csv(metrics: Iterable[Metric]) -> Iterator[str]:
-    yield ",".join([*_COLUMNS, *SCORES]) + "\r\n"
+def _as_csv(metrics: Iterable[Metric], logged: list[str]) -> Iterator[str]:
+    # With the prefix, no script's name is taken for a formula, or for one of ours.
+    yield _csv_rows([[*_COLUMNS, *SCORES, *(f"logged.{name}" for name in logged)]])
     for batch in _in_batches(metrics):
-        text = io.StringIO()
-        csv.writer(text).writerows(
-            [*(getattr(m, name) for name in _COLUMNS), *map(m.scores.get, SCORES)] for m in batch
+        yield _csv_rows(
+            [
+                *(getattr(m, c) for c in _COLUMNS),
+                *map(m.scores.get, SCORES),
+                *map(m.logged.get, logged),
+            ]
+            for m in batch
         )
-        yield text.getvalue()
+
+
+def _csv_rows(rows: Iterable[list[object]]) -> str:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue()

@@ -5,7 +5,8 @@
 import dataclasses
 import inspect
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,8 +28,9 @@ from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.assembly import make_synchronizer
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
 from gsbp_ray.errors import SetupError
+from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import AUTO
-from gsbp_ray.spec.methods import METHODS, facts_of
+from gsbp_ray.spec.methods import facts_of
 
 # The share of the budget that DDP's buffer broadcast may take without a warning.
 _BUFFER_TOLERANCE = 0.01
@@ -42,12 +44,12 @@ DDP_SYNCS_BUFFERS = next(
 
 def register_ddp_hook(
     ddp_model: nn.Module,
-    method: str | type[GradientMethod] = "gsbp",
+    method: str | type[GradientMethod] | None = None,
     ratio: float | None = None,
     *,
     group: dist.ProcessGroup | Transport | None = None,
     scaler: torch.amp.GradScaler | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     workers_per_replica: int | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     **options: Any,
@@ -59,12 +61,12 @@ def register_ddp_hook(
     Args:
         ddp_model: The model, wrapped in `DistributedDataParallel`.
         method: The name of a built-in method on gradients, a subclass of `GradientMethod`, or
-            `module:Class`.
+            `module:Class`. In a job, the spec gives the defaults of this and the next settings.
         ratio: How many times fewer bytes to send than dense training; 100 by default.
         group: The process group; by default, DDP's.
         scaler: This model's `GradScaler`, if it has one. What waits to be sent then outlives a
             change of the loss scale exactly.
-        seed: Of the method's random draws. Your own generators are never touched.
+        seed: Of the method's random draws; 0 by default. Your own generators are never touched.
         workers_per_replica: So many consecutive ranks average densely and act as one replica.
             By default those of a node do, where there are several nodes.
         timeout_s: How long a rank waits for its peers.
@@ -85,17 +87,17 @@ def register_ddp_hook(
                 "GSBP_JOIN is set, but a hook cannot join a hub: use CompressedOptimizer"
             )
         group = TorchTransport(ddp.process_group if group is None else group, timeout_s)
-    is_late = method in METHODS and (
-        options.pop("delay", 0) or options.pop("every", 1) not in (1, None)
+    settings = Settings.of_script(
+        options, method=method, ratio=ratio, seed=seed, workers_per_replica=workers_per_replica
     )
-    if ratio == AUTO or is_late:
+    if settings.ratio == AUTO or settings.delay or settings.every not in (1, None):
         raise SetupError(
             "a DDP hook exchanges at once in every step, at a fixed ratio: "
             "use gsbp_ray.CompressedOptimizer instead of DDP"
         )
-    if facts_of(method).overlaps_backward and workers_per_replica is None:
-        workers_per_replica = 1  # one ring over all workers crosses a node's link only once
-    settings = Settings(method, ratio, seed, workers_per_replica, options)
+    if facts_of(settings.method).overlaps_backward and settings.workers_per_replica is None:
+        # One ring over all workers crosses a node's link only once.
+        settings = dataclasses.replace(settings, workers_per_replica=1)
     ignored = ddp.parameters_to_ignore
     named = [(name, p) for name, p in ddp.module.named_parameters() if name not in ignored]
     synchronizer = make_synchronizer(ddp.module, named, settings, group, optimizer=None)
@@ -106,9 +108,11 @@ def register_ddp_hook(
         if synchronizer.overlaps_backward
         else CompressedBuckets(synchronizer, scaler, ddp.find_unused_parameters)
     )
-    ddp.register_comm_hook(buckets, _hook)
+    handle = HookHandle(synchronizer, buckets, _ddp_bytes_per_step(ddp, synchronizer))
+    ddp.register_comm_hook(handle, _hook)
     watch_for_resumed_optimizer(synchronizer)
-    return HookHandle(synchronizer, buckets, _ddp_bytes_per_step(ddp, synchronizer))
+    reporting.add_exchange(handle, settings)
+    return handle
 
 
 class HookHandle:
@@ -120,6 +124,9 @@ class HookHandle:
         self._synchronizer, self._buckets = synchronizer, buckets
         self._ddp_bytes_per_step = ddp_bytes_per_step
 
+    def __del__(self, drop: Callable[[Any], None] = reporting.drop_exchange) -> None:
+        drop(self)  # as an argument, since Python may have cleared this module already
+
     def stats(self) -> Stats:
         """The totals so far. `bytes_sent` includes what DDP itself sends in each step."""
         stats = self._synchronizer.stats()
@@ -130,10 +137,12 @@ class HookHandle:
         """The L2 norm of the gradient that this replica has not sent yet."""
         return self._synchronizer.residual_norm()
 
-    def global_weights(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def global_weights(self) -> Iterator[None]:
         """Inside, buffers are the same on all ranks, as weights always are. All ranks enter."""
         self._synchronizer.parameters.refresh_views()
-        return self._synchronizer.global_weights()
+        with reporting.outside_steps(), self._synchronizer.global_weights():
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state: each rank saves and loads its own."""
@@ -164,8 +173,11 @@ class HookHandle:
             stop_watching(synchronizer)
 
 
-def _hook(buckets: Buckets, bucket: dist.GradBucket) -> Future[Tensor]:
-    return buckets.add(bucket)
+def _hook(handle: HookHandle, bucket: dist.GradBucket) -> Future[Tensor]:
+    future = handle._buckets.add(bucket)
+    if bucket.is_last():
+        reporting.note_step(handle, handle._synchronizer.steps)
+    return future
 
 
 def _ddp_bytes_per_step(ddp: DistributedDataParallel, synchronizer: GradientSynchronizer) -> float:

@@ -46,8 +46,8 @@ from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.assembly import make_synchronizer, with_other_parameters
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.errors import SetupError
+from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision
-from gsbp_ray.spec.methods import METHODS
 
 _CALL_THE_CLOSURE_FIRST = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 _THE_INNERS_OWN = "param_groups", "state", "defaults"
@@ -64,7 +64,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             list of them, which then step together and share one budget of bytes.
         model: The model that it trains, on its device. `fully_shard` may have split it inside
             each node. A DDP wrapper may stay, and then stops averaging.
-        method: A built-in method's name, a subclass of `GradientMethod`, or `module:Class`.
+        method: A built-in method's name, a subclass of `GradientMethod`, or `module:Class`;
+            "gsbp" by default. In a job, the spec gives the defaults of this and the next settings.
         ratio: How many times fewer bytes to send than dense training; 100 by default. With
             "auto", `gsbp` sends as many as the link carries without slowing the step.
         every: `gsbp` exchanges every so many steps, with as many steps' bytes. By default it is
@@ -73,7 +74,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             default it is 0, or chosen like `every`.
         decisions: What `decisions()` returned in an earlier run with "auto", to replay that.
         group: The process group; by default, torch's default group.
-        seed: Of the method's random draws. Your own generators are never touched.
+        seed: Of the method's random draws; 0 by default. Your own generators are never touched.
         workers_per_replica: So many consecutive ranks average densely and act as one replica.
             By default those of a node do, where there are several nodes.
         timeout_s: How long a rank waits for its peers. A hub is waited for at least an hour.
@@ -95,14 +96,14 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         model: nn.Module,
-        method: str | type[GradientMethod] = "gsbp",
+        method: str | type[GradientMethod] | None = None,
         ratio: float | Literal["auto"] | None = None,
         *,
         every: int | None = None,
         delay: int | None = None,
         decisions: Sequence[Mapping[str, Any]] | None = None,
         group: dist.ProcessGroup | Transport | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         workers_per_replica: int | None = None,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         join: str | HubAccess | None = None,
@@ -125,12 +126,10 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         if self._mesh:
             transport = counterparts(self._mesh, transport, named[0][1].device)
             workers_per_replica = workers_per_replica or 1
-        given: dict[str, Any] = {"every": every, "delay": delay, "decisions": decisions}
-        if method in METHODS:
-            settings = Settings(method, ratio, seed, workers_per_replica, options, **given)
-        else:  # a user's own method may have options of these names
-            options |= {name: value for name, value in given.items() if value is not None}
-            settings = Settings(method, ratio, seed, workers_per_replica, options)
+        plan = {"ratio": ratio, "every": every, "delay": delay, "decisions": decisions}
+        settings = Settings.of_script(
+            options, method=method, seed=seed, workers_per_replica=workers_per_replica, **plan
+        )
         self._synchronizer = make_synchronizer(model, named, settings, transport, optimizer, hub)
         for member in members_of(optimizer):
             _require_fit(member, self._synchronizer)
@@ -148,6 +147,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         allow_late_gradients(optimizer)
         self._copy_rank_0()
         self._synchronizer.join()
+        reporting.add_exchange(self, self._synchronizer.settings)
 
     @property
     def site(self) -> int:
@@ -219,6 +219,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             yield LocalStep(self._inner, synchronizer.parameters.tensors, closure, *scaling)
         finally:
             self._settings_outside_step = None
+        reporting.note_step(self, synchronizer.steps)
         if self._joining:
             self._joining.end_step()
         if self._wrapper_watch:
@@ -302,7 +303,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         """
         self._synchronizer.require_outside_global_weights("finish() was called")
         self._look_at_model()
-        self._synchronizer.finish()
+        with reporting.outside_steps():
+            self._synchronizer.finish()
 
     def stats(self) -> Stats:
         """This replica's totals so far. It waits for no other rank."""
@@ -327,7 +329,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         and buffers back, and training goes on as if it had not.
         """
         self._look_at_model()
-        with self._synchronizer.global_weights():
+        with reporting.outside_steps(), self._synchronizer.global_weights():
             yield
 
     @contextmanager
@@ -354,7 +356,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             raise SetupError(
                 "a sharded model's state may not fit one rank: use distributed_state()"
             )
-        return self._synchronizer.gather_states(self.state_dict, everywhere)
+        with reporting.outside_steps():
+            return self._synchronizer.gather_states(self.state_dict, everywhere)
 
     def distributed_state(self, saved_at: str | os.PathLike | None = None) -> DistributedState:
         """What to give `torch.distributed.checkpoint`'s `save` and `load` in the optimizer's place.
@@ -423,6 +426,9 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self._look_at_model()
         self._synchronizer.load_local_state(own)
         self._synchronizer.continue_run(own, steps)
+
+    def __del__(self, drop: Callable[[Any], None] = reporting.drop_exchange) -> None:
+        drop(self)  # as an argument, since Python may have cleared this module already
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a CompressedOptimizer cannot be pickled or copied; save its state_dict()")

@@ -24,12 +24,12 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   let charts, shown;
   let saved = null; // its models and its last checkpoint
   let logged = { text: "", position: 0, at: 0 };
-  let [metrics, layers, decisions] = [[], [], []];
+  let [metrics, layers, decisions, initial] = [[], [], [], {}];
 
   function draw() {
     const axis = AXES[chosenAxis(query)];
     sampling.element.hidden = !layers.length;
-    charts.draw(axis, metrics);
+    charts.draw(axis, metrics, initial);
     settings.draw(axis, metrics, decisions);
     sampling.draw(axis, metrics, layers);
   }
@@ -100,12 +100,13 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
     if (!hasChanged) return;
 
-    await data.load(job);
-    metrics = await metricsOf(id);
+    if (!job.spec.script) await data.load(job);
+    [metrics, initial] = [await metricsOf(id), job.summary.initial_scores];
     if (!layers.length && metrics.some((metric) => metric.sampling))
       layers = (await request(`${path}/layers`)).items;
     const { ratio, every, delay } = job.spec.compression;
-    if (ratio === "auto" || every > 1 || delay) decisions = (await request(`${path}/decisions`)).items;
+    if (ratio === "auto" || every > 1 || delay || job.spec.script)
+      decisions = (await request(`${path}/decisions`)).items;
     shown = JSON.stringify(job);
     patch(specText, asYaml(job.spec));
     draw();
@@ -118,7 +119,8 @@ function unlessStorageFails(error) {
   return null;
 }
 
-function whereItResumes({ progress }, { checkpoint_step: step }) {
+function whereItResumes({ progress, spec }, { checkpoint_step: step }) {
+  if (spec.script) return "Resume starts the script again, with what it has saved in its folder.";
   if (step == null) return "It has no checkpoint, so Resume starts it from the beginning.";
   const again =
     progress.step > step ? `, and repeats the ${format.count(progress.step - step)} after it` : "";
@@ -148,7 +150,8 @@ function reasons({ state, stopping, reason, notice, spec }) {
   const usual = state === "starting" && "Ray is starting the workers, which takes up to half a minute";
   const limit = format.duration(spec.cluster.stop_timeout_s);
   const saving = `It was asked to save a checkpoint and its model. Force stop ends it without them, as does waiting ${limit}`;
-  const text = reason ?? (stopping && state === "running" ? saving : usual);
+  const ending = `The script was sent SIGTERM. Force stop kills it, as does waiting ${limit}`;
+  const text = reason ?? (stopping && state === "running" ? (spec.script ? ending : saving) : usual);
   return h(
     "div",
     { class: "stack" },
@@ -164,7 +167,8 @@ function reasons({ state, stopping, reason, notice, spec }) {
 
 function tiles(job) {
   const { summary, progress } = job;
-  const pace = format.pace(summary);
+  const [pace, kind] = [format.pace(summary), format.mainKind(job.spec)];
+  const initial = summary.initial_scores[kind.name];
   const tile = (title, value, detail) =>
     h("div", { class: "card" }, h("dt", {}, title), h("dd", {}, value), h("dd", { class: "hint" }, detail));
   const left =
@@ -181,13 +185,20 @@ function tiles(job) {
     { class: "tiles" },
     tile(
       "Step",
-      progress.total_steps ? `${format.count(progress.step)} of ${format.count(progress.total_steps)}` : "–",
+      progress.total_steps
+        ? `${format.count(progress.step)} of ${format.count(progress.total_steps)}`
+        : format.count(progress.step || null),
       progress.total_steps && [progressBar(job), left],
     ),
     tile(
-      format.mainKind(job.spec).heading,
-      format.score(format.mainKind(job.spec), summary),
-      summary.loss != null && `training loss ${format.number(summary.loss)}`,
+      kind.heading,
+      format.score(kind, summary),
+      [
+        initial != null && `${format.scoreSpelling(kind)(initial)} before the first step`,
+        summary.loss != null && `training loss ${format.number(summary.loss)}`,
+      ]
+        .filter(Boolean)
+        .join("; "),
     ),
     isAlone(job)
       ? tile("Compression ratio", "–", "nothing to exchange")

@@ -36,7 +36,12 @@ export function overlayPage(page) {
   });
 }
 
-const mainKinds = (jobs) => [...new Set(jobs.map((job) => format.mainKind(job.spec)))];
+// Scripts' scores share a name, whatever each calls its own.
+function mainKinds(jobs) {
+  const kinds = jobs.map((job) => format.mainKind(job.spec));
+  const named = (name) => [...new Set(kinds.filter((k) => k.name === name).map((k) => k.heading))];
+  return [...new Map(kinds.map((k) => [k.name, { ...k, heading: named(k.name).join(" or ") }])).values()];
+}
 
 function rows(jobs) {
   const specs = jobs.map((job) => flatten(job.spec));

@@ -12,7 +12,7 @@ export function resultTable(comparison) {
   const margin = (estimate) => (estimate.margin == null ? "" : ` ± ${format.amount(kind, estimate.margin)}`);
   const figures = [
     kind.heading,
-    `Against dense, ${kind.unit}`,
+    kind.unit ? `Against dense, ${kind.unit}` : "Against dense",
     "Ratio",
     "Sent by each worker",
     "Other bytes",

@@ -23,7 +23,7 @@ export function dataReport(jobPath) {
   return { element, load };
 }
 
-function draw({ task, description, classes, train, validation, left_out, warnings }) {
+function draw({ task, description, classes, train, validation, left_out, warnings, example }) {
   const leftOut = ({ reason, count, examples }) =>
     note(
       "warn",
@@ -46,6 +46,17 @@ function draw({ task, description, classes, train, validation, left_out, warning
       { class: "stack" },
       left_out.map(leftOut),
       warnings.map((text) => note("warn", withLabels(text))),
+      example.length > 0 &&
+        h(
+          "details",
+          {},
+          h("summary", {}, "An example, with what is scored marked"),
+          h(
+            "pre",
+            {},
+            example.map(({ text, scored }) => (scored ? h("mark", {}, text) : text)),
+          ),
+        ),
       train.per_class &&
         h("details", {}, h("summary", {}, "Each class"), table(columns, classes.map(counts))),
     ),

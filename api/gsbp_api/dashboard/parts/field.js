@@ -3,7 +3,14 @@ import { h } from "../dom.js";
 // What cannot be read is sent as it was typed, and the service says what is wrong with it.
 const asNumber = (text) => (Number.isFinite(Number(text)) ? Number(text) : text);
 const asWords = (text) => (text === "none" ? [] : text.split(/[\s,]+/).filter(Boolean));
+// Spaces part them, but not inside quotes. No other character has a meaning.
+const asArguments = (text) =>
+  text
+    .match(/(?:"[^"]*"|'[^']*'|\S)+/g)
+    .map((word) => word.replace(/"([^"]*)"|'([^']*)'/g, (_, double, single) => double ?? single));
+const spellArgument = (text) => (/^[^\s"']+$/.test(text) ? text : `"${text.replaceAll('"', `"'"'"`)}"`);
 const KINDS = {
+  arguments: asArguments,
   text: (text) => text,
   number: (text) => (text === "none" ? null : asNumber(text)),
   truth: (text) => text === "yes",
@@ -68,7 +75,8 @@ export function field([path, label, kind, hint], usual, choices) {
       if (text) element.closest("details")?.setAttribute("open", "");
     },
     write(value) {
-      this.type(value === undefined ? "" : spell(value));
+      const spelling = kind === "arguments" ? (words) => words.map(spellArgument).join(" ") : spell;
+      this.type(value === undefined ? "" : spelling(value));
     },
     complain(message) {
       Object.assign(problem, { textContent: message ?? "", hidden: !message });

@@ -56,13 +56,34 @@ export function jobCharts(signal, spec) {
   );
   cards.splice(3, 0, speeds);
 
-  function draw(axis, metrics) {
+  const [loss, score] = cards;
+  const own = new Map(); // the charts of a script's figures, by name
+
+  function drawOwn(axis, metrics) {
+    for (const name of new Set(metrics.flatMap((metric) => Object.keys(metric.logged)))) {
+      if (name === spec.script.score) continue;
+      if (!own.has(name)) {
+        own.set(name, lineChart(signal, { title: name }));
+        cards[2].before(card(name, null, own.get(name).element));
+      }
+      const read = ({ logged }) => (Object.hasOwn(logged, name) ? logged[name] : null);
+      own.get(name).draw(axis, [{ label: name, metrics, read }]);
+    }
+    loss.hidden = !metrics.some((metric) => metric.loss != null);
+    score.hidden = !spec.script.score;
+    speeds.hidden = residual.hidden = true;
+  }
+
+  // `initial` are the scores from before the first step.
+  function draw(axis, metrics, initial) {
+    const points = [{ step: 0, elapsed_s: 0, bytes_sent: 0, scores: initial }, ...metrics];
     for (const chart of charts) {
-      const line = ([field, label]) => ({ label, metrics, read: (m) => m.scores[field] ?? m[field] });
+      const read = (field) => (m) => m.scores[field] ?? m[field];
+      const line = ([field, label]) => ({ label, metrics: points, read: read(field) });
       const lines = Object.entries(chart.fields).map(line);
       chart.draw(
         axis,
-        lines.filter(({ read }) => metrics.some((metric) => read(metric) != null)),
+        lines.filter(({ read }) => points.some((metric) => read(metric) != null)),
       );
     }
     const varies = new Set(metrics.map((metric) => metric.workers).filter(Boolean)).size > 1;
@@ -71,6 +92,7 @@ export function jobCharts(signal, spec) {
     ratio.hidden = residual.hidden = !exchanges;
     speeds.hidden = !varies && spec.cluster.workers === 1;
     patch(workers, workerBars(metrics));
+    if (spec.script) drawOwn(axis, metrics);
   }
   return { element: h("div", { class: "grid" }, cards), draw };
 }

@@ -15,17 +15,18 @@ export const jobLink = (id, text) => h("a", { href: `#/jobs/${id}` }, text);
 
 export const isElastic = ({ min_workers, workers }) => (min_workers ?? workers) < workers;
 
-export function describe({ model, data, compression, cluster }) {
+export function describe({ script, model, data, compression, cluster }) {
   const workers = isElastic(cluster) ? `${cluster.min_workers} to ${cluster.workers}` : cluster.workers;
+  const work = script?.path ?? `${model.name} · ${data.name}`;
   const every = compression.every > 1 ? compression.every : undefined;
   const settings = Object.entries({ every, delay: compression.delay || undefined, ...compression.options })
     .filter(([, value]) => value !== undefined)
     .map(([name, value]) => `${name} ${value}`);
-  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${model.name} · ${data.name} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
+  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${work} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
 }
 
 export function progressBar({ progress }) {
-  if (!progress.total_steps) return "–";
+  if (!progress.total_steps) return progress.step ? `Step ${format.count(progress.step)}` : "–";
   const label = `Step ${format.count(progress.step)} of ${format.count(progress.total_steps)}`;
   return h("progress", {
     value: progress.step,

@@ -17,8 +17,10 @@ export const SECTIONS = [
       ["model.lora_rank", "LoRA rank", "number", "For hf: models; empty trains all weights"],
       ["model.lora_alpha", "LoRA alpha", "number", "Empty: twice the rank"],
       ["model.lora_targets", "LoRA layers", "words", "Empty: all linear ones"],
+      ["model.base_dtype", "Type of LoRA's base", ["fp32", "bf16"]],
+      ["model.merge_lora", "Export a merged model", "truth", "And not the adapter"],
       ["model.trust_remote_code", "Run the model's own code", "truth", "The operator must allow it"],
-      ["task", "Task", ["classification", "detection", "language"]],
+      ["task", "Task", ["classification", "detection", "language", "script"]],
     ],
   },
   {
@@ -44,8 +46,30 @@ export const SECTIONS = [
       ["data.boxes_refer_to", "Boxes refer to the image", ["upright", "stored"]],
       ["data.label_column", "Column of classes", "text", "For csv"],
       ["data.text_column", "Column of text", "text", "For JSON Lines and Parquet"],
+      ["data.messages_column", "Column of messages", "text", "Empty for the usual names"],
+      ["data.prompt_column", "Column of prompts", "text"],
+      ["data.answer_column", "Column of answers", "text"],
       ["data.sequence_length", "Tokens in a sequence", "number"],
       ["data.options", "Data options", "json"],
+    ],
+  },
+  {
+    title: "Script",
+    main: [
+      [
+        "script.path",
+        "Your own script",
+        "text",
+        "In place of a model and data. It must lie in a script root",
+      ],
+      ["script.args", "Arguments", "arguments", 'Such as --size small --title "two words"'],
+    ],
+    more: [
+      ["script.requirements", "Requirements file", "text", "From the script's folder"],
+      ["script.score", "Score", "text", "The logged figure that a comparison judges"],
+      ["script.goal", "Goal of the score", ["minimize", "maximize"]],
+      ["script.tolerance", "Tolerance", "number", "Empty: 1% of dense's score"],
+      ["script.overrule_compression", "Overrule its compression", "truth"],
     ],
   },
   {
@@ -177,6 +201,12 @@ export const PRESETS = {
     name: "distilgpt2",
     model: { name: "hf:distilbert/distilgpt2" },
     data: { name: "text" },
+  },
+  "Fine-tune on my chats": {
+    name: "smollm2-chat",
+    model: { name: "hf:HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank: 8 },
+    data: { name: "text" },
+    training: { precision: "auto" },
   },
   "Detect objects (VOC)": {
     name: "detector",

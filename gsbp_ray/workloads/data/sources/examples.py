@@ -95,7 +95,8 @@ def _tokenize(files: list[str], spec: DataSpec, tokenizer: Tokenizer, folder: Pa
             before = sum(sizes[:number])
             for count, row in enumerate(rows.read_rows(path, conversations.columns_of(spec)), 1):
                 conversation = conversations.read_conversation(row, spec)
-                file.write(tokens := _tokens_of(conversation, tokenizer, row.place))
+                tokens = _tokens_of(conversation, tokenizer, row.place)
+                file.write(tokens.tobytes())
                 # Not of the tokens: a template may put the day's date among them.
                 said = json.dumps(conversation, sort_keys=True, default=str).encode()
                 counts = start, len(tokens), (tokens >= 0).sum(), number, count

@@ -1,0 +1,161 @@
+"""What each Ray Train worker of a script's job runs: the script, as torchrun would start it."""
+
+import json
+import logging
+import os
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.collective import barrier, broadcast_from_rank_zero
+
+from gsbp_ray.cluster.failures import WorkerError
+from gsbp_ray.cluster.interruptions import Interruptions
+from gsbp_ray.cluster.node_checks import open_shared_folder
+from gsbp_ray.cluster.script_process import ScriptProcess
+from gsbp_ray.errors import ExchangeError
+from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.log_capture import log_to_stderr
+from gsbp_ray.runs.script_recorder import ScriptRecorder
+from gsbp_ray.script.job import CHECKPOINT_DIR, SEED, ScriptJob
+from gsbp_ray.spec.causes import Interruption
+from gsbp_ray.spec.data_roots import locate
+from gsbp_ray.spec.decisions import AUTO, RoundPlan
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.records import Run
+from gsbp_ray.spec.reports import RunningScript, ScriptRecord
+
+logger = logging.getLogger(__name__)
+
+
+def train_worker(config: dict[str, Any]) -> Interruption:
+    log_to_stderr()
+    try:
+        return _run_script(**config)
+    except (ExchangeError, WorkerError):
+        raise
+    except Exception as error:
+        raise WorkerError.of(error, ray.train.get_context().get_world_rank()) from error
+
+
+def _run_script(
+    storage: str,
+    run_id: str,
+    run: Run,
+    attempt: int,
+    interruptions: Interruptions,
+    threads: int,
+    **_: Any,
+) -> Interruption:
+    folder = open_shared_folder(storage, run_id, run)
+    spec, context = run.spec, ray.train.get_context()
+    assert spec.script
+    path, rank = locate("script.path", spec.script.path, run.data_roots), context.get_world_rank()
+    (checkpoints := folder.script_folder()).mkdir(exist_ok=True)
+    given = {SEED: str(spec.training.seed), CHECKPOINT_DIR: str(checkpoints)}
+    arguments = [_filled_in(argument, given) for argument in spec.script.args]
+    with ExitStack() as stack:
+        listener = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
+        address, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
+        pipe = None if rank else stack.enter_context(_recording(Launch(folder, run), attempt))
+        variables = {
+            **given,
+            **_job_of(spec, pipe).as_variable(),
+            **_as_torchrun_sets(folder.id, attempt, spec.cluster.max_failures),
+            **({} if spec.cluster.use_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+            "MASTER_ADDR": address,
+            "MASTER_PORT": str(port),
+            "OMP_NUM_THREADS": str(threads),
+        }
+        script = stack.enter_context(ScriptProcess(path, arguments, variables, rank))
+        _store = listener and _host_store(listener)  # it serves for as long as it is held
+        ending = script.wait(stack.enter_context(interruptions.listening()))
+    barrier()  # the store must outlast the slowest rank
+    return ending
+
+
+def _filled_in(argument: str, given: dict[str, str]) -> str:
+    for name, value in given.items():
+        argument = argument.replace(f"{{{name}}}", value)
+    return argument
+
+
+def _job_of(spec: JobSpec, pipe: str | None) -> ScriptJob:
+    assert spec.script
+    settings = spec.compression.model_dump(exclude={"options"}, exclude_none=True)
+    if settings["ratio"] != AUTO:  # a fixed ratio's defaults would bind a script's own `auto`
+        settings = {k: v for k, v in settings.items() if v != RoundPlan._field_defaults.get(k)}
+    return ScriptJob(
+        settings | spec.compression.options | {"seed": spec.training.seed},
+        spec.script.overrule_compression,
+        spec.training.log_every_steps,
+        spec.script.score,
+        pipe,
+    )
+
+
+def _as_torchrun_sets(run_id: str, attempt: int, max_restarts: int) -> dict[str, str]:
+    context = ray.train.get_context()
+    rank, size, local_size = (
+        context.get_world_rank(),
+        context.get_world_size(),
+        context.get_local_world_size(),
+    )
+    variables = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+        "LOCAL_RANK": context.get_local_rank(),
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": context.get_node_rank(),
+        "GROUP_WORLD_SIZE": -(-size // local_size),
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _host_store(listener: socket.socket) -> Any:
+    """As torchrun's agent does. The script's own would listen on all interfaces."""
+    from torch.distributed import TCPStore  # beside the script's own import
+
+    address, port = listener.getsockname()[:2]
+    return TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+@contextmanager
+def _recording(launch: Launch, attempt: int) -> Iterator[str]:
+    """Yields the path of a pipe, and records what the script writes there."""
+    recorder = ScriptRecorder(launch, attempt)
+    recorder.begin_script()
+    with tempfile.TemporaryDirectory() as folder, recorder.recording():
+        os.mkfifo(path := os.path.join(folder, "reports"))
+
+        def read() -> None:
+            for line in iter(lines.readline, b"\0\n"):
+                try:
+                    message = json.loads(line) if line.strip() else {}
+                    if "script" in message:
+                        recorder.note_settings(RunningScript(**message["script"]))
+                    elif "step" in message:
+                        recorder.add_record(ScriptRecord(**message))
+                except Exception as error:  # the script must go on
+                    logger.warning(f"A record of the script is left out: {error}")
+
+        # Open for writing too, so that it does not end with the first of the script's processes.
+        with open(os.open(path, os.O_RDWR), "rb") as lines:
+            (reader := threading.Thread(target=read, daemon=True)).start()
+            try:
+                yield path
+            finally:
+                os.write(lines.fileno(), b"\n\0\n")
+                reader.join()

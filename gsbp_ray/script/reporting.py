@@ -1,0 +1,170 @@
+"""`gsbp_ray.log`, and what optimizers and adapters report by themselves. None of it raises."""
+
+import atexit
+import numbers
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from gsbp_ray.script.job import JOB, ScriptJob
+from gsbp_ray.script.report_pipe import ReportPipe, warn_once
+from gsbp_ray.script.step_log import LONGEST_NAME, StepLog
+
+
+class _Reporter:
+    def __init__(self, job: ScriptJob) -> None:
+        self.pipe, self.pid = ReportPipe(job.report_pipe), os.getpid()
+        self.steps = StepLog(self.pipe.send, job.log_every_steps, job.score)
+        self.lock = threading.RLock()
+        self.pauses = 0
+        self.describe({"method": "dense"})
+        atexit.register(self._close)
+
+    def describe(self, settings: Mapping[str, Any]) -> None:
+        script = {"path": os.path.abspath(sys.argv[0]), "workers": _place()[1], **settings}
+        self.pipe.send({"script": script})
+
+    def _close(self) -> None:
+        if self.pid == os.getpid():
+            with _guarded():
+                self.steps.close()
+            error = getattr(sys, "last_value", None)
+            self.pipe.send({"ending": {"error": error and f"{type(error).__name__}: {error}"}})
+            self.pipe.close()
+
+
+_reporter: _Reporter | None = None
+_is_off = False
+
+
+def log(*, step: int | None = None, total_steps: int | None = None, **figures: Any) -> None:
+    """Show figures of your own on the dashboard, at the optimizer's current step.
+
+    It does nothing outside a job, unless `GSBP_STORAGE` or `GSBP_URL` is set. Only rank 0's calls
+    count. It neither waits nor raises.
+
+    Args:
+        step: Counts only in a script without a compressed optimizer. There the default is one
+            step further whenever a name comes again.
+        total_steps: The run's length, for the progress bar.
+        **figures: Numbers, or tensors of one element. `loss` is the training loss.
+
+    Example:
+        gsbp_ray.log(loss=loss, accuracy=0.93)
+    """
+    with _guarded(), _reporting() as reporter:
+        if reporter:
+            if unfit := figures.keys() - _numbers_among(figures).keys():
+                warn_once(f"log() takes single numbers with short names, so not {min(unfit)}")
+            pass_on(figures, step, total_steps)
+
+
+def pass_on(figures: Mapping[str, Any], step: Any = None, total_steps: Any = None) -> None:
+    """What a trainer logs, which may hold other things than numbers."""
+    with _guarded(), _reporting() as reporter:
+        if reporter:
+            if total_steps and 0 < total_steps < 2**53:
+                reporter.steps.total_steps = int(total_steps)
+            # A copy, since the script may go on to change a tensor.
+            copies = {
+                name: value.detach().clone() if hasattr(value, "detach") else float(value)
+                for name, value in _numbers_among(figures).items()
+            }
+            reporter.steps.log(copies, None if step is None else int(step))
+
+
+def add_exchange(owner: Any, settings: Any) -> None:
+    """A new optimizer or hook."""
+    with _guarded(), _reporting() as reporter:
+        if reporter:
+            if not reporter.steps.has_exchange:
+                method = settings.method
+                name = (
+                    method if isinstance(method, str) else f"{method.__module__}:{method.__name__}"
+                )
+                plan = {key: settings.given()[key] for key in ("ratio", "every", "delay")}
+                plan["ratio"] = plan["ratio"] or settings.budget_ratio
+                reporter.describe({"method": name, **plan})
+            reporter.steps.add_exchange(owner)
+
+
+def note_step(owner: Any, steps: int) -> None:
+    if _reporter:
+        with _guarded(), _reporting() as reporter:
+            if reporter:
+                reporter.steps.note_step(owner, steps)
+
+
+def drop_exchange(owner: Any) -> None:
+    """From a finalizer, which may run in any thread and so takes no lock."""
+    if _reporter and _reporter.pid == os.getpid() and not sys.is_finalizing():
+        with _guarded():
+            _reporter.steps.drop_exchange(owner)
+
+
+@contextmanager
+def outside_steps() -> Iterator[None]:
+    """The time inside is no step's."""
+    if not (reporter := _reporter):
+        yield
+        return
+    began, reporter.pauses = time.perf_counter(), reporter.pauses + 1
+    try:
+        yield
+    finally:
+        reporter.pauses -= 1
+        if not reporter.pauses:
+            reporter.steps.leave_out(time.perf_counter() - began)
+
+
+def turn_off() -> None:
+    """For a built-in task, which keeps its own records."""
+    global _is_off
+    _is_off = True
+
+
+@contextmanager
+def _guarded() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once(f"a figure was not reported: {error}")
+
+
+@contextmanager
+def _reporting() -> Iterator[_Reporter | None]:
+    global _reporter
+    is_wanted = any(map(os.environ.get, (JOB, "GSBP_STORAGE", "GSBP_URL")))
+    if _reporter is None and is_wanted and not _is_off and _place()[0] == 0:
+        _reporter = _Reporter(ScriptJob.current())
+    if _reporter is None or _reporter.pid != os.getpid():  # as in a loader's process
+        yield None
+        return
+    with _reporter.lock:
+        yield _reporter
+
+
+def _place() -> tuple[int, int]:
+    """The rank and the number of ranks."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _numbers_among(figures: Mapping[str, Any]) -> dict[str, Any]:
+    def is_number(value: Any) -> bool:
+        if hasattr(value, "detach"):
+            return value.numel() == 1 and not value.is_complex()
+        return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+    return {
+        name: value
+        for name, value in figures.items()
+        if isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_NAME
+        if is_number(value)
+    }
