@@ -57,11 +57,9 @@ class Access:
             found["model", "trust_remote_code"] = f"{who} was not started with {flag}"
         for place, path in spec.paths().items():
             try:
-                data_roots.candidates(path, self.roots_for(spec))
+                data_roots.candidates(path, self.roots_for(spec), place[0])
             except SetupError as error:
-                allowed = ", ".join(self.script_roots) or f"{who} was started with no --script-root"
-                outside = f"{path} lies outside the script roots ({allowed})"
-                found[place] = outside if spec.script else str(error)
+                found[place] = str(error)
         return found
 
 

@@ -10,10 +10,6 @@ def set_rank_variables() -> None:
     ray_torch._set_torch_distributed_env_vars()
 
 
-def set_master_variables(address: str, port: int) -> None:
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-
-
 def join(backend: str, meeting_place: str, timeout_s: int) -> None:
     context = ray.train.get_context()
     rank, world_size = context.get_world_rank(), context.get_world_size()

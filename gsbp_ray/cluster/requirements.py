@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shlex
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,8 @@ from gsbp_ray.spec.records import Run
 
 logger = logging.getLogger(__name__)
 
+_OPTIONS = "--disable-pip-version-check", "--no-cache-dir"  # as Ray has them
+
 
 def install_requirements(run: Run) -> dict[str, Any]:
     """On every node, before the workers, whose start would hide why it failed."""
@@ -24,9 +25,15 @@ def install_requirements(run: Run) -> dict[str, Any]:
     for found in on_nodes(nodes[:1], partial(_describe, run)).values():
         if isinstance(found, str):
             raise SetupError(found)
+        path, version = found
         inherited = ray.get_runtime_context().runtime_env.get("pip") or {}
+        # pip reads the file itself, in any encoding. Ray keeps an environment for each version.
+        pip = {
+            "packages": [*inherited.get("packages", []), f"# {version}"],
+            "pip_install_options": [*inherited.get("pip_install_options", _OPTIONS), "-r", path],
+        }
         environment = {
-            "pip": inherited | {"packages": [*inherited.get("packages", []), *found]},
+            "pip": inherited | pip,
             "config": {"setup_timeout_seconds": round(run.spec.cluster.setup_timeout_s)},
         }
         logger.info(f"Installing {run.spec.script.requirements}, unless a node has it already.")
@@ -41,8 +48,8 @@ def install_requirements(run: Run) -> dict[str, Any]:
     raise SetupError("script.requirements: the node that was to read them is gone")
 
 
-def _describe(run: Run) -> list[str] | str:
-    """As lines for pip, which reads the file itself; or else what is wrong."""
+def _describe(run: Run) -> tuple[str, str] | str:
+    """The file's path and digest, or else what is wrong."""
     script = run.spec.script
     assert script
     try:
@@ -51,4 +58,4 @@ def _describe(run: Run) -> list[str] | str:
         version = hashlib.sha256(path.read_bytes()).hexdigest()
     except (SetupError, OSError) as error:
         return str(error)
-    return [f"-r {shlex.quote(str(path))}", f"# {version}"]  # Ray keeps one for each such list
+    return str(path), version

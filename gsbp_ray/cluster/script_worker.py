@@ -12,7 +12,6 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from gsbp_ray.cluster.failures import WorkerError
 from gsbp_ray.cluster.interruptions import Interruptions
@@ -31,6 +30,17 @@ from gsbp_ray.spec.records import Run
 from gsbp_ray.spec.reports import RunningScript, ScriptRecord
 
 logger = logging.getLogger(__name__)
+
+
+_listener: socket.socket | None = None
+_stores: list[Any] = []
+
+
+def listen() -> tuple[str, int]:
+    """On rank 0, for the store through which the script's ranks meet."""
+    global _listener
+    _listener = socket.create_server((ray.util.get_node_ip_address(), 0))
+    return _listener.getsockname()
 
 
 def train_worker(config: dict[str, Any]) -> Interruption:
@@ -60,23 +70,18 @@ def _run_script(
     given = {SEED: str(spec.training.seed), CHECKPOINT_DIR: str(checkpoints)}
     arguments = [_filled_in(argument, given) for argument in spec.script.args]
     with ExitStack() as stack:
-        listener = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
-        address, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
         pipe = None if rank else stack.enter_context(_recording(Launch(folder, run), attempt))
         variables = {
             **given,
             **_job_of(spec, pipe).as_variable(),
             **_as_torchrun_sets(folder.id, attempt, spec.cluster.max_failures),
             **({} if spec.cluster.use_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
-            "MASTER_ADDR": address,
-            "MASTER_PORT": str(port),
             "OMP_NUM_THREADS": str(threads),
         }
         script = stack.enter_context(ScriptProcess(path, arguments, variables, rank))
-        _store = listener and _host_store(listener)  # it serves for as long as it is held
-        ending = script.wait(stack.enter_context(interruptions.listening()))
-    barrier()  # the store must outlast the slowest rank
-    return ending
+        if _listener:  # beside the script's import of torch, and for as long as this worker lives
+            _stores.append(_host_store(_listener))
+        return script.wait(stack.enter_context(interruptions.listening()))
 
 
 def _filled_in(argument: str, given: dict[str, str]) -> str:
@@ -124,7 +129,7 @@ def _as_torchrun_sets(run_id: str, attempt: int, max_restarts: int) -> dict[str,
 
 def _host_store(listener: socket.socket) -> Any:
     """As torchrun's agent does. The script's own would listen on all interfaces."""
-    from torch.distributed import TCPStore  # beside the script's own import
+    from torch.distributed import TCPStore
 
     address, port = listener.getsockname()[:2]
     return TCPStore(

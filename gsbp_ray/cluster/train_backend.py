@@ -4,6 +4,7 @@ It follows Ray's torch backend, whose own class would load torch in the driver a
 """
 
 import logging
+import os
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +22,20 @@ LEAVING_LIMIT_S = 10
 _PROCESS_GROUP = "gsbp_ray.cluster.process_group"
 
 
+def _set_master_variables(address: str, port: int) -> None:
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+
+
 class _ScriptBackend(Backend):
     """A script joins its process group by itself."""
 
     share_cuda_visible_devices = True  # NCCL must see the GPUs of the node's other workers
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        master = worker_group.execute_single(
+            0, OnWorker("gsbp_ray.cluster.script_worker", "listen")
+        )
+        worker_group.execute(_set_master_variables, *master)
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         # After another rank's fault, rank 0 is killed while it still waits for that rank.
@@ -38,7 +49,7 @@ class _Backend(_ScriptBackend):
         worker_group.execute(OnWorker(_PROCESS_GROUP, "set_rank_variables"))
         if backend_config.meeting_folder is None:
             master = worker_group.execute_single(0, get_address_and_port)
-            worker_group.execute(OnWorker(_PROCESS_GROUP, "set_master_variables"), *master)
+            worker_group.execute(_set_master_variables, *master)
             meeting_place = "env://"
         else:
             meeting_place = f"file://{backend_config.meeting_folder}/store-{secrets.token_hex(8)}"

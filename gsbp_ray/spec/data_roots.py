@@ -17,12 +17,13 @@ def is_allowed(path: Path, roots: DataRoots) -> bool:
     return any(real.is_relative_to(os.path.realpath(root)) for root in roots)
 
 
-def refusal(path: str | Path, roots: DataRoots) -> SetupError:
-    allowed = ", ".join(roots) if roots else "the service was started with no --data-root"
-    return SetupError(f"{path} lies outside the data roots ({allowed})")
+def refusal(path: str | Path, roots: DataRoots, field: str = "data") -> SetupError:
+    kind = "script" if field.startswith("script") else "data"
+    allowed = ", ".join(roots) if roots else f"the service was started with no --{kind}-root"
+    return SetupError(f"{path} lies outside the {kind} roots ({allowed})")
 
 
-def candidates(path: str, roots: DataRoots) -> list[Path]:
+def candidates(path: str, roots: DataRoots, field: str = "data") -> list[Path]:
     """Where a path may point: from the working directory, or from a data root."""
     given = Path(path)
     if given.parts[:1] == ("~",):
@@ -30,12 +31,12 @@ def candidates(path: str, roots: DataRoots) -> list[Path]:
     places = dict.fromkeys([given.absolute(), *(Path(root, given) for root in roots or ())])
     if allowed := [place for place in places if is_allowed(place, roots)]:
         return allowed
-    raise refusal(path, roots)
+    raise refusal(path, roots, field)
 
 
 def locate(field: str, path: str, roots: DataRoots) -> Path:
     """The first of the candidates that exists."""
-    places = candidates(path, roots)
+    places = candidates(path, roots, field)
     for place in places:
         if place.exists():
             return place

@@ -10,6 +10,7 @@ import pytest
 
 from harness.hosts import INTERFACE, hub_and_site_hosts, two_hosts
 from harness.service import BIN, REPOSITORY, clean_environment
+from tests.support.language import write_tiny_llama
 
 pytestmark = pytest.mark.full
 
@@ -83,6 +84,21 @@ def test_my_data():
     assert float(re.search(r"Accuracy\W+([\d.]+)%", trained)[1]) > 95
     assert float(re.search(r"ratio\W+([\d.]+)x", trained)[1]) >= 100
     assert re.findall(r"photos/(\d)/\S+png\W+(\d)", predicted) == [("3", "3"), ("7", "7")]
+
+
+def test_my_chats(tmp_path):
+    spec = (REPOSITORY / "jobs/smollm2-chat.yaml").read_text()
+    tiny = spec.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(write_tiny_llama(tmp_path, 256)))
+    with two_hosts() as (host, _), terminal_on(host) as terminal:
+        terminal.run(f"mkdir jobs; cat > jobs/smollm2-chat.yaml <<EOF\n{tiny}EOF\n")
+        _, inspected, trained, *_ = map(terminal.run, blocks_of("my-chats"))
+        exported = terminal.run("ls adapter/*.safetensors merged/*.safetensors\n").split()
+    assert "[[Sum: " in inspected
+    after, before = re.search(
+        r"loss\W+([\d.]+)\W+before the first step\W+([\d.]+)", trained
+    ).groups()
+    assert float(after) < float(before)
+    assert exported == ["adapter/adapter_model.safetensors", "merged/model.safetensors"]
 
 
 @pytest.mark.timeout(600)

@@ -9,7 +9,8 @@ import yaml
 from playwright.sync_api import expect
 
 from gsbp_ray.spec.job import JobSpec
-from harness.service import serve, wait_until
+from gsbp_ray.spec.script import ScriptSpec
+from harness.service import REPOSITORY, serve, wait_until
 from tests.support.browser import browsing, press
 from tests.support.language import text_data
 from tests.support.servers import free_port
@@ -21,7 +22,9 @@ NAME = "=1+1 <img src=x onerror=alert(1)> it's $HOME"
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("home")) as running:
+    with serve(
+        tmp_path_factory.mktemp("home"), "--script-root", REPOSITORY / "examples"
+    ) as running:
         yield running
 
 
@@ -123,9 +126,10 @@ def test_the_form_has_every_field_and_shows_errors_beside_them(service):
     with browsing(str(service.client.base_url)) as (page, _):
         page.get_by_role("link", name="New job").first.click()
         page.get_by_label("Epochs").fill("many")
+        script = ScriptSpec(path="a.py").model_dump()
         places = {
             f"{section}.{name}" if name else section
-            for section, fields in JobSpec(sites={}).model_dump().items()
+            for section, fields in (JobSpec(sites={}).model_dump() | {"script": script}).items()
             for name in (fields if isinstance(fields, dict) else [None])
         }
         assert (
@@ -163,3 +167,20 @@ def test_it_asks_for_the_token_and_reconnects_after_a_restart(tmp_path):
             press(page, "Sign out")
             expect(page.get_by_label("token")).to_be_visible()
             assert page.context.cookies() == []
+
+
+def test_a_script_from_the_form_shows_its_own_figures(service):
+    with browsing(str(service.client.base_url), "#/new") as (page, errors):
+        page.get_by_label("Your own script").fill("as_a_job.py")
+        page.get_by_label("Arguments").fill("""--title "it's two" $HOME ''""")
+        script = {"path": "as_a_job.py", "args": ["--title", "it's two", "$HOME", ""]}
+        assert yaml.safe_load(page.inner_text("#yaml"))["script"] == script
+        page.get_by_label("Arguments").fill("--steps 120")
+        press(page, "Start the job")
+        expect(page.locator("h1 .state")).to_have_text("succeeded")
+        for title in ("Loss", "accuracy", "Compression ratio"):
+            expect(page.get_by_label(f"Chart: {title}").locator("canvas")).to_be_visible()
+        expect(page.locator(".tiles")).to_contain_text("120 of 120")
+        page.get_by_role("link", name="Clone").click()
+        expect(page.get_by_label("Arguments")).to_have_value("--steps 120")
+    assert errors == []

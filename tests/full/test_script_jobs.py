@@ -83,8 +83,9 @@ def test_a_script_goes_on_after_a_kill_a_lost_worker_and_a_stop(service):
             found = set(service.processes("as_a_job.py"))
             return len(found) == 2 and found.isdisjoint(after) and list(found)
 
-        found, reached = wait_until(ranks), service.job(job_id)["progress"]["step"]
-        wait_until(lambda: service.job(job_id)["progress"]["step"] > reached + 1000)
+        found = wait_until(ranks)
+        reached = service.job(job_id)["progress"]["step"]
+        wait_until(lambda: service.job(job_id)["progress"]["step"] > reached + 200)
         return found
 
     ranks = await_training()
@@ -113,6 +114,7 @@ def test_a_script_goes_on_after_a_kill_a_lost_worker_and_a_stop(service):
     assert steps == sorted(set(steps))
     assert set(range(10, steps[-1], 10)) <= set(steps)
     assert len([step for step in steps if step % 50 == 1]) == 4  # each start's first
+    assert service.logs(job_id).count("step 50: ") == 1
 
 
 def test_requirements_are_installed_for_the_job_alone(service, root):

@@ -280,3 +280,10 @@ def test_a_script_runs_as_a_job_with_the_specs_compression(service):
     assert metrics[-1]["loss"] < metrics[0]["loss"] / 2
     assert (service.home / "runs" / job["id"] / "script/checkpoint.pt").is_file()
     assert f"step 60: accuracy {summary['scores']['score']:.3f}" in service.logs(job["id"])
+
+
+def test_workers_may_have_different_numbers_of_validation_batches(service):
+    spec = {"data": {"validation_fraction": 0.025}, "training": {"batch_size": 11, "max_steps": 2}}
+    job = service.wait(service.submit(spec), seconds=120)
+    assert job["state"] == "succeeded"
+    assert service.metrics(job["id"])[-1]["eval_samples"] == 23 + 22  # in batches of 22

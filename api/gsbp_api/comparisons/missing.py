@@ -15,7 +15,7 @@ from gsbp_ray.spec.records import Metric
 _OF_THE_ENVIRONMENT = re.compile(
     r"^(data[.:]|model\.|script\.|cannot read |the ranks have different data)"
     r"|^out of memory: Ray ended"
-    r"|\[Errno \d+]|outside the data roots|the storage "
+    r"|\[Errno \d+]|outside the (data|script) roots|the storage "
 )
 
 
