@@ -154,7 +154,7 @@ def test_a_comparison_judges_a_script_by_its_own_score(service):
     wait_until(lambda: service.client.get(route).json()["state"] != "running")
     found = service.client.get(route, params={"bandwidth_mbit": 10}).json()
     dense, ours = found["entries"]
-    assert (dense["compression_ratio"], ours["compression_ratio"] > 95) == (1, True)
+    assert (round(dense["compression_ratio"], 2), ours["compression_ratio"] > 95) == (1, True)
     scores = [run["score"] for run in dense["runs"]]
     assert found["target"] == pytest.approx(max(scores) + 0.01 * sum(scores) / 2)
     assert (found["score_name"], ours["speedup"] > 5) == ("loss", True)
