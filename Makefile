@@ -6,7 +6,7 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 ALONE := tests/full tests/trainers/test_contract.py
 OFFLINE := unshare --net --mount sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: install demo lint test test-full test-lowest gpu
+.PHONY: install demo lint test test-full test-lowest bench gpu
 
 install: .venv/installed
 
@@ -40,6 +40,10 @@ test-lowest:
 	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 --editable '.[dev]'
 	.venv-lowest/bin/pytest $(SIDE_BY_SIDE)
 	.venv-lowest/bin/pytest -m full tests/trainers
+
+# Needs root. The default step of a plain script at 1 Gbit/s, over one with no exchange.
+bench: install
+	$(BIN)/python -m benchmarks.step --check
 
 # Installs nothing: any Python that has torch and Triton will do.
 gpu:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
     from gsbp_ray.script.reporting import log
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CompressedOptimizer",
     "ExchangeError",

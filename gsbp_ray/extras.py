@@ -15,3 +15,7 @@ def optional_module(name: str, extra: str, field: str) -> Any:
         raise SetupError(
             f"{field}: {socket.gethostname()} has no {error.name}; install gsbp-ray[{extra}]"
         ) from error
+
+
+def needs_whole_install(module: str | None) -> str:
+    return f"this needs {module}: install gsbp-ray in place of gsbp-ray-light"

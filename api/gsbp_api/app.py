@@ -3,7 +3,6 @@
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -18,6 +17,7 @@ from gsbp_api.dependencies import Service
 from gsbp_api.job_store import ConflictError, QueueFullError
 from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs, reports, sites
 from gsbp_api.schemas import Resumption
+from gsbp_ray import __version__
 from gsbp_ray.runs.files import DamagedFileError
 from gsbp_ray.runs.outage import StorageTimeoutError
 from gsbp_ray.runs.periodic import periodically
@@ -33,7 +33,7 @@ def create_app(service: Service) -> FastAPI:
         with periodically(service.monitor.tick, MONITOR_INTERVAL_S):
             yield
 
-    app = FastAPI(title="gsbp-ray", version=version("gsbp-ray"), lifespan=lifespan, redoc_url=None)
+    app = FastAPI(title="gsbp-ray", version=__version__, lifespan=lifespan, redoc_url=None)
     app.state.service = service
     app.add_middleware(Guard, access=service.access, sessions=service.sessions)
     for routes in (jobs, outputs, sites, reports, events, comparisons, health, dashboard):

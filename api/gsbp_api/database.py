@@ -15,8 +15,9 @@ from alembic.util import CommandError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from gsbp_api.schemas import ACTIVE_STATES
-from gsbp_api.service_lock import AdvisoryLock, FileLock, ServiceLock
+from gsbp_api.service_lock import AdvisoryLock, ServiceLock
 from gsbp_ray.errors import SetupError
+from gsbp_ray.runs.home_lock import HomeLock
 from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.spec.stored import unchecked
@@ -125,7 +126,7 @@ def open_database(home: Path, address: str | None = None) -> Iterator[Database]:
         try:
             engine = _postgres(address) if address else _sqlite(home)
             stack.callback(engine.dispose)
-            lock: ServiceLock = AdvisoryLock(engine) if address else FileLock(home)
+            lock: ServiceLock = AdvisoryLock(engine) if address else HomeLock(home, "service")
             stack.callback(lock.close)
             lock.hold()
             config = Config()

@@ -1,8 +1,6 @@
 """Keeps a database to one service at a time, since two would each run its queue."""
 
-import fcntl
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 import sqlalchemy as sa
@@ -17,22 +15,6 @@ class ServiceLock(Protocol):
         """Take the lock, unless it is still ours. Raises `SetupError` if another service has it."""
 
     def close(self) -> None: ...
-
-
-class FileLock:
-    def __init__(self, home: Path) -> None:
-        self._home, self._file = home, (home / "service.lock").open("w")
-
-    def hold(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"another service is using {self._home}; pass another --home"
-            ) from None
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class AdvisoryLock:

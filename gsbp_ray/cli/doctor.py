@@ -6,11 +6,11 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from importlib.metadata import version
 from pathlib import Path
 
 from gsbp_api import ray_jobs
 from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
+from gsbp_ray import __version__
 from gsbp_ray.cli.host_check import check_host
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.runs.storage import Storage
@@ -32,7 +32,7 @@ def run_doctor(
         spec=load_spec(spec_path) if spec_path else None,
         storage=storage.location,
         name=secrets.token_hex(4),
-        version=version("gsbp-ray"),
+        version=__version__,
     )
     environment = load_runtime_env(runtime_env)
 

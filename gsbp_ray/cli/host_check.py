@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 
-from gsbp_api.access import is_loopback
 from gsbp_ray.spec.check_up import Finding
 
 
@@ -16,7 +15,7 @@ def check_host() -> Finding:
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if entry.family == socket.AF_INET and not is_loopback(entry.address)
+        if entry.family == socket.AF_INET and not entry.address.startswith("127.")
     }
     host = socket.gethostname()
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):

@@ -3,12 +3,15 @@
 import io
 import signal
 import sys
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from gsbp_ray import __version__
 from gsbp_ray.cli import local_commands, service_commands
 from gsbp_ray.errors import SetupError
+from gsbp_ray.extras import needs_whole_install
 
 app = typer.Typer(
     help="Data-parallel training on Ray that sends 100 times fewer bytes.",
@@ -23,9 +26,7 @@ app.add_typer(service_commands.app)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(version("gsbp-ray"))
+        print(__version__)
         raise typer.Exit
 
 
@@ -47,4 +48,9 @@ def main() -> None:
         app()
     except (SetupError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        if find_spec("ray"):
+            raise
+        print(f"error: {needs_whole_install(error.name)}", file=sys.stderr)
         sys.exit(2)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ray.train import ControllerError, TrainingFailedError, WorkerGroupError
 from ray.train.v2.api.exceptions import PreemptionError
 
+from gsbp_ray.cluster.ray_internals import as_raised, why_unhealthy
 from gsbp_ray.errors import NonFiniteError, RankMismatchError, SetupError
 from gsbp_ray.runs.outage import StorageTimeoutError
 from gsbp_ray.spec.causes import Cause, Reason
@@ -55,10 +56,9 @@ def diagnose(error: TrainingFailedError) -> Reason:
 
 def _diagnose_workers(worker_errors: Mapping[int, BaseException]) -> Reason:
     """When one worker fails, its peers lose it: their errors are only echoes."""
-    # Ray wraps what user code raised, to keep its traceback.
-    errors = {rank: getattr(e, "_base_exc", e) for rank, e in sorted(worker_errors.items())}
+    errors = {rank: as_raised(e) for rank, e in sorted(worker_errors.items())}
     for rank, error in errors.items():
-        if cause := getattr(error, "health_check_failure", None):
+        if cause := why_unhealthy(error):
             if _KILLED_FOR_MEMORY in str(cause):
                 reason = f"out of memory: Ray ended rank {rank}, as its node was running out"
                 return Reason(Cause.JOB_ERROR, reason)

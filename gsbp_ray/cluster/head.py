@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -17,6 +18,7 @@ import httpx
 from gsbp_ray.cluster.fork_client import FORK_SERVER
 from gsbp_ray.cluster.head_keeper import AND, HEAD_ENDED, HEAD_FOLDER
 from gsbp_ray.errors import SetupError
+from gsbp_ray.extras import needs_whole_install
 from gsbp_ray.training.allocator import allocator_environment
 
 START_TIMEOUT_S = 300
@@ -33,6 +35,8 @@ class Head:
 @contextmanager
 def embedded_head(storage: str, fork_workers: bool) -> Iterator[Head]:
     """Forked workers start at once, but with this Python's packages already imported."""
+    if not find_spec("ray"):
+        raise SetupError(needs_whole_install("Ray"))
     # Ray puts its sockets in here, and their paths may have only about 100 characters.
     folder = Path(tempfile.mkdtemp(prefix="gsbp-", dir="/tmp"))
     # With this file in its home, Ray does not ask cloud metadata services where it runs.

@@ -6,9 +6,7 @@ The word goes through Ray's key-value store, so it also arrives while the storag
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ray.experimental import internal_kv
-from ray.train.v2._internal.execution.context import get_train_context
-
+from gsbp_ray.cluster import ray_internals
 from gsbp_ray.runs.periodic import periodically
 from gsbp_ray.spec.causes import Interruption
 
@@ -21,24 +19,23 @@ class Interruptions:
 
     def send(self, interruption: Interruption) -> None:
         overrules = interruption is not Interruption.RESIZE
-        internal_kv._internal_kv_put(self._key, bytes([interruption]), overrules)
+        ray_internals.put_value(self._key, bytes([interruption]), overrules)
 
     def forget(self) -> None:
-        internal_kv._internal_kv_del(self._key)
+        ray_internals.delete_value(self._key)
 
     @contextmanager
     def listening(self) -> Iterator[Callable[[], Interruption]]:
         """For a worker. What it yields never waits for the network."""
         sent = Interruption.NONE
-        # Not `ray.train.get_preemption_info`, which waits until all workers have called it.
-        preemption = get_train_context().preemption_context
+        is_preempted = ray_internals.watch_for_preemption()
 
         def fetch() -> None:
             nonlocal sent
-            sent = Interruption((internal_kv._internal_kv_get(self._key) or b"\0")[0])
+            sent = Interruption((ray_internals.get_value(self._key) or b"\0")[0])
 
         def latest() -> Interruption:
-            return max(sent, Interruption.PREEMPTION) if preemption.preemption_info else sent
+            return max(sent, Interruption.PREEMPTION) if is_preempted() else sent
 
         with periodically(fetch, POLL_S):
             yield latest

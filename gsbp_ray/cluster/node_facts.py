@@ -9,6 +9,7 @@ import psutil
 import ray
 import torch
 
+from gsbp_ray import __version__
 from gsbp_ray.cluster.failures import explain
 from gsbp_ray.cluster.gpu_facts import GpuFacts
 from gsbp_ray.errors import SetupError
@@ -19,9 +20,9 @@ from gsbp_ray.spec.job import JobSpec
 
 
 def versions() -> dict[str, str]:
-    packages = "gsbp-ray", "ray", "torch", "torchvision"
+    packages = "ray", "torch", "torchvision"
     # Without the build: a CPU head may serve CUDA workers.
-    found = {name: version(name).partition("+")[0] for name in packages}
+    found = {"gsbp-ray": __version__} | {name: version(name).partition("+")[0] for name in packages}
     return found | {"Python": ".".join(platform.python_version_tuple()[:2])}
 
 

@@ -3,11 +3,12 @@
 from typing import Any
 
 import ray
-from ray._private import state
+
+from gsbp_ray.cluster.ray_internals import available_resources, draining_nodes
 
 
 def usable_nodes() -> list[dict[str, Any]]:
-    draining = state.state.get_draining_nodes()
+    draining = draining_nodes()
     return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
 
 
@@ -17,5 +18,5 @@ def node_resources() -> list[dict[str, float]]:
 
 def free_resources() -> dict[str, dict[str, float]]:
     """By the node's id."""
-    free = state.available_resources_per_node()
+    free = available_resources()
     return {node["NodeID"]: free.get(node["NodeID"], {}) for node in usable_nodes()}

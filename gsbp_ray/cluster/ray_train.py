@@ -4,21 +4,21 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
-from ray.train.v2._internal.callbacks import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from gsbp_ray.cluster import fork_client
-from gsbp_ray.cluster.elastic import ElasticPolicy
 from gsbp_ray.cluster.head_keeper import HEAD_FOLDER
 from gsbp_ray.cluster.interruptions import Interruptions
-from gsbp_ray.cluster.nodes import node_resources
+from gsbp_ray.cluster.nodes import free_resources, node_resources
+from gsbp_ray.cluster.ray_internals import ElasticPolicy, Trainer
 from gsbp_ray.cluster.train_backend import BackendConfig, ScriptBackendConfig
 from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.training.allocator import allocator_environment
 
@@ -26,24 +26,6 @@ from gsbp_ray.training.allocator import allocator_environment
 SHORTEST_START_S = 60
 # How often an elastic job that lacks workers looks for room.
 RESIZE_INTERVAL_S = 15
-
-
-class _Trainer(DataParallelTrainer):
-    """The base of Ray's TorchTrainer, less two helpers that each take a process and seconds.
-
-    No Ray data set is served. And the placement group needs no cleaner: a driver does not outlive
-    its controller's death, and Ray removes the groups of a driver that has ended.
-    """
-
-    scaling_policy: ElasticPolicy | None = None
-
-    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        arguments["scaling_policy"] = self.scaling_policy or arguments["scaling_policy"]
-        return super()._initialize_and_run_controller(**arguments)
-
-    def _create_default_callbacks(self) -> list[Any]:
-        needless = DatasetsCallback, PlacementGroupCleanerCallback
-        return [c for c in super()._create_default_callbacks() if not isinstance(c, needless)]
 
 
 def join_cluster(cluster: ClusterSpec, has_requirements: bool = False) -> None:
@@ -84,7 +66,7 @@ def make_trainer(
     environment = {} if cluster.use_gpu else {"env_vars": allocator_environment()}
     if script_environment is not None:
         backend_config, environment = ScriptBackendConfig(), script_environment
-    trainer = _Trainer(
+    trainer = Trainer(
         work,
         train_loop_config=config | {"threads": max(int(resources["CPU"]), 1)},
         backend_config=backend_config,
@@ -106,5 +88,6 @@ def make_trainer(
         ),
     )
     if interruptions and is_elastic:
-        trainer.scaling_policy = ElasticPolicy(trainer.scaling_config, interruptions)
+        resize = partial(interruptions.send, Interruption.RESIZE)
+        trainer.scaling_policy = ElasticPolicy(trainer.scaling_config, resize, free_resources)
     return trainer

@@ -16,6 +16,7 @@ import ray.train
 from gsbp_ray.cluster.failures import WorkerError
 from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.cluster.node_checks import open_shared_folder
+from gsbp_ray.cluster.rank_variables import listen_on_this_node, rank_variables
 from gsbp_ray.cluster.script_process import ScriptProcess
 from gsbp_ray.errors import ExchangeError
 from gsbp_ray.runs.launch import Launch
@@ -39,8 +40,8 @@ _stores: list[Any] = []
 def listen() -> tuple[str, int]:
     """On rank 0, for the store through which the script's ranks meet."""
     global _listener
-    _listener = socket.create_server((ray.util.get_node_ip_address(), 0))
-    return _listener.getsockname()
+    _listener = listen_on_this_node()
+    return _listener.getsockname()[:2]
 
 
 def train_worker(config: dict[str, Any]) -> Interruption:
@@ -105,26 +106,12 @@ def _job_of(spec: JobSpec, pipe: str | None) -> ScriptJob:
 
 
 def _as_torchrun_sets(run_id: str, attempt: int, max_restarts: int) -> dict[str, str]:
-    context = ray.train.get_context()
-    rank, size, local_size = (
-        context.get_world_rank(),
-        context.get_world_size(),
-        context.get_local_world_size(),
-    )
-    variables = {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-        "LOCAL_RANK": context.get_local_rank(),
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": context.get_node_rank(),
-        "GROUP_WORLD_SIZE": -(-size // local_size),
-        "ROLE_NAME": "default",
+    return rank_variables() | {
         "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_RESTART_COUNT": attempt,
-        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": str(attempt),
+        "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
-    return {name: str(value) for name, value in variables.items()}
 
 
 def _host_store(listener: socket.socket) -> Any:

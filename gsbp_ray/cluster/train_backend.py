@@ -4,26 +4,21 @@ It follows Ray's torch backend, whose own class would load torch in the driver a
 """
 
 import logging
-import os
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 import ray.train
-from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend
 
 from gsbp_ray.cluster.on_worker import OnWorker
+from gsbp_ray.cluster.rank_variables import free_address, set_master_variables
 
 logger = logging.getLogger(__name__)
 
 LEAVING_LIMIT_S = 10
 _PROCESS_GROUP = "gsbp_ray.cluster.process_group"
-
-
-def _set_master_variables(address: str, port: int) -> None:
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
 
 
 class _ScriptBackend(Backend):
@@ -35,7 +30,7 @@ class _ScriptBackend(Backend):
         master = worker_group.execute_single(
             0, OnWorker("gsbp_ray.cluster.script_worker", "listen")
         )
-        worker_group.execute(_set_master_variables, *master)
+        worker_group.execute(set_master_variables, *master)
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         # After another rank's fault, rank 0 is killed while it still waits for that rank.
@@ -48,8 +43,8 @@ class _Backend(_ScriptBackend):
         # Apart from joining, so that a slow import does not count against the others' timeout.
         worker_group.execute(OnWorker(_PROCESS_GROUP, "set_rank_variables"))
         if backend_config.meeting_folder is None:
-            master = worker_group.execute_single(0, get_address_and_port)
-            worker_group.execute(_set_master_variables, *master)
+            master = worker_group.execute_single(0, free_address)
+            worker_group.execute(set_master_variables, *master)
             meeting_place = "env://"
         else:
             meeting_place = f"file://{backend_config.meeting_folder}/store-{secrets.token_hex(8)}"

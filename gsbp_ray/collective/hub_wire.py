@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
 import zmq
 
+from gsbp_ray import __version__
 from gsbp_ray.collective.hub_messages import Message, Parcel
 
 PROTOCOL = 1
@@ -19,7 +19,7 @@ _HEARTBEAT_MS, _SILENCE_MS = 2_000, 15_000
 
 @cache
 def own_version() -> str:
-    return f"gsbp-ray {version('gsbp-ray')} (protocol {PROTOCOL})"
+    return f"gsbp-ray {__version__} (protocol {PROTOCOL})"
 
 
 def open_socket(kind: int) -> zmq.Socket[bytes]:

@@ -1,11 +1,10 @@
 """A hub's files. docs/formats.md describes the format."""
 
-import fcntl
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Literal
+from typing import Literal
 
 import msgspec
 import zmq
@@ -16,6 +15,7 @@ from gsbp_ray.collective.hub_messages import Entry, Parcel
 from gsbp_ray.collective.join_code import JoinCode, reachable_at
 from gsbp_ray.errors import SetupError
 from gsbp_ray.runs.files import DamagedFileError, Files
+from gsbp_ray.runs.home_lock import HomeLock
 from gsbp_ray.spec.sites import Address
 
 HUB_FORMAT = 1
@@ -73,7 +73,7 @@ class HubFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self._files = Files(fs.LocalFileSystem(), str(self.path))
-        self._lock: IO[str] | None = None
+        self._lock: HomeLock | None = None
 
     def create(self) -> None:
         """With new keys, unless it has them."""
@@ -87,11 +87,8 @@ class HubFolder:
 
     def hold(self) -> None:
         """For as long as this process lives."""
-        self._lock = (self.path / "hub.lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another hub is using {self.path}; pass another --home") from None
+        self._lock = HomeLock(self.path, "hub")
+        self._lock.hold()
 
     def read_keys(self) -> Keys | None:
         try:

@@ -153,7 +153,8 @@ def _place() -> tuple[int, int]:
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = next(filter(None, map(os.environ.get, ("RANK", "SLURM_PROCID", "LOCAL_RANK"))), 0)
+    return int(rank), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _numbers_among(figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from gsbp_ray.cli.main import app
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.stored import checked, unchecked
 from gsbp_ray.training.inspection import inspect
 from gsbp_ray.workloads.models.chat_template import unmarked
 from gsbp_ray.workloads.tasks import open_task
@@ -254,3 +255,16 @@ def test_gpt_mini_exports_the_template_that_it_was_trained_with(tmp_path, pairs)
         (tmp_path / name).write_bytes(content)
     tokens = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(turns(*PAIRS[0]))
     assert tokens["input_ids"] == unmarked(task._examples[0][0]).tolist()
+
+
+def test_a_table_of_unknown_columns_says_how_to_name_them(tmp_path):
+    pq.write_table(pa.table({"q": ["a"], "r": ["b"]}), tmp_path / "a.parquet")
+    with pytest.raises(SetupError, match=r"found q, r\. Name the columns"):
+        task_for(tmp_path / "a.parquet")
+
+
+def test_a_stored_lora_job_goes_on_exporting_a_merged_model():
+    spec = JobSpec(model={"name": "hf:a", "lora_rank": 2}, data={"name": "text", "path": "t"})
+    stored = spec.model_dump(exclude={"model": {"merge_lora", "base_dtype"}, "script": True})
+    assert spec.model.exports_adapter
+    assert not checked(unchecked(JobSpec, stored, "spec")).model.exports_adapter

@@ -1,15 +1,14 @@
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated
 
 from fastapi import APIRouter, Header
-from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 
-from gsbp_api.dependencies import TheJob, TheService
-from gsbp_api.job_store import JobStore
+from gsbp_api.dependencies import TheFolder, TheJob, TheService
 from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.spec.records import Metric
 
@@ -18,41 +17,30 @@ router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])
 _INTERVAL_S = 1
 
 
-@router.get(
-    "/events",
-    response_class=StreamingResponse,
-    responses={200: {"content": {"text/event-stream": {}}}},
-)
-def get_events(
-    job: TheJob, service: TheService, last_event_id: Annotated[int | None, Header(ge=0)] = None
-) -> StreamingResponse:
+@router.get("/events", response_class=EventSourceResponse)
+async def get_events(
+    job: TheJob,
+    folder: TheFolder,
+    service: TheService,
+    last_event_id: Annotated[int | None, Header(ge=0)] = None,
+) -> AsyncIterable[ServerSentEvent]:
     """Server-sent events until the job ends: `job` whenever it changes, and each new `metric`."""
     after_step = job.progress.step if last_event_id is None else last_event_id
-    events = _events(service.store, job.id, after_step)
-    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # or nginx holds events back
-    return StreamingResponse(events, 200, headers, "text/event-stream")
-
-
-async def _events(store: JobStore, job_id: str, after_step: int) -> AsyncIterator[str]:
-    folder, told, fetched_for = store.storage.folder(job_id), None, None
-    while job := await run_in_threadpool(store.get, job_id):
+    told = fetched_for = None
+    while latest := await run_in_threadpool(service.store.get, job.id):
         # New metrics always come with a change of the job, so an idle one costs no reads.
-        if job != fetched_for:
+        if latest != fetched_for:
             with suppress(OSError):  # they come when the storage is back
                 while metrics := await run_in_threadpool(_next_metrics, folder, after_step):
-                    yield "".join(map(_as_event, metrics))
+                    for metric in metrics:
+                        yield ServerSentEvent(event="metric", id=str(metric.step), data=metric)
                     after_step = metrics[-1].step
-                fetched_for = job
-        # A comment, where there is no news, keeps proxies from closing the stream.
-        yield ":\n\n" if job == told else f"event: job\ndata: {job.model_dump_json()}\n\n"
-        if not job.is_active:
+                fetched_for = latest
+        if latest != told:
+            yield ServerSentEvent(event="job", data=(told := latest))
+        if not latest.is_active:
             return
-        told = job
         await asyncio.sleep(_INTERVAL_S)
-
-
-def _as_event(metric: Metric) -> str:
-    return f"event: metric\nid: {metric.step}\ndata: {metric.model_dump_json()}\n\n"
 
 
 def _next_metrics(folder: RunFolder, after_step: int) -> list[Metric]:

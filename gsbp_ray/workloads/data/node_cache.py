@@ -1,12 +1,13 @@
 """Work that is done once on a node, and then shared by its workers and by later runs."""
 
-import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 CACHE_FORMAT = 3
 UNUSED_LIMIT_S = 7 * 86_400
@@ -17,14 +18,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GSBP_CACHE") or Path(base, "gsbp-ray"))
 
 
-@contextmanager
-def alone(name: str) -> Iterator[None]:
+def alone(name: str) -> FileLock:
     """One process of this node at a time. The lock ends with its holder, however that ends."""
-    locks = cache_folder() / "locks"
-    locks.mkdir(parents=True, exist_ok=True)
-    with (locks / name).open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return FileLock(cache_folder() / "locks" / name, fallback_to_soft=False)
 
 
 def made_once(name: str, fill: Callable[[Path], None]) -> Path:
