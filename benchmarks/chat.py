@@ -3,7 +3,7 @@
     python -m benchmarks.chat FOLDER [PATTERN...]
 
 FOLDER holds gsm8k-train.jsonl. A pattern, such as "LoRA/20/*", picks trials by what is
-trained/steps/method. The model is downloaded from Hugging Face.
+trained/steps/batch/method. The model is downloaded from Hugging Face.
 """
 
 import tempfile
@@ -15,7 +15,8 @@ from benchmarks.machine import Results, Rows
 from harness.service import Service, serve
 
 MODELS: dict[str, dict[str, Any]] = {"LoRA": {"lora_rank": 8}, "all weights": {}}
-STEPS = 20, 200
+# What is trained, the steps, and a worker's batch. The default is 4, and 1 keeps a run to minutes.
+RECIPES = "LoRA/20/1", "LoRA/200/1", "all weights/20/1", "all weights/20/4", "all weights/200/1"
 
 
 def spec_of(folder: str, trained: str, **training: Any) -> dict[str, Any]:
@@ -28,8 +29,8 @@ def spec_of(folder: str, trained: str, **training: Any) -> dict[str, Any]:
 
 
 def measure(service: Service, folder: str, trial: str) -> dict[str, Any]:
-    trained, steps, method = trial.split("/")
-    spec = spec_of(folder, trained, batch_size=1, max_steps=int(steps))
+    trained, steps, batch, method = trial.split("/")
+    spec = spec_of(folder, trained, batch_size=int(batch), max_steps=int(steps))
     job = service.wait(service.submit(spec | {"compression": {"method": method}}), seconds=7200)
     assert job["state"] == "succeeded", job["reason"]
     service.client.delete(f"/v1/jobs/{job['id']}")
@@ -42,17 +43,16 @@ def measure(service: Service, folder: str, trial: str) -> dict[str, Any]:
 
 
 def table(results: Results) -> Rows:
-    yield ["Trained", "Steps", "Before", "Dense", "`gsbp`", "Ratio", "Over dense"]
-    for trained in MODELS:
-        for steps in STEPS:
-            dense, ours = (results[f"{trained}/{steps}/{method}"] for method in ("dense", "gsbp"))
-            losses = (f"{loss:.4f}" for loss in (dense["before"], dense["loss"], ours["loss"]))
-            excess = f"{ours['loss'] / dense['loss'] - 1:+.2%}"
-            yield [trained, str(steps), *losses, f"{ours['compression_ratio']:.0f}x", excess]
+    yield ["Trained", "Steps", "Batch", "Before", "Dense", "`gsbp`", "Ratio", "Over dense"]
+    for recipe in RECIPES:
+        dense, ours = (results[f"{recipe}/{method}"] for method in ("dense", "gsbp"))
+        losses = (f"{loss:.3f}" for loss in (dense["before"], dense["loss"], ours["loss"]))
+        excess = f"{ours['loss'] / dense['loss'] - 1:+.1%}"
+        yield [*recipe.split("/"), *losses, f"{ours['compression_ratio']:.0f}x", excess]
 
 
 def main(folder: str, *patterns: str) -> None:
-    trials = [f"{t}/{n}/{method}" for n in STEPS for t in MODELS for method in ("dense", "gsbp")]
+    trials = [f"{recipe}/{method}" for recipe in RECIPES for method in ("dense", "gsbp")]
     with tempfile.TemporaryDirectory() as home, serve(Path(home)) as service:
         for trial in arguments.matching(trials, patterns):
             if machine.lacks("chat", trial):

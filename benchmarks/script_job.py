@@ -56,7 +56,7 @@ def main() -> None:
     # Here, since the script itself must import no more than a user's would.
     from benchmarks import arguments, machine
     from benchmarks.startup import import_torch_s
-    from harness.service import BIN, clean_environment, serve
+    from harness.service import BIN, clean_environment, serve, wait_until
 
     arguments.parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as home:
@@ -68,9 +68,10 @@ def main() -> None:
             subprocess.run(command, env=environment, check=True)
 
         def as_a_job() -> None:
-            job = service.wait(
-                service.submit({"script": {"path": __file__, "args": [str(result)]}})
-            )
+            result.unlink(missing_ok=True)
+            job_id = service.submit({"script": {"path": __file__, "args": [str(result)]}})
+            wait_until(result.exists)  # asking the service would take from the script's two cores
+            job = service.wait(job_id)
             assert job["state"] == "succeeded", job["reason"]
 
         results = {"import torch": [], "torchrun": [], "a job": []}
