@@ -52,7 +52,9 @@ def export_model(
     run_id: str, spec: JobSpec, output: Path | None, merge: bool, as_file: Save, as_folder: Save
 ) -> Path:
     if spec.script:
-        raise SetupError("a script saves its own model; its files are in the run's folder script/")
+        raise SetupError(
+            "a script saves its own model; its log names the folder, GSBP_CHECKPOINT_DIR"
+        )
     if merge and not spec.model.lora_rank:
         raise SetupError("--merge is for a job with LoRA")
     is_file = spec.task != "language" or bool(output and output.suffix == ".safetensors")

@@ -68,6 +68,8 @@ def _run_script(
     assert spec.script
     path, rank = locate("script.path", spec.script.path, run.data_roots), context.get_world_rank()
     (checkpoints := folder.script_folder()).mkdir(exist_ok=True)
+    if rank == 0:
+        logger.info(f"Starting {path}, with {CHECKPOINT_DIR}={checkpoints}")
     given = {SEED: str(spec.training.seed), CHECKPOINT_DIR: str(checkpoints)}
     arguments = [_filled_in(argument, given) for argument in spec.script.args]
     with ExitStack() as stack:

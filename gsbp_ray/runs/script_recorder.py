@@ -27,7 +27,10 @@ class ScriptRecorder(Recorder):
     def note_settings(self, script: RunningScript) -> None:
         own, asked = script.compression, self._spec.compression
         if script.ratio and (own.method, own.ratio) != (asked.method, asked.ratio):
-            self.notify(f"the script itself asks for {own.method} with the ratio {own.ratio}")
+            self.notify(
+                f"the script asks for {own.method} with the ratio {own.ratio}, and not for the "
+                "spec's compression; script.overrule_compression would overrule that"
+            )
 
     def add_record(self, record: ScriptRecord) -> None:
         """One that has come before is passed over."""
@@ -54,7 +57,8 @@ class ScriptRecorder(Recorder):
             logged = {name: value for name, value in summary.logged.items() if name not in lost}
             self._change_summary(logged=logged, scores={} if score_name in lost else summary.scores)
             if self.status.notice != FOREIGN_CHECKPOINT:
-                self.notify(f"the script's {min(lost)} was not finite at step {record.step:,}")
+                names = " and ".join(sorted(lost))[:300]
+                self.notify(f"the script's {names} was not finite at step {record.step:,}")
 
     def _go_on_after(self, step: int, elapsed_s: float) -> None:
         self._outage.insist(lambda: self._folder.metrics.rewind(step))

@@ -41,13 +41,21 @@ _reporter: _Reporter | None = None
 _is_off = False
 
 
-def log(*, step: int | None = None, total_steps: int | None = None, **figures: Any) -> None:
+def log(
+    named: Mapping[str, Any] | None = None,
+    /,
+    *,
+    step: int | None = None,
+    total_steps: int | None = None,
+    **figures: Any,
+) -> None:
     """Show figures of your own on the dashboard, at the optimizer's current step.
 
     It does nothing outside a job, unless `GSBP_STORAGE` or `GSBP_URL` is set. Only rank 0's calls
     count. It neither waits nor raises.
 
     Args:
+        named: Figures as a mapping, for names such as "train/loss".
         step: Counts only in a script without a compressed optimizer. There the default is one
             step further whenever a name comes again.
         total_steps: The run's length, for the progress bar.
@@ -58,8 +66,12 @@ def log(*, step: int | None = None, total_steps: int | None = None, **figures: A
     """
     with _guarded(), _reporting() as reporter:
         if reporter:
-            if unfit := figures.keys() - _numbers_among(figures).keys():
-                warn_once(f"log() takes single numbers with short names, so not {min(unfit)}")
+            figures = {**(named or {}), **figures}
+            for name in figures.keys() - _numbers_among(figures).keys():
+                warn_once(
+                    f"log() leaves out {name!r}: a figure is a single number, with a printable "
+                    f"name of up to {LONGEST_NAME} characters"
+                )
             pass_on(figures, step, total_steps)
 
 

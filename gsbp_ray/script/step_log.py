@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gsbp_ray.script.report_pipe import warn_once
+
 MOST_FIGURES, LONGEST_NAME = 64, 100
 _MOST_VALUES = 1000  # of a figure in one record
 _TOTALS = "bytes_sent", "dense_bytes", "other_bytes", "codec_seconds", "wait_seconds"
@@ -67,8 +69,10 @@ class StepLog:
             if (step := self.step + is_repeat if step is None else step) > self.step:
                 self._advance(step, is_known_to_be_one=False)
         for name, value in figures.items():
-            if name not in self._logged_at and len(self._logged_at) == MOST_FIGURES:
-                raise ValueError(f"a run has at most {MOST_FIGURES} figures, so not {name}")
+            is_new = name not in self._logged_at and name != self._score
+            if is_new and len(self._logged_at.keys() | {self._score} - {None}) >= MOST_FIGURES:
+                warn_once(f"a run has at most {MOST_FIGURES} figures, and the others are left out")
+                continue
             # One that comes in every step is averaged. Another keeps its own step.
             if self._logged_at.get(name, -2) < self.step - 1:
                 self.open_record()

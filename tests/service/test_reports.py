@@ -13,7 +13,7 @@ from harness.service import REPOSITORY, clean_environment, wait_until
 LOGS = """
 import gsbp_ray, sys
 for step in range(25):
-    gsbp_ray.log(loss=1 / (step + 1), text="not a number", **{"=1+1,x": step})
+    gsbp_ray.log({"=1+1,x": step}, loss=1 / (step + 1), text="not a number")
 print("trained", "pydantic" in sys.modules)
 """
 
@@ -52,7 +52,7 @@ def test_a_failing_script_shows_through_the_storage(service, tmp_path):
     (tmp_path / "fails.py").write_text(f"{LOGS}1 / 0")
     done = run("fails.py", folder=tmp_path, GSBP_STORAGE=str(service.home / "runs"))
     assert done.stdout == "trained False\n"
-    assert done.stderr.count("so not text") == 1
+    assert done.stderr.count("leaves out 'text'") == 1
     job = ended(service, "fails.py")
     assert (job["state"], job["reason"]) == ("failed", "ZeroDivisionError: division by zero")
     table = service.client.get(f"/v1/jobs/{job['id']}/metrics?format=csv").text.splitlines()
