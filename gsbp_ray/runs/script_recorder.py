@@ -91,6 +91,8 @@ class ScriptRecorder(Recorder):
             logged={
                 name: value for name, value in figures.items() if name not in ("loss", "epoch")
             },
+            lr=None,
+            residual_norm=None,
             scores=scores,
             elapsed_s=(self._earlier_s or 0) + record.elapsed_s,
             compression_ratio=record.dense_bytes / record.bytes_sent if record.bytes_sent else None,

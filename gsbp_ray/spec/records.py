@@ -107,10 +107,10 @@ class Metric(Scored):
     """The steps since the previous record. Times are means per step, over all workers."""
 
     step: int
-    epoch: float | None = None  # these three and the residual are null where a script gives none
+    epoch: float | None  # these three and the residual are null where a script gives none
     elapsed_s: float
-    loss: float | None = None
-    lr: float | None = None
+    loss: float | None
+    lr: float | None
     bytes_sent: int
     dense_bytes: int
     other_bytes: int
@@ -120,7 +120,7 @@ class Metric(Scored):
     compute_ms: float
     codec_ms: float
     wait_ms: float
-    residual_norm: float | None = None
+    residual_norm: float | None
     # Only where the step ended with an evaluation.
     eval_samples: int | None = None
     # Each worker's step, less its waiting.

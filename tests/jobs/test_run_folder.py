@@ -89,8 +89,8 @@ def test_a_file_uri_is_the_same_storage_as_its_path(tmp_path):
 
 
 def test_a_newer_format_is_refused(folder):
-    folder.write_run(Run(format=4, spec=JobSpec()))
-    with pytest.raises(ValueError, match=r"has format 4, and this .* formats up to 3"):
+    folder.write_run(Run(format=5, spec=JobSpec()))
+    with pytest.raises(ValueError, match=r"has format 5, and this .* formats up to 4"):
         folder.read_run()
     folder.files.write("data.json", b'{"format": 2}')
     with pytest.raises(ValueError, match=r"data\.json has format 2"):

@@ -24,6 +24,12 @@ NOT_PROMISED = (
     "python > gsbp_ray.HookHandle > __init__ > ",
     # The training loop's own, which no page showed.
     "python > gsbp_api.client.Metric > set_scores",
+    # Outside a job None stands for the old default, as tests/script/test_job_settings.py checks.
+    *(
+        f"python > gsbp_ray.{owner} > {name}: default was {default!r}, and is None"
+        for owner in ("CompressedOptimizer > __init__", "register_ddp_hook")
+        for name, default in {"method": "gsbp", "seed": 0}.items()
+    ),
     # The service always refused ratios outside these bounds, but its schema left them out.
     *(
         f"route > POST /v1/comparisons > body application/{kind} > ratios > []: {bound}"
@@ -36,7 +42,7 @@ NOT_PROMISED = (
 def test_nothing_public_is_gone_or_narrowed(service, release):
     released = json.loads((FIXTURES / release / "interface.json").read_text())
     found = breaks(released, describe(service))
-    assert [text for text in found if not text.startswith(NOT_PROMISED)] == []
+    assert "\n".join(text for text in found if not text.startswith(NOT_PROMISED)) == ""
 
 
 def test_each_method_still_takes_its_options(release):
