@@ -21,7 +21,7 @@ from harness.service import BIN, REPOSITORY, clean_environment
     ],
 )
 def test_an_example_trains_without_what_jobs_need(name, ratio, tmp_path):
-    absent = ["ray", "fastapi", "pyarrow", "sqlalchemy"]
+    absent = ["ray", "fastapi", "pyarrow", "datasets", "sqlalchemy"]  # datasets needs pyarrow
     # Lightning's torchmetrics imports it wherever pip lists it.
     absent += ["torchvision"] * (name != "lightning")
     (tmp_path / "sitecustomize.py").write_text(
