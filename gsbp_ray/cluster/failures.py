@@ -1,12 +1,14 @@
 """Finds the real cause among the errors of a failed attempt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from ray.train import ControllerError, TrainingFailedError, WorkerGroupError
+from ray.train import ControllerError, TrainingFailedError, WorkerGroupError, get_context
 from ray.train.v2.api.exceptions import PreemptionError
 
 from gsbp_ray.cluster.ray_internals import as_raised, why_unhealthy
-from gsbp_ray.errors import NonFiniteError, RankMismatchError, SetupError
+from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
+from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.runs.outage import StorageTimeoutError
 from gsbp_ray.spec.causes import Cause, Reason
 from gsbp_ray.workloads.data.decoding import with_advice
@@ -34,6 +36,18 @@ class WorkerError(Exception):
 
     def __str__(self) -> str:
         return self.args[1]
+
+
+@contextmanager
+def on_a_worker() -> Iterator[None]:
+    """Sends the log to the job's, and turns the worker's own errors into a `WorkerError`."""
+    log_to_stderr()
+    try:
+        yield
+    except (ExchangeError, WorkerError):
+        raise
+    except Exception as error:
+        raise WorkerError.of(error, get_context().get_world_rank()) from error
 
 
 def explain(error: BaseException, where: str) -> str:

@@ -13,14 +13,12 @@ from typing import Any
 import ray
 import ray.train
 
-from gsbp_ray.cluster.failures import WorkerError
+from gsbp_ray.cluster.failures import on_a_worker
 from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.cluster.node_checks import open_shared_folder
 from gsbp_ray.cluster.rank_variables import listen_on_this_node, rank_variables
 from gsbp_ray.cluster.script_process import ScriptProcess
-from gsbp_ray.errors import ExchangeError
 from gsbp_ray.runs.launch import Launch
-from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.runs.script_recorder import ScriptRecorder
 from gsbp_ray.script.job import CHECKPOINT_DIR, SEED, ScriptJob
 from gsbp_ray.spec.causes import Interruption
@@ -45,13 +43,8 @@ def listen() -> tuple[str, int]:
 
 
 def train_worker(config: dict[str, Any]) -> Interruption:
-    log_to_stderr()
-    try:
+    with on_a_worker():
         return _run_script(**config)
-    except (ExchangeError, WorkerError):
-        raise
-    except Exception as error:
-        raise WorkerError.of(error, ray.train.get_context().get_world_rank()) from error
 
 
 def _run_script(

@@ -6,11 +6,9 @@ import ray.train.torch
 import torch
 
 from gsbp_ray.cluster.collective_group import join_group
-from gsbp_ray.cluster.failures import WorkerError
+from gsbp_ray.cluster.failures import on_a_worker
 from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.cluster.node_checks import open_shared_folder
-from gsbp_ray.errors import ExchangeError
-from gsbp_ray.runs.log_capture import log_to_stderr
 from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.records import Run
 from gsbp_ray.spec.sites import Address
@@ -18,13 +16,8 @@ from gsbp_ray.training.loop import Trainer
 
 
 def train_worker(config: dict[str, Any]) -> Interruption:
-    log_to_stderr()
-    try:
+    with on_a_worker():
         return _train(**config)
-    except ExchangeError:
-        raise
-    except Exception as error:
-        raise WorkerError.of(error, ray.train.get_context().get_world_rank()) from error
 
 
 def _train(

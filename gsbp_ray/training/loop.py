@@ -87,9 +87,10 @@ class Trainer:
         transport.await_setup(spec.cluster.setup_timeout_s)  # one node may have to download
         transport.timeout_s = spec.cluster.timeout_s
         self._require_same_data()
-        has_checkpoint = channel.gather_json(bool(reading.insist(folder.checkpoints.committed)))[0]
-        if spec.model.is_pretrained and not has_checkpoint and not run.has_joined:
-            self._score_start()
+        if spec.model.is_pretrained and not run.has_joined:
+            has_checkpoint = bool(reading.insist(folder.checkpoints.committed))
+            if not channel.gather_json(has_checkpoint)[0]:
+                self._score_start()
 
         self._site: SiteWork | None = None
         if spec.sites:

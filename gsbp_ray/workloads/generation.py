@@ -20,7 +20,7 @@ def is_language_model(folder: Path) -> bool:
 
 class Generator:
     def __init__(self, folder: Path, models_with_code: Sequence[str]) -> None:
-        self._model, self._tokenizer = _load(folder, torch.float32, models_with_code)
+        self._model, self._tokenizer = _load(folder, models_with_code)
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def answer(self, prompt: str, max_tokens: int, is_raw: bool) -> str:
@@ -51,7 +51,7 @@ class Generator:
 
 def save_merged(adapter: Path, folder: Path) -> None:
     """In the type that the base was published in. The sum is taken in fp32, and rounded once."""
-    model, tokenizer = _load(adapter, torch.float32, ())
+    model, tokenizer = _load(adapter, ())
     library = hub_library("transformers", "transformers")
     dtype = library.AutoConfig.from_pretrained(_base_of(adapter)).dtype or torch.float32
     merged = model.merge_and_unload().to(dtype)
@@ -63,11 +63,11 @@ def save_merged(adapter: Path, folder: Path) -> None:
     shutil.copytree(draft, folder, dirs_exist_ok=True, copy_function=shutil.move)
 
 
-def _load(folder: Path, dtype: torch.dtype, models_with_code: Sequence[str]) -> tuple[Any, Any]:
+def _load(folder: Path, models_with_code: Sequence[str]) -> tuple[Any, Any]:
     library, base = hub_library("transformers", "transformers"), _base_of(folder)
     trust = {"trust_remote_code": base in models_with_code}
     with fetching(base, "an adapter needs the model that it was trained on"):
-        model = library.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, **trust)
+        model = library.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **trust)
         if base != str(folder):
             model = hub_library("peft", "lora").PeftModel.from_pretrained(model, folder)
         return model.eval(), library.AutoTokenizer.from_pretrained(folder, **trust)
