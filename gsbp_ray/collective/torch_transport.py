@@ -1,7 +1,9 @@
 """Moves tensors between the ranks of a torch process group, with a time limit."""
 
+import atexit
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -25,6 +27,10 @@ from gsbp_ray.collective.transport import (
 from gsbp_ray.errors import ExchangeError, SetupError
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
+# gloo's thread needs the interpreter's lock to free a call's tensors, after the call has returned.
+# If it is still waiting when the interpreter ends, the process aborts.
+atexit.register(time.sleep, 0.05)
 
 
 class TorchTransport(Transport):
