@@ -132,6 +132,7 @@ def run_on(hosts: Sequence[Host], workers_per_host: int, *python_arguments: str)
             "GLOO_SOCKET_IFNAME": INTERFACE,
             "OMP_NUM_THREADS": "1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",  # the hosts have no names to look up
+            "HF_HUB_OFFLINE": "1",
         }
         cores = sorted(os.sched_getaffinity(0))
         pinned = "taskset", "--cpu-list", str(cores[node % len(cores)])

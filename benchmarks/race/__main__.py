@@ -1,46 +1,41 @@
-"""Time to dense's final quality, for a transformer and a ResNet on four links. Needs root.
+"""Time to dense training's final quality, for each method on each link. Needs root."""
 
-    python -m benchmarks.race FOLDER [PART...]
-
-FOLDER holds python-docs.txt and cifar10-jpeg. The parts are transformer, resnet, long and others.
-"""
-
+from functools import partial
 from pathlib import Path
 
-from benchmarks import arguments, machine
-from benchmarks.race import finals, others
-from benchmarks.race.contenders import OTHERS, RACING, VARIANTS
-from benchmarks.race.timing import time_steps
+from benchmarks import command, saved
+from benchmarks.race import finals
+from benchmarks.race.contenders import RACES
 from benchmarks.race.tuning import tuned
-from benchmarks.race.workloads import WORKLOADS, decoded_images
-from benchmarks.step import LINKS
-
-PARTS = (*WORKLOADS, "long", "others")
+from benchmarks.timing import ALONE, time_methods
 
 
-def race(folder: Path, model: str) -> None:
-    for name in RACING:
+def tune(model: str, folder: Path) -> None:
+    for name in RACES[model].entrants:
         tuned(model, name, folder)
-    time_steps(folder, model)
-    for name in RACING | VARIANTS:
-        for link in LINKS:
+
+
+def time_steps(model: str, folder: Path) -> None:
+    race = RACES[model]
+    methods = {name: tuned(model, name, folder) for name in race.entrants}
+    methods[ALONE] = methods["dense"] | {"method": "none"}
+    workload, replicas = partial(race.workload, folder), race.workload.replicas
+    for link in race.links:
+        if (trial := f"{model}/{link}") not in saved.load("race_steps"):
+            timed = time_methods(workload, methods, link, race.turns, replicas)
+            saved.add("race_steps", trial, timed)
+
+
+def run_finals(model: str, folder: Path) -> None:
+    time_steps(model, folder)  # `auto` replays what it chose there
+    for name in RACES[model].entrants:
+        for link in RACES[model].links:
             finals.curve(model, name, link, folder)
 
 
-def main(data: str, *chosen: str) -> None:
-    folder, parts = Path(data), chosen or PARTS
-    if {"resnet", "others"} & set(parts):
-        decoded_images(folder)
-    for model in WORKLOADS:
-        if model in parts:
-            race(folder, model)
-    machine.share_cores_calmly()
-    for name in finals.IN_LONG_RUN if "long" in parts else ():
-        tuned(finals.LONG_MODEL, name, folder)
-        finals.long_run(name, folder)
-    for name in OTHERS if "others" in parts else ():
-        others.compare(name, folder)
-
-
 if __name__ == "__main__":
-    main(*arguments.data_and_names(__doc__, PARTS))
+    phases = {"tuning": tune, "timing": time_steps, "finals": run_finals}
+    parts = {f"{m}/{name}": partial(phase, m) for m in RACES for name, phase in phases.items()}
+    folder, chosen = command.choose(__doc__, parts)
+    for part in chosen:
+        parts[part](folder)

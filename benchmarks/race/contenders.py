@@ -1,18 +1,24 @@
 """Who races, with which fixed settings, and which settings its search may change."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Options = dict[str, Any]
+from benchmarks.timing import LINKS, Turns
+from benchmarks.training import DENSE_START, Options
+from benchmarks.workloads.base import ScoredWorkload
+from benchmarks.workloads.images import Images
+from benchmarks.workloads.text import LargeText, Text
 
 
 class Contender(NamedTuple):
     options: Options  # where its search starts
     knobs: dict[str, tuple[float, ...]]  # the values that each may take, in the order of the search
     rate_factor: float = 1  # times the workload's rate
+    trials: int = 10
 
 
 _MOMENTUM = {"momentum": (0.4, 0.6, 0.8, 0.9, 0.95)}
-_BF16 = {"precision": "bf16"}  # twice the rank, or twice the averages
+
+AUTO = "gsbp, auto"
 
 RACING = {
     "dense": Contender({"method": "ddp"}, _MOMENTUM),
@@ -37,25 +43,39 @@ VARIANTS = {
     "streaming DiLoCo": ("DiLoCo", {"fragments": 2, "overlap": 5, "keep_local": 0.5}),
     # The search looks at quality alone, while a long round trip favours the authors' period.
     "SparseLoCo, H=15": ("SparseLoCo", {"period": 15}),
-    "gsbp, auto": ("gsbp", {"ratio": "auto"}),
+    AUTO: ("gsbp", {"ratio": "auto"}),
 }
-# The product's other methods, beside dense and gsbp. Some of them do best without momentum.
-_ANY_MOMENTUM = {"momentum": (0, 0.6, 0.8, 0.9, 0.95)}
-OTHERS = {
-    "dense": Contender({"method": "ddp"}, _ANY_MOMENTUM),
-    "gsbp": Contender({"method": "gsbp"}, _ANY_MOMENTUM),
-    "dgc": Contender({"method": "dgc"}, _ANY_MOMENTUM),
-    "topk": Contender({"method": "topk"}, _ANY_MOMENTUM),
-    # Rank 2 falls just short of 100x on the ResNet, and rank 1 would waste a third of the bytes.
-    "powersgd": Contender({"method": "powersgd", "ratio": 95} | _BF16, _ANY_MOMENTUM),
-    "local-sgd": Contender({"method": "local-sgd"} | _BF16, _ANY_MOMENTUM),
-    "qsgd": Contender({"method": "qsgd"}, _ANY_MOMENTUM),
-    "signsgd": Contender({"method": "signsgd"}, _ANY_MOMENTUM, 0.02),
-    "randomk": Contender({"method": "randomk"}, _ANY_MOMENTUM, 0.05),
-    "gsbp-plain": Contender({"method": "gsbp-plain"}, _ANY_MOMENTUM, 0.05),
-}
-# These are made for long runs, so there they get a second try with their authors' settings.
-SECOND_TRIES: dict[str, Options] = {
-    "DiLoCo": {"outer_lr": 0.7, "outer_momentum": 0.9},
-    "SparseLoCo": {"period": 15, "outer_lr": 1.0, "error_decay": 0.95},
+
+
+class Race(NamedTuple):
+    title: str
+    workload: type[ScoredWorkload]
+    entrants: tuple[str, ...] = (*RACING, *VARIANTS)
+    links: tuple[str, ...] = tuple(LINKS)
+    seeds: tuple[int, ...] = (1, 2)
+    # The opening holds the dense start of torch's methods, and the first two reviews of `auto`.
+    turns: Turns = Turns(30, stretches=6, stretch_s=0.5, rehearsal_steps=DENSE_START + 2)
+    settings_from: str | None = None  # another race: then only the rate is searched
+
+
+RACES = {
+    "transformer": Race("Small transformer", Text),
+    "resnet": Race("ResNet", Images),
+    "large": Race(
+        "5 M transformer",
+        LargeText,
+        entrants=(
+            "dense",
+            "PowerSGD hook",
+            "DiLoCo",
+            "streaming DiLoCo",
+            "SparseLoCo",
+            "gsbp",
+            AUTO,
+        ),
+        links=("1 Gbit/s", "100 Mbit/s"),
+        seeds=(1,),
+        turns=Turns(18, stretches=4, stretch_s=1, rehearsal_steps=2),
+        settings_from="transformer",
+    ),
 }

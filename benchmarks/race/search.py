@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from benchmarks.race.contenders import Options
+from benchmarks.training import Options
 
-TRIALS = 10
 _LADDER = range(-6, 7)
-_FURTHER = [2 ** (sign * halves / 2) for halves in range(2, TRIALS) for sign in (1, -1)]
+_FURTHER = [2 ** (sign * halves / 2) for halves in range(2, 10) for sign in (1, -1)]
 
 
 def rounded_rate(rate: float) -> float:
@@ -21,9 +20,12 @@ def _alike(first: Options, second: Options) -> bool:
 
 
 def search(
-    start: Options, knobs: Mapping[str, Sequence[float]], loss_of: Callable[[Options], float]
+    start: Options,
+    knobs: Mapping[str, Sequence[float]],
+    trials: int,
+    loss_of: Callable[[Options], float],
 ) -> Options:
-    """The best of `TRIALS` settings.
+    """The best of `trials` settings.
 
     It moves the learning rate by factors of 2, then each knob, and then the rate by factors of
     1.4. Each goes up for as long as that helps, or else down. Trials that are left go to rates
@@ -36,7 +38,7 @@ def search(
 
     def improves(name: str, value: float) -> bool:
         options = best() | {name: value}
-        if len(tried) < TRIALS and not any(_alike(options, earlier) for _, earlier in tried):
+        if len(tried) < trials and not any(_alike(options, earlier) for _, earlier in tried):
             tried.append((loss_of(options), options))
         return best() == options
 

@@ -1,0 +1,1 @@
+"""What do the codec, the hub and the service take?"""

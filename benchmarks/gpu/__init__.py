@@ -1,0 +1,1 @@
+"""The codec and training on a GPU, with only torch and Triton."""

@@ -1,0 +1,1 @@
+"""What does compression cost in quality?"""

@@ -1,0 +1,8 @@
+"""Quality against dense training, with paired seeds."""
+
+from benchmarks import command
+from benchmarks.quality import chat, different_data, images, language, methods, plans
+
+if __name__ == "__main__":
+    suites = images, language, chat, different_data, plans, methods
+    command.run_missing(__doc__, {s.__name__.rpartition(".")[2]: s.TRIALS for s in suites})

@@ -1,0 +1,1 @@
+"""How long is a step on a slow link?"""

@@ -1,0 +1,84 @@
+"""A plain script's step with `gsbp`, over one with no exchange, between two hosts.
+
+Run as a module, it is `make bench`: it prints two models' figures, and saves nothing.
+"""
+
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.saved import Results, Rows
+from benchmarks.timing import ALONE, Stretch, Turns, time_methods
+from benchmarks.workloads import chat
+from benchmarks.workloads.random_data import RandomImages, RandomText
+from gsbp_ray.compression.gsbp.data_check import WINDOW
+from gsbp_ray.spec.decisions import RoundPlan
+
+MODELS = {
+    "ResNet-18": partial(RandomImages, "resnet18", 32),
+    "ResNet-34": partial(RandomImages, "resnet34", 32),
+    "AlexNet": partial(RandomImages, "alexnet", 64),
+    "Transformer": RandomText,
+}
+FAST_LINK, CHAT_LINK, FAR_LINK = "1 Gbit/s", "100 Mbit/s", "100 Mbit/s, 150 ms"
+_DEFAULT = {ALONE: {"method": "none"}, "gsbp": {"method": "gsbp"}}
+
+
+def time_default(model: str, folder: Path) -> Results:
+    methods, turns = _DEFAULT | {"dense": {"method": "ddp"}}, Turns(2, stretches=5, stretch_s=2)
+    return time_methods(partial(MODELS[model], folder), methods, FAST_LINK, turns)
+
+
+def time_auto(model: str, folder: Path) -> Results:
+    """The opening passes the first review, and the first check of the data."""
+    methods = _DEFAULT | {"gsbp": {"method": "gsbp", "ratio": "auto"}}
+    turns = Turns(WINDOW + 1, stretches=5, stretch_s=1.5)
+    return time_methods(partial(MODELS[model], folder), methods, FAR_LINK, turns)
+
+
+def time_chat(trained: str, folder: Path) -> Results:
+    workload = partial(chat.Chat, trained, folder)
+    workload().model()  # downloads what the hosts cannot
+    turns = Turns(1, stretches=2, stretch_s=0, least_steps=chat.BATCHES)
+    return time_methods(workload, _DEFAULT, CHAT_LINK, turns)
+
+
+TRIALS = {
+    **{f"{FAST_LINK}/{model}": partial(time_default, model) for model in MODELS},
+    **{f"{FAR_LINK}/{model}": partial(time_auto, model) for model in MODELS},
+    **{f"{CHAT_LINK}/SmolLM2, {trained}": partial(time_chat, trained) for trained in chat.MODELS},
+}
+
+
+def table(results: Results) -> Rows:
+    headings = "Link", "Model", "Plan", "No exchange, ms", "`gsbp` over that"
+    yield [*headings, "DDP over `gsbp`", "DDP's bytes over its"]
+    for name in TRIALS:
+        timed = results[name]
+        yield [
+            *name.rsplit("/", 1),
+            str(RoundPlan.of(timed["gsbp"]["decisions"][-1])),
+            f"{median(Stretch(*each).ms for each in timed[ALONE]['stretches']):,.0f}",
+            _over_no_exchange(timed),
+            *(
+                f"{median(_ratios(timed, 'dense', 'gsbp', figure)):.1f}" if "dense" in timed else ""
+                for figure in ("ms", "bytes")
+            ),
+        ]
+
+
+def _ratios(timed: Results, over: str, under: str, figure: str = "ms") -> list[float]:
+    """One for each turn, since the machine's speed drifts."""
+    figures = ([getattr(Stretch(*s), figure) for s in timed[m]["stretches"]] for m in (over, under))
+    return [first / second for first, second in zip(*figures, strict=True)]
+
+
+def _over_no_exchange(timed: Results) -> str:
+    ratios = _ratios(timed, "gsbp", ALONE)
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+if __name__ == "__main__":
+    for model in "ResNet-18", "Transformer":
+        timed = time_default(model, Path())
+        print(f"{model}: {_over_no_exchange(timed)} times a step with no exchange", flush=True)

@@ -1,0 +1,1 @@
+"""What is trained and timed: each model with its data, its optimizer and its score."""
