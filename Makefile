@@ -14,6 +14,7 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q gsbp_ray api harness tests
 	@touch $@
 
 demo: install
@@ -43,7 +44,7 @@ test-lowest:
 
 # Needs root. The default step of a plain script at 1 Gbit/s, over one with no exchange.
 bench: install
-	$(BIN)/python -m benchmarks.step --check
+	$(BIN)/python -m benchmarks.speed.step
 
 # Installs nothing: any Python that has torch and Triton will do.
 gpu:

@@ -79,6 +79,8 @@ def _main(rank, world_size, backend, folder, call):
     function, arguments, keywords, deadline_s = call
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
+    # Where ranks outnumber cores, a gloo thread that interrupts its own rank spins on a lock.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=deadline_s), world_size, rank)
     if backend == "gloo":
