@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
     from gsbp_ray.script.reporting import log
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CompressedOptimizer",

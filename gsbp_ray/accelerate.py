@@ -1,4 +1,4 @@
-"""Compression for Accelerate: `CompressedAccelerator()`. See docs/accelerate.md."""
+"""Compression for Accelerate: `CompressedAccelerator()`. See docs/trainers.md."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Compression for Lightning: `Trainer(strategy=CompressedStrategy())`. See docs/lightning.md."""
+"""Compression for Lightning: `Trainer(strategy=CompressedStrategy())`. See docs/trainers.md."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext

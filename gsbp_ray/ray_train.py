@@ -1,4 +1,4 @@
-"""Compression for a training function of your own in Ray Train. See docs/ray-train.md."""
+"""Compression for a training function of your own in Ray Train. See docs/trainers.md."""
 
 import tempfile
 from collections.abc import Mapping, Sequence

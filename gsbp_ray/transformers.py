@@ -1,4 +1,4 @@
-"""Compression for Hugging Face's `Trainer`: `CompressedTrainer(...)`. See docs/transformers.md."""
+"""Compression for Hugging Face's `Trainer`: `CompressedTrainer(...)`. See docs/trainers.md."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -28,18 +28,23 @@ class Job(BaseModel):
     id: str
     name: str
     state: State
-    stopping: bool = False
-    cause: Cause | None = None
-    reason: str | None
-    notice: str | None
+    stopping: bool = Field(False, description="From a request to stop until the end.")
+    cause: Cause | None = Field(
+        None, description="The kind of reason. Releases may add kinds, and an unknown one is null."
+    )
+    reason: str | None = Field(description="What it waits for, or why it ended.")
+    notice: str | None = Field(
+        description="A fault that it survived, failed checkpoints, or changed data."
+    )
     spec: StoredSpec
     progress: Progress
     summary: Summary
     created_at: datetime
     finished_at: datetime | None
     comparison_id: str | None
-    # Of a job with sites, and only in the answers to its submission and to its own address.
-    join_code: str | None = None
+    join_code: str | None = Field(
+        None, description="Of a job with sites. Null in lists and events."
+    )
 
     @property
     def is_active(self) -> bool:
@@ -65,7 +70,9 @@ class DecisionList(BaseModel):
 
 class ModelList(BaseModel):
     items: list[ExportedModel]
-    checkpoint_step: int | None  # after which a resume goes on; null if it would begin anew
+    checkpoint_step: int | None = Field(
+        description="After which a resume goes on, if not from the start."
+    )
 
 
 class LayerList(BaseModel):

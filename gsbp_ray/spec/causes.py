@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 
 class Cause(StrEnum):
+    """A job waits for queue, no_room, no_nodes, no_ray, no_driver, storage or damaged. It succeeds
+    as finished, and stops as requested, forced, terminated or shutdown. It fails with job_error,
+    no_nodes, storage, damaged, or the last of too many faults."""
+
     # What a job waits for. It fails with one of the last two if the wait is too long.
     QUEUE = "queue"
     NO_RAY = "no_ray"

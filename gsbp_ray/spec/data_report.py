@@ -1,17 +1,17 @@
 """What a job reads of its data, and what it leaves out. `gsbp inspect` prints it."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 DATA_REPORT_FORMAT = 1
 
 
 class SplitReport(BaseModel):
     samples: int
-    # The images of each class, or for detection its objects. Null where that is not known.
-    per_class: dict[str, int] | None = None
+    per_class: dict[str, int] | None = Field(
+        None, description="Images, or for detection objects. Null if unknown."
+    )
     tokens: int | None = None
-    # So many of its images were decoded as a trial.
-    decoded: int | None = None
+    decoded: int | None = Field(None, description="The images that were decoded as a trial.")
 
 
 class LeftOut(BaseModel):
@@ -33,9 +33,8 @@ class DataReport(BaseModel):
     train: SplitReport
     validation: SplitReport
     left_out: list[LeftOut]
-    warnings: list[str]
-    # One chat or instruction example, as the model reads it.
-    example: list[Passage] = []
+    warnings: list[str] = Field(description="About files that are used, but perhaps not as meant.")
+    example: list[Passage] = Field([], description="One chat example, as the model reads it.")
 
     def covers(self, other: "DataReport") -> bool:
         """Whether it says all that the other does."""

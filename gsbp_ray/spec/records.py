@@ -48,10 +48,8 @@ class Layer(BaseModel):
 class Sampling(BaseModel):
     """What `gsbp` drew."""
 
-    # For each layer, the share of its blocks that was sent in a step.
-    draw_rates: list[float]
-    # The steps since a block was last sent, over all blocks.
-    median_wait: int
+    draw_rates: list[float] = Field(description="The share of each layer that is sent in a step.")
+    median_wait: int = Field(description="The steps since a block was last sent.")
     p90_wait: int
     longest_wait: int
 
@@ -70,8 +68,9 @@ class Scored(BaseModel):
     """An evaluation's figures by name. Answers repeat some as fields, and storage does not."""
 
     scores: dict[str, float] = {}
-    # A script's own figures.
-    logged: dict[str, float] = {}
+    logged: dict[str, float] = Field(
+        {}, description="A script's own figures. The CSV has each as logged.NAME."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -107,34 +106,36 @@ class Metric(Scored):
     """The steps since the previous record. Times are means per step, over all workers."""
 
     step: int
-    epoch: float | None  # these three and the residual are null where a script gives none
-    elapsed_s: float
+    epoch: float | None = Field(description="Null where a script logs none, as is the loss.")
+    elapsed_s: float = Field(description="Includes evaluations.")
     loss: float | None
-    lr: float | None
-    bytes_sent: int
+    lr: float | None = Field(description="That of the last step. Null for a script.")
+    bytes_sent: int = Field(description="A total for the run, like the next three.")
     dense_bytes: int
     other_bytes: int
     compression_ratio: float | None
     step_ms: float
-    data_ms: float
-    compute_ms: float
-    codec_ms: float
-    wait_ms: float
-    residual_norm: float | None
-    # Only where the step ended with an evaluation.
-    eval_samples: int | None = None
-    # Each worker's step, less its waiting.
-    worker_ms: list[float] = []
-    sampling: Sampling | None = None
-    # Only with a method on weights: what this step's exchange was set to, and why.
-    ratio: float | None = None
+    data_ms: float = Field(description="The wait for a batch.")
+    compute_ms: float = Field(description="Both passes and the optimizer.")
+    codec_ms: float = Field(description="The method's own work.")
+    wait_ms: float = Field(
+        description="For the network and slower workers. With DDP, what no pass overlaps."
+    )
+    residual_norm: float | None = Field(
+        description="The L2 norm of what a worker has not sent yet."
+    )
+    eval_samples: int | None = Field(None, description="Only at a step with an evaluation.")
+    worker_ms: list[float] = Field([], description="Each step less its waiting. Not in the CSV.")
+    sampling: Sampling | None = Field(None, description="Not in the CSV.")
+    ratio: float | None = Field(
+        None, description="With the next three, the plan of a method on weights, and why."
+    )
     every: int | None = None
     delay: int | None = None
     reason: str | None = None
     workers: int | None = None
     replicas: int | None = None
-    # Only for a language model: by all workers together.
-    tokens_per_s: float | None = None
+    tokens_per_s: float | None = Field(None, description="Of a language model, on all workers.")
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -168,23 +169,26 @@ class Pace(BaseModel):
 
 
 class Summary(Scored):
-    # Of a job that fine-tunes, from before its first step.
-    initial_scores: dict[str, float] = {}
+    initial_scores: dict[str, float] = Field(
+        {}, description="Of a job that fine-tunes, from before its first step."
+    )
     loss: float | None = None
     compression_ratio: float | None = None
     bytes_sent: int | None = None
     dense_bytes: int | None = None
     other_bytes: int | None = None
-    step_ms: float | None = None
-    # The part of `step_ms` in which the slowest worker was not waiting.
-    busy_ms: float | None = None
+    step_ms: float | None = Field(None, description="The mean, which includes data_ms and wait_ms.")
+    busy_ms: float | None = Field(
+        None, description="The part in which the slowest worker was not waiting."
+    )
     # The parts of `step_ms` in which the mean worker waited for its data, and for the network.
     data_ms: float | None = None
     wait_ms: float | None = None
     tokens_per_s: float | None = None
     replicas: int | None = None
-    # Without each attempt's first record, in which kernels compile and caches fill.
-    steady: Pace | None = None
+    steady: Pace | None = Field(
+        None, description="Without the first record after each start, in which kernels compile."
+    )
 
     @property
     def pace(self) -> Pace:

@@ -6,7 +6,7 @@ import pytest
 
 from harness.service import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+PAGES = sorted([*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")])
 
 
 def prose_of(page):
@@ -34,17 +34,17 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate", "ray_train", "fsdp"])
-def test_a_trainers_page_starts_with_lines_of_its_example(name):
-    diff = code_in(f"{name.replace('_', '-')}.md", "diff")[0]
-    added = {line[1:].strip() for line in diff.splitlines() if line[:1] == "+"}
-    assert added
-    assert added <= {line.strip() for line in example(f"with_{name}").splitlines()}
+def test_each_trainer_is_shown_with_lines_of_its_example():
+    names = "lightning", "transformers", "accelerate", "ray_train", "fsdp"
+    for name, diff in zip(names, code_in("trainers.md", "diff"), strict=True):
+        added = {line[1:].strip() for line in diff.splitlines() if line[:1] == "+"}
+        assert added
+        assert added <= {line.strip() for line in example(f"with_{name}").splitlines()}
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
-    [("own-script.md", ["optimizer", "hook"]), ("walkthroughs/my-script.md", ["optimizer"])],
+    [("own-script.md", ["hook"]), ("walkthroughs/my-script.md", ["optimizer"])],
 )
 def test_a_diff_leads_from_the_ddp_example_to_another(page, names):
     for name, diff in zip(names, code_in(page, "diff"), strict=True):

@@ -19,7 +19,7 @@ class MoreSeeds(Section):
 
 class Estimate(BaseModel):
     mean: float
-    margin: float | None  # half of the 95% interval; null with one seed
+    margin: float | None = Field(description="Half of the 95% interval. Null with one seed.")
 
 
 class PlannedRun(BaseModel):
@@ -27,8 +27,8 @@ class PlannedRun(BaseModel):
     state: RunState
     job_id: str | None = None
     reason: str | None = None
-    is_added: bool = False  # its seed, to the comparison as it was posted
-    missing: str | None = None  # why it says nothing about its method, if so
+    is_added: bool = Field(False, description="Whether its seed came later.")
+    missing: str | None = Field(None, description="Why it says nothing about its method.")
     # Only for a run that has succeeded, and is not missing.
     score: float | None = None
     added_ms: float | None = None  # to each of its steps, by a projection
@@ -46,9 +46,9 @@ class Entry(BaseModel):
     runs: list[PlannedRun] = []
     job_ids: list[str]
     succeeded: int
-    problem: str | None = None  # why its first run failed that is not missing
+    problem: str | None = Field(None, description="Why its first failed run failed.")
     score: Estimate | None = None
-    difference: Estimate | None = None  # its score less dense's, seed by seed
+    difference: Estimate | None = Field(None, description="Its score less dense's, by seed.")
     much_worse_seeds: list[int] = []
     seeds_to_settle: int | None = None  # further ones, to tell whether it is as good as dense
     seeds_to_settle_speed: int | None = None  # and whether its speed is worthwhile
@@ -56,9 +56,13 @@ class Entry(BaseModel):
     bytes_sent: float | None = None
     other_bytes: float | None = None
     step_ms: float | None = None
-    speedup: float | None = None  # dense's step time over its own
+    speedup: float | None = Field(None, description="Dense's step time over its own.")
     speedup_interval: tuple[float, float] | None = None  # 95%; null with one seed
-    time_to_target_s: float | None = None  # null unless every run reached it
+    time_to_target_s: float | None = Field(
+        None,
+        description="From the first step to the first evaluation at the target, if every run got "
+        "there.",
+    )
     # With auto: what its first run had come to in the end.
     chosen_ratio: float | None = None
     chosen_every: int | None = None
@@ -68,9 +72,9 @@ class Entry(BaseModel):
 class Recommendation(BaseModel):
     text: str
     label: str  # of its entry
-    spec: JobSpec  # to post as a job
+    spec: JobSpec = Field(description="Ready to post as a job.")
     time_to_target_s: float | None
-    more_seeds: int | None  # that would settle what is open
+    more_seeds: int | None = Field(description="That would settle what is open.")
 
 
 class ComparisonHead(BaseModel):
@@ -92,7 +96,7 @@ class Comparison(ComparisonHead):
     ]
     score_name: str  # accuracy, mAP or eval_loss
     target: float | None
-    seeds: list[int] = []  # those that every figure is over
+    seeds: list[int] = Field([], description="Those that every figure is over.")
     # If not null, all times and the verdict are projected for this link, and not measured.
     projected_for_mbit: float | None
     projected_for_latency_ms: float | None = None

@@ -24,7 +24,10 @@ async def get_events(
     service: TheService,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> AsyncIterable[ServerSentEvent]:
-    """Server-sent events until the job ends: `job` whenever it changes, and each new `metric`."""
+    """Server-sent events until the job ends: `job` whenever it changes, and each new `metric`.
+
+    `Last-Event-ID: STEP` starts after that step.
+    """
     after_step = job.progress.step if last_event_id is None else last_event_id
     told = fetched_for = None
     while latest := await run_in_threadpool(service.store.get, job.id):

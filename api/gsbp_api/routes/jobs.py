@@ -28,7 +28,10 @@ def submit_job(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    """Queue a job. A repeat with the same `Idempotency-Key` returns the first one's job."""
+    """Queue a job. A repeat with the same `Idempotency-Key` returns the first one's job.
+
+    The answer is 409 if that had another spec, and 429 if the queue is full.
+    """
     if refusals := service.refusals(spec):
         refuse((at, "not_allowed", why) for at, why in refusals.items())
     run = Run(spec=spec, data_roots=service.access.roots_for(spec))
@@ -68,7 +71,8 @@ def delete_job(job: TheJob, service: TheService) -> None:
 def stop_job(job: TheJob, service: TheService, force: bool = False) -> Job:
     """Ask a job to stop. One that is training first saves a checkpoint and exports its model.
 
-    With `force`, or after its `cluster.stop_timeout_s`, it is ended without.
+    With `force`, or after its `cluster.stop_timeout_s`, it is ended without. The answer is 409
+    if it has succeeded or failed.
     """
     service.store.stop(job.id, force)
     return service.store.get(job.id) or job
@@ -80,7 +84,10 @@ def resume_job(
     changes: Annotated[Resumption, body_of(Resumption, optional=True)],
     service: TheService,
 ) -> Job:
-    """Queue a stopped or failed job again. It continues from its last checkpoint."""
+    """Queue a stopped or failed job again. It continues from its last checkpoint.
+
+    The answer is 409 if this release refuses its stored spec.
+    """
     service.store.require_own(job.id, "start it again yourself")
     spec = still_runnable(job.spec).with_workers(changes.workers or job.spec.cluster.workers)
     require_still_allowed(spec, service.access)

@@ -35,7 +35,10 @@ def get_metrics(
     points: Annotated[int | None, Query(ge=FEWEST_POINTS, le=OVERVIEW_POINTS)] = None,
     format: Literal["json", "csv"] = "json",
 ) -> Response:
-    """One record for each logged step, in order; or at most `points` of them, spikes kept."""
+    """One record for each logged step, in order; or at most `points` of them, spikes kept.
+
+    The answer is 503 if a file of records is damaged.
+    """
     metrics: Iterable[Metric] = folder.metrics.read(after_step)
     if points:
         metrics = thin([m for m in folder.metrics.overview() if m.step > after_step], points)

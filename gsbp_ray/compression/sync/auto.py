@@ -15,7 +15,7 @@ from gsbp_ray.spec.step_time import step_time
 
 RATIOS = (30, 50, 70, 100, 140, 200, 300, 500, 700, 1000)
 PERIODS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
-# The share of further steps that a run needs for the same quality. `benchmarks.round_costs`
+# The share of further steps that a run needs for the same quality. `benchmarks.quality`
 # measures these, and docs/benchmarks.md gives the method.
 RATIO_COST = {30: 0.0, 100: 0.05, 300: 0.33, 1000: 1.04}
 PERIOD_COST = {1: 0.0, 3: 0.002, 6: 0.025, 20: 0.04}

@@ -9,7 +9,7 @@ import numpy as np
 
 END_OF_TEXT = 256
 _END_NAME = "<|endoftext|>"
-# For a model that has no chat template. docs/language.md shows what it gives.
+# For a model that has no chat template.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message.role | capitalize }}{{ ':\\n' }}{{ message.content }}"

@@ -6,6 +6,8 @@
 
 A value decodes to 0.5 or 1.5 steps, with its sign; a step is 1.05 x RMS. A record of one bit a
 value ends after the signs, and its values decode to 0.75 steps.
+
+Two bits leave 12% of a Gaussian block's energy unsent, and up to 94% where one value dominates.
 """
 
 from functools import cache
