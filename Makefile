@@ -35,10 +35,10 @@ test-full: install
 	$(OFFLINE) $(BIN)/pytest -m full $(addprefix --ignore ,$(ALONE)) $(SIDE_BY_SIDE)
 	$(OFFLINE) $(BIN)/pytest -m full $(ALONE)
 
-# The oldest torch that pyproject.toml allows, in an environment of its own.
+# The oldest torch and transformers that pyproject.toml allows, in an environment of its own.
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 --editable '.[dev]'
+	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 'transformers==4.57.*' --editable '.[dev]'
 	.venv-lowest/bin/pytest $(SIDE_BY_SIDE)
 	.venv-lowest/bin/pytest -m full tests/trainers
 

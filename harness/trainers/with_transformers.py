@@ -1,3 +1,5 @@
+import os
+
 import safetensors.torch
 import torch
 from accelerate.state import AcceleratorState
@@ -27,7 +29,8 @@ class Averaging(TrainerCallback):
 
 
 def train(recipe, folder):
-    AcceleratorState._reset_state()  # it would keep an earlier run's precision
+    AcceleratorState._reset_state()  # both would keep an earlier run's precision
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     watch = Watch(recipe)
     model = Module(watch.model)
     arguments = TrainingArguments(

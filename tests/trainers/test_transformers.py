@@ -82,6 +82,7 @@ def scenarios(rank, folder):
         weights = []
         for checkpoint in None, str(folder / name / "checkpoint-10"):
             changes = {"gradient_checkpointing": True}
+            changes["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
             trainer = trainer_of(
                 CompressedTrainer, make(), folder / name, changes, ratio=30, delay=1
             )
@@ -115,7 +116,11 @@ def scenarios(rank, folder):
     predicted = len(trainer.predict(Stream(held_out)).predictions)
     dispatched = before - trainer.accelerator._compressed.all[0].stats().other_bytes
     found["stream"] = dispatched, predicted, trainer.stats().other_bytes - before
+    return found
 
+
+def saved_on_a_signal(rank, folder):
+    pretend_launched()
     on_signal = {"enable_jit_checkpoint": True, "metric_for_best_model": "loss"}
     trainer = trainer_of(CompressedTrainer, llama(), folder / "signal", on_signal)
     [callback] = (c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
@@ -123,8 +128,7 @@ def scenarios(rank, folder):
     trainer.train()
     again = trainer_of(CompressedTrainer, llama(), folder / "after the signal")
     again.train(str(folder / "signal" / "checkpoint-17"))
-    found["signal"] = trainer.evaluate()["eval_loss"], again.evaluate()["eval_loss"]
-    return found
+    return trainer.evaluate()["eval_loss"], again.evaluate()["eval_loss"]
 
 
 @pytest.fixture(scope="module")
@@ -169,8 +173,11 @@ def test_a_stream_is_not_sent_for_training_and_is_counted_for_validation(ranks):
     assert in_validation >= 19 * 12 * 8  # half of the ids and of the labels
 
 
-def test_a_checkpoint_that_one_rank_saves_on_a_signal_resumes(ranks):
-    whole, resumed = ranks[0]["signal"]
+@pytest.mark.skipif(
+    not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="new in transformers 5"
+)
+def test_a_checkpoint_that_one_rank_saves_on_a_signal_resumes(folder):
+    whole, resumed = run_ranks(2, saved_on_a_signal, folder)[0]
     assert resumed < 1.3 * whole  # the shared momentum, which is a few steps' worth, starts afresh
 
 

@@ -253,7 +253,8 @@ def test_gpt_mini_exports_the_template_that_it_was_trained_with(tmp_path, pairs)
     task = task_for(pairs)
     for name, content in task.model_files().items():
         (tmp_path / name).write_bytes(content)
-    tokens = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(turns(*PAIRS[0]))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    tokens = tokenizer.apply_chat_template(turns(*PAIRS[0]), return_dict=True)
     assert tokens["input_ids"] == unmarked(task._examples[0][0]).tolist()
 
 
