@@ -39,7 +39,9 @@ def test_a_slow_site_takes_fewer_steps_and_holds_up_nobody(hub):
     fast, slow = final_results(hub, sites)
     assert fast.stats.steps == 100
     assert 3 < slow.stats.steps < 50
-    assert sum(slow.site in entry["sites"] for entry in hub.entries()) > 50
+    # It takes part in a few rounds for each of its steps, whose number depends on the machine.
+    rounds = sum(slow.site in entry["sites"] for entry in hub.entries())
+    assert rounds > min(2 * slow.stats.steps, 50)
     assert absences(hub) == [0, 0]
     assert fast.loss < 0.3
 
