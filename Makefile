@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests outnumber the cores, so idle threads must not spin.
+SHARING := PYTHONPATH=$(CURDIR)/tests/startup OMP_WAIT_POLICY=passive
 # The tests of one file share processes, so a file stays with one worker.
-SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
-# These race against time limits, or count the bytes on loopback.
-ALONE := tests/full tests/trainers/test_contract.py
-OFFLINE := unshare --net --mount sh -c 'ip link set lo up && exec "$$@"' sh
+BY_FILE := --dist loadfile --no-loadscope-reorder
+OFFLINE := tests/support/offline
+TIMED := tests/full/test_projection.py
 
 .PHONY: install demo lint test test-full test-lowest bench gpu
 
@@ -28,19 +29,20 @@ lint: install
 	$(BIN)/python -m benchmarks.report --check
 
 test: install
-	$(BIN)/pytest $(SIDE_BY_SIDE)
+	$(SHARING) $(BIN)/pytest --numprocesses 3 $(BY_FILE)
 
-# Needs root, and the programs that .ci/run installs. Loopback is its only network.
+# Needs root, and the programs that .ci/run installs. A worker's only network is its own loopback.
 test-full: install
-	$(OFFLINE) $(BIN)/pytest -m full $(addprefix --ignore ,$(ALONE)) $(SIDE_BY_SIDE)
-	$(OFFLINE) $(BIN)/pytest -m full $(ALONE)
+	$(SHARING) $(BIN)/pytest -m full --ignore $(TIMED) $(BY_FILE) \
+		--tx '3*popen//python=$(OFFLINE) $(CURDIR)/$(BIN)/python'
+	$(SHARING) $(OFFLINE) $(BIN)/pytest -m full $(TIMED)
 
 # The oldest torch and transformers that pyproject.toml allows, in an environment of its own.
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 'transformers==4.57.*' --editable '.[dev]'
-	.venv-lowest/bin/pytest $(SIDE_BY_SIDE)
-	.venv-lowest/bin/pytest -m full tests/trainers
+	$(SHARING) .venv-lowest/bin/pytest --numprocesses 3 $(BY_FILE)
+	$(SHARING) .venv-lowest/bin/pytest -m full tests/trainers
 
 # Needs root. The default step of a plain script at 1 Gbit/s, over one with no exchange.
 bench: install

@@ -17,18 +17,23 @@ KILLED = "killed"
 
 # Ranks fork from a clean process that has loaded torch once, which makes each start in moments.
 forkserver = multiprocessing.get_context("forkserver")
-forkserver.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "gsbp_ray.compression.frontends.optimizer",
-        "gsbp_ray.compression.frontends.ddp_hook",
-        "gsbp_ray.compression.gsbp.kernels.cpu",
-        "gsbp_ray.compression.model.checksums_cpu",
-        "gsbp_ray.training.loop",
-        "gsbp_ray.hub.server",
-        "harness.frozen_heap",
-    ]
+_PRELOADED = (
+    "torch._dynamo",
+    "gsbp_ray.compression.frontends.optimizer",
+    "gsbp_ray.compression.frontends.ddp_hook",
+    "gsbp_ray.compression.gsbp.kernels.cpu",
+    "gsbp_ray.compression.model.checksums_cpu",
+    "gsbp_ray.training.loop",
+    "gsbp_ray.hub.server",
 )
+
+
+def preload(*modules):
+    """Ranks start with these imported too, if no rank has run yet."""
+    forkserver.set_forkserver_preload([*_PRELOADED, *modules, "harness.frozen_heap"])
+
+
+preload()
 
 
 def run_ranks(world_size, function, *arguments, backend="gloo", **keywords):

@@ -26,8 +26,14 @@ def wait_until(condition, seconds=400):
 
 
 def clean_environment(**extra):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GSBP_", "RAY_"))}
-    return inherited | {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'api'}"} | extra
+    """Without this shell's settings for the product, and for Ray's addresses and tokens."""
+    inherited = {k: v for k, v in os.environ.items() if not re.match("GSBP_|RAY_[A-Z]", k)}
+    own = extra.pop("PYTHONPATH", f"{REPOSITORY}:{REPOSITORY / 'api'}")
+    return inherited | extra | {"PYTHONPATH": python_path(own)}
+
+
+def python_path(*folders):
+    return ":".join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
 
 
 def gsbp(*arguments, **environment):

@@ -1,5 +1,6 @@
 """What every method promises, through every entry point that it has."""
 
+import copy
 import math
 import random
 
@@ -116,3 +117,16 @@ def test_a_resumed_run_equals_the_uninterrupted_one_bit_for_bit(case):
         assert torch.equal(local, seen["local"])
         assert torch.equal(shared, seen["global"])
         assert (stats.steps, stats.bytes_sent) == (steps_of(arguments[1]), seen["stats"].bytes_sent)
+
+
+def resume_far_below_the_peak_rate(rank):
+    whole = Script("optimizer", ratio=100)
+    for first, rate in (0, 0.1), (5, 0.0001):
+        whole.inner.param_groups[0]["lr"] = rate
+        whole.train(rank, 5, first)
+    resumed = Script("optimizer", ratio=100).load(copy.deepcopy(whole.state()))
+    return [flat(script.train(rank, 30, first=10).model) for script in (whole, resumed)]
+
+
+def test_a_resumed_run_remembers_its_peak_rate():
+    assert all(map(all_equal, run_ranks(2, resume_far_below_the_peak_rate)))

@@ -92,6 +92,22 @@ def test_rare_edits_leave_the_momentum_shared():
     assert run_ranks(2, edit_seldom)[0] == (pytest.approx(0, abs=1e-6), True)
 
 
+def edit_around_a_restart(rank, restarts):
+    script = script_of(ratio=100)
+    for first in 0, 10:
+        script.train(rank, 5, first).model[2].weight.data[5, 7:9] += 1
+        script.train(rank, 5, first + 5)
+        if restarts and not first:
+            script = script_of(ratio=100).load(script.state())
+    return script.method.amplifies, script.train(rank, 5, 20).weights().tolist()
+
+
+def test_a_resumed_run_remembers_the_last_edit():
+    whole, resumed = (run_ranks(2, edit_around_a_restart, each)[0] for each in (False, True))
+    assert not whole[0]
+    assert resumed == whole
+
+
 def swap_and_restore(rank, swaps):
     script = script_of(ratio=100).train(rank, 5)
     if swaps:

@@ -160,6 +160,15 @@ def test_the_wrong_state(form, mistake, kind, message):
     assert_all(outcomes(2, load_wrongly, form, mistake), kind, message)
 
 
+def load_two_runs(rank):
+    states = [Script("optimizer", mlp(seed)).train(rank, 3).state() for seed in range(2)]
+    Script("optimizer").load(states[rank]).train(rank, 1)
+
+
+def test_the_states_of_two_runs_do_not_mix():
+    assert_all(outcomes(2, load_two_runs), RankMismatchError, "different weights in 0.weight")
+
+
 def save_inside(rank):
     script = Script("optimizer").train(rank, 5)
     with script.exchange.global_weights():

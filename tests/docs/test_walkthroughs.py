@@ -51,7 +51,6 @@ def terminal_on(host, **environment):
         Path(home, "examples").symlink_to(REPOSITORY / "examples")
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
         environment = clean_environment(HOME=home, RAY_TMPDIR=home, **environment)
-        environment["RAY_worker_niceness"] = "0"  # or the tests beside this one starve its workers
         environment["PATH"] = f"{BIN}:{environment['PATH']}"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         command = host.command(*SHELL)

@@ -1,6 +1,6 @@
 import pytest
 
-from harness.service import REPOSITORY
+from harness.service import REPOSITORY, python_path
 
 
 @pytest.fixture(scope="package")
@@ -10,7 +10,7 @@ def ray(tmp_path_factory):
     from gsbp_ray.runs.storage import Storage
 
     variables = {
-        "PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'examples'}",
+        "PYTHONPATH": python_path(REPOSITORY, REPOSITORY / "examples"),
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     }
     storage = Storage(str(tmp_path_factory.mktemp("runs")))
