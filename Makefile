@@ -34,7 +34,7 @@ test: install
 # Needs root, and the programs that .ci/run installs. A worker's only network is its own loopback.
 test-full: install
 	$(SHARING) $(BIN)/pytest -m full --ignore $(TIMED) $(BY_FILE) \
-		--tx '3*popen//python=$(OFFLINE) $(CURDIR)/$(BIN)/python'
+		--tx '2*popen//python=$(OFFLINE) $(CURDIR)/$(BIN)/python'
 	$(SHARING) $(OFFLINE) $(BIN)/pytest -m full $(TIMED)
 
 # The oldest torch and transformers that pyproject.toml allows, in an environment of its own.

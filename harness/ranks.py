@@ -18,6 +18,7 @@ KILLED = "killed"
 # Ranks fork from a clean process that has loaded torch once, which makes each start in moments.
 forkserver = multiprocessing.get_context("forkserver")
 _PRELOADED = (
+    "harness.one_thread",
     "torch._dynamo",
     "gsbp_ray.compression.frontends.optimizer",
     "gsbp_ray.compression.frontends.ddp_hook",

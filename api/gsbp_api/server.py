@@ -63,7 +63,11 @@ def running_server(
         sessions = Sessions(home / "sessions", access.token or "")
         service = Service(store, ray, Monitor(store, ray, lock), access, sessions)
         config = uvicorn.Config(
-            create_app(service), log_level="warning", timeout_graceful_shutdown=5
+            create_app(service),
+            log_level="warning",
+            timeout_graceful_shutdown=5,
+            # Longer than clients keep an idle connection, or a request could cross its closing.
+            timeout_keep_alive=75,
         )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -39,7 +40,7 @@ def train(path: str) -> None:
     dist.destroy_process_group()
 
 
-def table(trials):
+def table(trials: dict[str, dict[str, list]]) -> Iterator[list[str]]:
     results = trials["two ranks"]
     yield ["Started by", "First step", "Times `import torch`", "Step", "Range of the step"]
     torch_s = statistics.median(results["import torch"])

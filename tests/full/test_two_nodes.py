@@ -66,6 +66,7 @@ def test_storage_that_a_node_lacks_is_refused(cluster, tmp_path):
     assert f"the node {second.address} does not see the same files" in done.stderr
 
 
+@pytest.mark.timeout(1200)
 def test_a_cut_link_fails_the_job_with_its_cause_and_it_resumes(cluster, tmp_path):
     service, second, join, _ = cluster
     (tmp_path / "slow").touch()

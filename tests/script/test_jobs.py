@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -112,8 +113,10 @@ def test_a_script_goes_on_after_a_kill_a_lost_worker_and_a_stop(service):
     metrics = service.metrics(job_id)
     steps = [metric["step"] for metric in metrics]
     assert steps == sorted(set(steps))
-    assert set(range(10, steps[-1], 10)) <= set(steps)
-    assert len([step for step in steps if step % 50 == 1]) == 4  # each start's first
+    starts = [step for step in steps if step % 50 == 1]  # each start's first
+    assert len(starts) == 4
+    # A process that is killed just after a checkpoint takes its last records with it.
+    assert all(after - before <= 10 or after in starts for before, after in pairwise(steps))
     assert service.logs(job_id).count("step 50: ") == 1
 
 
