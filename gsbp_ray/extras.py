@@ -18,4 +18,4 @@ def optional_module(name: str, extra: str, field: str) -> Any:
 
 
 def needs_whole_install(module: str | None) -> str:
-    return f"this needs {module}: install gsbp-ray in place of gsbp-ray-light"
+    return f"this needs {module}: uninstall gsbp-ray-light, and install gsbp-ray"

@@ -14,6 +14,7 @@ LONGEST = (
     "full/test_dashboard.py",
     "full/test_object_store.py",
     "full/test_sites.py",
+    "service/test_schemathesis.py",
     "script/test_jobs.py",
     "compression/test_contract.py",
     "workloads/test_models.py",

@@ -99,4 +99,4 @@ def _fetch_job(code: JoinCode) -> str:
         if time.monotonic() > deadline:
             raise SetupError(trouble)
         if trouble != said:
-            print(f"Waiting, as {(said := trouble)}", file=sys.stderr)
+            print(f"Waiting for the job to start. So far, {(said := trouble)}", file=sys.stderr)

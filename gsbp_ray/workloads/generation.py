@@ -60,6 +60,8 @@ def save_merged(adapter: Path, folder: Path) -> None:
     merged.save_pretrained(draft := adapter / "merged")
     tokenizer.save_pretrained(draft)
     (draft / "generation_config.json").write_text(generation.to_json_string(use_diff=True))
+    for weights in draft.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(draft / "config.json", weights)
     shutil.copytree(draft, folder, dirs_exist_ok=True, copy_function=shutil.move)
 
 

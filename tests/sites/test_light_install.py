@@ -84,6 +84,4 @@ def test_a_hub_and_its_site_run_and_report(run):
 @pytest.mark.parametrize("command", ["demo", "serve", "train jobs", "doctor", "predict a b"])
 def test_a_command_that_needs_more_says_so(run, command):
     done = run(f"gsbp {command}".replace("jobs", f"{REPOSITORY}/jobs/digits-gsbp.yaml"))
-    assert (done.returncode, "install gsbp-ray in place of" in done.stderr) == (2, True), (
-        done.stderr
-    )
+    assert (done.returncode, "uninstall gsbp-ray-light" in done.stderr) == (2, True), done.stderr

@@ -232,6 +232,7 @@ def test_a_lora_job_on_a_bf16_base_is_exported_merged_and_asked(tmp_path, llama,
     command("export", run.path, "-o", merged, "--merge")
     adapters = safetensors.torch.load_file(adapter / "adapter_model.safetensors")
     assert {(".lora_" in name, t.dtype) for name, t in adapters.items()} == {(True, torch.float32)}
+    assert len({path.stat().st_mode for path in merged.iterdir()}) == 1
     weights = safetensors.torch.load_file(merged / "model.safetensors")
     assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
