@@ -115,7 +115,12 @@ def _host_store(listener: socket.socket) -> Any:
 
     address, port = listener.getsockname()[:2]
     return TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=False,  # which takes no open socket in torch 2.6
     )
 
 

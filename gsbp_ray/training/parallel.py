@@ -1,5 +1,6 @@
 """Joins a worker's model and optimizer to the others', as the job's method asks."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -138,13 +139,14 @@ def parallelize(
         compressed = CompressedOptimizer(optimizer, model, **settings, **options, join=hub or "")
         return Parallel(model, model, compressed, compressed, shares, average())
     # As with the other methods, buffers are shared only for evaluation.
-    local_buffers: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
+    no_broadcasts: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
+    if "init_sync" in inspect.signature(DistributedDataParallel).parameters:  # from torch 2.7
+        no_broadcasts["init_sync"] = False  # it would send the weights that are the same already
     ddp = DistributedDataParallel(
         model,
-        init_sync=False,  # it would send the weights that are the same already
         gradient_as_bucket_view=True,
         find_unused_parameters=is_own_model(spec.model.name) or _has_experts(model),
-        **local_buffers,
+        **no_broadcasts,
     )
     hook = register_ddp_hook(ddp, **settings)
     tensors = [*model.parameters(), *saved_buffers(model).values()]

@@ -16,7 +16,8 @@ OPTIMIZERS = {
 
 def allocated_share(rank, name, dtype):
     """What torch allocates in one step, over the model's size in fp32."""
-    model = nn.Linear(1024, 1024, bias=False, dtype=dtype)
+    # Cast, since torch 2.6 draws many zeros in bf16, and keeping those takes masks.
+    model = nn.Linear(1024, 1024, bias=False).to(dtype)
     model.weight.grad = torch.randn_like(model.weight)
     optimizer = gsbp_ray.CompressedOptimizer(OPTIMIZERS[name](model.parameters()), model)
     for _ in range(3):

@@ -259,7 +259,7 @@ def _apply(
     mean = _read(record, size, live, steps)
     if terms == 2:
         mean = (mean + _read(record + term_stride, size, live, steps)) * 0.5
-    block, has_momentum = tl.load(drawn + position, live, 0), live & (momentum > 0)
+    block, has_momentum = tl.load(drawn + position, live, 0), tl.where(live, momentum, 0.0) > 0
     at = velocity + block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     u = tl.load(at, has_momentum[:, None], 0.0)
     left = tl.maximum(tl.load(cooldown + block, has_momentum, 0).to(tl.int32) - 1, 0)
