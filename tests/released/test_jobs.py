@@ -21,7 +21,7 @@ from tests.released.answers import answer, differences
 from tests.released.workload import CLASSES, RoundedLinear, noisy_patterns, squared_error
 
 pytestmark = pytest.mark.usefixtures("first_answers")
-# Verdicts are not stored. Both releases' ignored how uncertain the speed was, and fbc7a37's
+# Verdicts are not stored. These releases' ignored how uncertain the speed was, and fbc7a37's
 # intervals ignored the size of the evaluation set.
 _JUDGED = r"verdict|recommendation\.(text|more_seeds)"
 CORRECTED = {
@@ -37,7 +37,8 @@ def test_the_service_answers_as_the_released_one_did(release, jobs, first_answer
     states = {job["state"] for job in first_answers["/v1/jobs"]["items"]}
     assert states == {"queued", "starting", "running", "succeeded", "failed", "stopped"}
     found = differences(jobs["answers"], first_answers)
-    assert [text for text in found if not CORRECTED[release].match(text)] == []
+    corrected = CORRECTED.get(release)
+    assert [text for text in found if not (corrected and corrected.match(text))] == []
 
 
 @pytest.mark.parametrize("release", ["fbc7a37"], indirect=True)
@@ -137,6 +138,7 @@ def _loss_of(weights):
     [
         *(("fbc7a37", name) for name in ("gsbp-2", "gsbp-7", "dense-2")),
         *(("e02dd01", name) for name in ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
+        *(("57259ca", name) for name in ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
     ],
     indirect=["release"],
     scope="package",
@@ -148,7 +150,8 @@ def test_a_stopped_job_continues(service, release, stored_by, jobs, tmp_path, na
     folder = _resumed(service, job_id, tmp_path, workers=workers)
     before, after = _metrics_after_the_stop(folder, jobs, job_id)
     assert after[-1]["dense_bytes"] == 2 * before[-1]["dense_bytes"]
-    assert after[0]["bytes_sent"] > before[-1]["bytes_sent"]
+    # `auto` may have chosen a period longer than a record's five steps.
+    assert after[1 if "auto" in name else 0]["bytes_sent"] > before[-1]["bytes_sent"]
     # With new weights, the loss would be back where it began.
     assert after[0]["loss"] < (before[0]["loss"] + before[-1]["loss"]) / 2
     released = safetensors.torch.load_file(stored_by(release) / f"{name}.safetensors")

@@ -24,7 +24,7 @@ from tests.released.scripts import (
     cases_by_workers,
 )
 
-RELEASES = {"fbc7a37": CASES, "e02dd01": E02DD01_CASES}
+RELEASES = {"fbc7a37": CASES, "e02dd01": E02DD01_CASES, "57259ca": E02DD01_CASES}
 each_case = pytest.mark.parametrize(
     ("release", "name"), [(release, name) for release, cases in RELEASES.items() for name in cases]
 )
@@ -111,15 +111,15 @@ def test_its_tensors_open_as_they_were_saved(ranks_of, release, name):
 
 
 @pytest.mark.parametrize("name", E02DD01_CASES)
-def test_its_weights_are_those_of_the_release(ranks_of, stored_by, name):
-    """For `gsbp`, that release showed the shared weights, with what was in flight."""
-    folder, ranks = stored_by("e02dd01") / "states" / name, list(ranks_of("e02dd01", name))
+@pytest.mark.parametrize("release", ["e02dd01", "57259ca"])
+def test_its_weights_are_those_of_the_release(ranks_of, stored_by, release, name):
+    """For `gsbp`, e02dd01 showed the shared weights, with what was in flight."""
+    folder, ranks = stored_by(release) / "states" / name, list(ranks_of(release, name))
     for rank, (_, _, now) in enumerate(ranks):
         then = safetensors.torch.load_file(folder / f"weights-{rank}.safetensors")
         assert torch.equal(now["local"], then["local"])
-        torch.testing.assert_close(
-            now.get("drained", now["global"]), then["global"], rtol=0, atol=1e-6
-        )
+        shown = now.get("drained", now["global"]) if release == "e02dd01" else now["global"]
+        torch.testing.assert_close(shown, then["global"], rtol=0, atol=1e-6)
 
 
 @each_case
