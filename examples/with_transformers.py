@@ -20,7 +20,11 @@ class Classifier(nn.Module):
 
 model, data = Classifier(), data_set(25_600, seed=2)
 arguments = TrainingArguments(
-    use_cpu=True, num_train_epochs=1, per_device_train_batch_size=64, learning_rate=0.003
+    use_cpu=True,
+    num_train_epochs=1,
+    per_device_train_batch_size=64,
+    learning_rate=0.003,
+    report_to="none",
 )
 trainer = CompressedTrainer(model, arguments, train_dataset=data, ratio=100)
 trainer.train()
