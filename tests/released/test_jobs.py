@@ -150,8 +150,9 @@ def test_a_stopped_job_continues(service, release, stored_by, jobs, tmp_path, na
     folder = _resumed(service, job_id, tmp_path, workers=workers)
     before, after = _metrics_after_the_stop(folder, jobs, job_id)
     assert after[-1]["dense_bytes"] == 2 * before[-1]["dense_bytes"]
-    # `auto` may have chosen a period longer than a record's five steps.
-    assert after[1 if "auto" in name else 0]["bytes_sent"] > before[-1]["bytes_sent"]
+    # That job's `auto` chose a round every 8 steps, so none falls in the next record's five.
+    first_with_a_round = after[1 if (release, name) == ("57259ca", "gsbp-2-auto") else 0]
+    assert first_with_a_round["bytes_sent"] > before[-1]["bytes_sent"]
     # With new weights, the loss would be back where it began.
     assert after[0]["loss"] < (before[0]["loss"] + before[-1]["loss"]) / 2
     released = safetensors.torch.load_file(stored_by(release) / f"{name}.safetensors")
