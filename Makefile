@@ -4,6 +4,7 @@ BIN := .venv/bin
 SHARING := PYTHONPATH=$(CURDIR)/tests/startup OMP_WAIT_POLICY=passive
 # The tests of one file share processes, so a file stays with one worker.
 BY_FILE := --dist loadfile --no-loadscope-reorder
+SIDE_BY_SIDE := --numprocesses 3 $(BY_FILE)
 OFFLINE := tests/support/offline
 TIMED := tests/full/test_projection.py
 
@@ -29,7 +30,7 @@ lint: install
 	$(BIN)/python -m benchmarks.report --check
 
 test: install
-	$(SHARING) $(BIN)/pytest --numprocesses 3 $(BY_FILE)
+	$(SHARING) $(BIN)/pytest $(SIDE_BY_SIDE)
 
 # Needs root, and the programs that .ci/run installs. A worker's only network is its own loopback.
 test-full: install
@@ -41,7 +42,7 @@ test-full: install
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 'transformers==4.57.*' --editable '.[dev]'
-	$(SHARING) .venv-lowest/bin/pytest --numprocesses 3 $(BY_FILE)
+	$(SHARING) .venv-lowest/bin/pytest $(SIDE_BY_SIDE)
 	$(SHARING) .venv-lowest/bin/pytest -m full tests/trainers
 
 # Needs root. The default step of a plain script at 1 Gbit/s, over one with no exchange.

@@ -1,6 +1,5 @@
 """Joins a worker's model and optimizer to the others', as the job's method asks."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,7 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gsbp_ray.collective.transport import Transport
-from gsbp_ray.compression.frontends.ddp_hook import DDP_SYNCS_BUFFERS, HookHandle, register_ddp_hook
+from gsbp_ray.compression.frontends.ddp_hook import (
+    DDP_ARGUMENTS,
+    DDP_SYNCS_BUFFERS,
+    HookHandle,
+    register_ddp_hook,
+)
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.method import WeightMethod
@@ -140,7 +144,7 @@ def parallelize(
         return Parallel(model, model, compressed, compressed, shares, average())
     # As with the other methods, buffers are shared only for evaluation.
     no_broadcasts: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
-    if "init_sync" in inspect.signature(DistributedDataParallel).parameters:  # from torch 2.7
+    if "init_sync" in DDP_ARGUMENTS:  # from torch 2.7
         no_broadcasts["init_sync"] = False  # it would send the weights that are the same already
     ddp = DistributedDataParallel(
         model,

@@ -34,11 +34,10 @@ from gsbp_ray.spec.methods import facts_of
 
 # The share of the budget that DDP's buffer broadcast may take without a warning.
 _BUFFER_TOLERANCE = 0.01
+DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
 # DDP's argument for that broadcast, which newer versions of torch have renamed.
 DDP_SYNCS_BUFFERS = next(
-    name
-    for name in ("forward_sync_buffers", "broadcast_buffers")
-    if name in inspect.signature(DistributedDataParallel).parameters
+    name for name in ("forward_sync_buffers", "broadcast_buffers") if name in DDP_ARGUMENTS
 )
 
 
