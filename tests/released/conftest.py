@@ -8,7 +8,7 @@ import pytest
 from tests.released.answers import answer, serve_without_ray
 
 FIXTURES = Path(__file__).parent
-RELEASES = "fbc7a37", "e02dd01", "57259ca"
+RELEASES = "fbc7a37", "e02dd01", "57259ca", "e1f93b6"
 
 
 def unpack(release, folder):

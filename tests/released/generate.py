@@ -2,7 +2,7 @@
 
 From the root of this repository:
 
-    release=e02dd01 here=$PWD checkout=$(mktemp -d)
+    release=e1f93b6 here=$PWD checkout=$(mktemp -d)
     git archive $release | tar -x -C $checkout
     cp -r tests/released $checkout/tests/ && cd $checkout
     PYTHONPATH=$PWD:$PWD/api $here/.venv/bin/python -m tests.released.generate \
@@ -15,12 +15,16 @@ a release's fixtures has the generator that wrote them.
 
 import dataclasses
 import json
+import os
 import re
+import shutil
+import signal
 import sqlite3
 import sys
 import tarfile
 import tempfile
 from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 
 import safetensors.torch
@@ -30,6 +34,8 @@ from sklearn.datasets import load_digits
 
 import gsbp_api
 import gsbp_ray
+from gsbp_ray.hub.ledger import Ledger
+from gsbp_ray.runs.hub_folder import HubFolder
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.causes import STOPS, Cause
@@ -41,6 +47,7 @@ from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from harness.local_run import continue_locally, create_run, load_model, run_locally
 from harness.ranks import run_ranks
 from harness.service import REPOSITORY, gsbp, wait_until
+from harness.sites import LiveHub
 from tests.released import interface
 from tests.released.answers import answer, serve_without_ray
 from tests.released.scripts import (
@@ -49,6 +56,7 @@ from tests.released.scripts import (
     PORTABLE_CASE,
     STRIDES,
     Script,
+    SplitScript,
     cases_by_workers,
 )
 
@@ -71,6 +79,8 @@ def main(destination):
     with tempfile.TemporaryDirectory() as stored, tempfile.TemporaryDirectory() as scratch:
         stored, scratch = Path(stored), Path(scratch)
         write_states(stored / "states")
+        run_ranks(2, _save_split_script, stored / "split")
+        write_hubs(stored / "hubs")
         write_export(stored / "export", scratch)
         with serve_without_ray(stored / "home", PYTHONPATH=PYTHONPATH) as service:
             write_jobs(service, stored, scratch)
@@ -115,6 +125,45 @@ def _save_and_go_on(rank, names, folder):
                 state["model"] = script.model.state_dict()
                 torch.save(state, folder / name / "portable.pt")
     return results
+
+
+def _save_split_script(rank, folder):
+    """By then it corrects a drift, and has rounds in flight."""
+    script = SplitScript().train(rank, 60)
+    state = {"optimizer": deepcopy(script.optimizer.state_dict()), "local": script.weights()}
+    script.train(rank, 60).optimizer.finish()
+    folder.mkdir(exist_ok=True)
+    torch.save(state | {"last_loss": script.loss()}, folder / f"rank-{rank}.pt")
+
+
+def write_hubs(folder):
+    """A run that has ended; one whose hub was killed, with its shared weights; a site's state."""
+    for name, steps in {"ended": 40, "killed": 10**6}.items():
+        with LiveHub(folder / name) as hub:
+            sites = [hub.site(_train_as_site, steps, folder) for _ in range(2)]
+            if name == "ended":
+                [each.result() for each in (*sites, hub.process)]
+                continue
+            wait_until(lambda: len(hub.entries()) > 10)
+            hub.process.signal(signal.SIGTERM)  # so that the state has an outer momentum
+            hub.process.result()
+            hub.start()
+            for _ in range(10):
+                hub.await_round_with([0, 1])
+    shutil.copytree(folder / "killed", copy := folder / "copy")
+    Ledger.open(HubFolder(copy)).save(waits=True)
+    (copy / "model.safetensors").rename(folder / "killed.safetensors")
+    shutil.rmtree(copy)
+
+
+def _train_as_site(code, steps, folder):
+    os.environ["GSBP_SITE"] = "a machine"
+    script = SplitScript(join=code)
+    script.train(script.optimizer.site, 20)
+    state = {"model": script.model.state_dict(), "optimizer": script.optimizer.state_dict()}
+    if steps < 100 and script.optimizer.site == 0:
+        torch.save(state, folder / "site.pt")
+    script.train(script.optimizer.site, steps - 20).optimizer.finish()
 
 
 def write_export(folder, scratch):

@@ -236,5 +236,48 @@ class Script:
         return values.tolist() if self.case.method == "powersgd" else checksum(values.numpy())
 
 
+class SplitBowl(nn.Module):
+    """A bowl whose bottom differs by rank, with bf16 weights, and zeros that get no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.mask = torch.arange(100) % 3 > 0
+        self.masked = nn.Parameter(torch.randn(40, 100, generator=generator) * self.mask)
+        self.rounded = nn.Parameter(torch.randn(50, 130, generator=generator).bfloat16())
+
+    def forward(self, rank):
+        generator, loss = torch.Generator().manual_seed(rank), 0
+        for weight in self.masked * self.mask, self.rounded.float():
+            loss += (weight - torch.randn(weight.shape, generator=generator)).square().sum() / 2
+        return loss
+
+
+class SplitScript:
+    """Its ranks or sites have different data."""
+
+    def __init__(self, **settings):
+        self.model = SplitBowl()
+        inner = torch.optim.AdamW(self.model.parameters(), 0.02, weight_decay=0)
+        self.optimizer = gsbp_ray.CompressedOptimizer(
+            inner, self.model, ratio=50, every=2, delay=3, **settings
+        )
+
+    def train(self, rank, steps):
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            self.model(rank).backward()
+            self.optimizer.step()
+        return self
+
+    def weights(self):
+        return {name: p.detach().clone() for name, p in self.model.named_parameters()}
+
+    def loss(self):
+        """Over both ranks' data."""
+        with torch.no_grad():
+            return float(self.model(0) + self.model(1))
+
+
 def checksum(content):
     return hashlib.sha256(content).hexdigest()[:16]

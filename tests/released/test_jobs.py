@@ -5,6 +5,7 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import product
 
 import pytest
 import safetensors.torch
@@ -18,6 +19,7 @@ from gsbp_ray.spec.stored import unchecked
 from harness.local_run import continue_locally, create_run, load_model
 from harness.service import gsbp, wait_until
 from tests.released.answers import answer, differences
+from tests.released.conftest import RELEASES
 from tests.released.workload import CLASSES, RoundedLinear, noisy_patterns, squared_error
 
 pytestmark = pytest.mark.usefixtures("first_answers")
@@ -137,8 +139,7 @@ def _loss_of(weights):
     ("release", "name"),
     [
         *(("fbc7a37", name) for name in ("gsbp-2", "gsbp-7", "dense-2")),
-        *(("e02dd01", name) for name in ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
-        *(("57259ca", name) for name in ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
+        *product(RELEASES[1:], ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
     ],
     indirect=["release"],
     scope="package",
@@ -150,8 +151,8 @@ def test_a_stopped_job_continues(service, release, stored_by, jobs, tmp_path, na
     folder = _resumed(service, job_id, tmp_path, workers=workers)
     before, after = _metrics_after_the_stop(folder, jobs, job_id)
     assert after[-1]["dense_bytes"] == 2 * before[-1]["dense_bytes"]
-    # That job's `auto` chose a round every 8 steps, so none falls in the next record's five.
-    first_with_a_round = after[1 if (release, name) == ("57259ca", "gsbp-2-auto") else 0]
+    # Where `auto` chose a long period, no round falls in the next record's five steps.
+    first_with_a_round = after[((before[-1].get("every") or 1) - 1) // 5]
     assert first_with_a_round["bytes_sent"] > before[-1]["bytes_sent"]
     # With new weights, the loss would be back where it began.
     assert after[0]["loss"] < (before[0]["loss"] + before[-1]["loss"]) / 2

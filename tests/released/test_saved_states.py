@@ -21,10 +21,12 @@ from tests.released.scripts import (
     Case,
     NoisyBowl,
     Script,
+    SplitScript,
     cases_by_workers,
 )
 
-RELEASES = {"fbc7a37": CASES, "e02dd01": E02DD01_CASES, "57259ca": E02DD01_CASES}
+LATER_RELEASES = "e02dd01", "57259ca", "e1f93b6"
+RELEASES = {"fbc7a37": CASES} | dict.fromkeys(LATER_RELEASES, E02DD01_CASES)
 each_case = pytest.mark.parametrize(
     ("release", "name"), [(release, name) for release, cases in RELEASES.items() for name in cases]
 )
@@ -111,7 +113,7 @@ def test_its_tensors_open_as_they_were_saved(ranks_of, release, name):
 
 
 @pytest.mark.parametrize("name", E02DD01_CASES)
-@pytest.mark.parametrize("release", ["e02dd01", "57259ca"])
+@pytest.mark.parametrize("release", LATER_RELEASES)
 def test_its_weights_are_those_of_the_release(ranks_of, stored_by, release, name):
     """For `gsbp`, e02dd01 showed the shared weights, with what was in flight."""
     folder, ranks = stored_by(release) / "states" / name, list(ranks_of(release, name))
@@ -177,3 +179,20 @@ def _load_with_other_options(rank, folder):
 
 def test_options_are_compared_by_their_meaning(stored_by):
     run_ranks(3, _load_with_other_options, stored_by("fbc7a37") / "states")
+
+
+def _continue_split_script(rank, folder):
+    saved, script = torch.load(folder / f"rank-{rank}.pt", weights_only=True), SplitScript()
+    script.optimizer.load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(script.weights(), saved["local"], rtol=0, atol=0)
+    then, today = saved["optimizer"]["gsbp"], script.optimizer.state_dict()["gsbp"]
+    script.train(rank, 60).optimizer.finish()
+    return then, today, script.loss() / saved["last_loss"]
+
+
+def test_a_state_with_a_drift_kept_zeros_and_rounds_in_flight_continues(stored_by):
+    for then, today, loss in run_ranks(2, _continue_split_script, stored_by("e1f93b6") / "split"):
+        assert len(today["rounds"]["in_flight"]) == len(then["rounds"]["in_flight"]) > 0
+        drifts = [state["notes"]["drift"]["tensors"]["drift"].float() for state in (then, today)]
+        assert float(drifts[1].norm()) == pytest.approx(float(drifts[0].norm()), rel=0.01)
+        assert loss == pytest.approx(1, abs=0.002)
