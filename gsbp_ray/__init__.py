@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from gsbp_ray.compression.frontends.ddp_hook import HookHandle, register_ddp_hook
     from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
     from gsbp_ray.compression.method import GradientMethod, Setup
-    from gsbp_ray.compression.sites.loaders import site_loader
     from gsbp_ray.compression.stats import Stats
     from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
+    from gsbp_ray.exchange.hub.client.loaders import site_loader
     from gsbp_ray.script.reporting import log
 
 __version__ = "0.2.0"
@@ -45,7 +45,7 @@ _MODULES = {
     "Stats": "compression.stats",
     "log": "script.reporting",
     "register_ddp_hook": "compression.frontends.ddp_hook",
-    "site_loader": "compression.sites.loaders",
+    "site_loader": "exchange.hub.client.loaders",
 }
 
 

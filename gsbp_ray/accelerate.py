@@ -21,9 +21,9 @@ from gsbp_ray.compression.frontends.framework import (
     joins_hub,
     take_options,
 )
-from gsbp_ray.compression.sites.loaders import site_loader
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.loaders import site_loader
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedAccelerator"]

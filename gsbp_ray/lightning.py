@@ -26,10 +26,10 @@ from gsbp_ray.compression.frontends.framework import (
     take_options,
 )
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
-from gsbp_ray.compression.sites.loaders import site_loader
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.loaders import site_loader
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedStrategy"]

@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.records.run import Run
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Run
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import DEADLINE_S, KILLED, run_ranks
 
 

@@ -23,9 +23,9 @@ _PRELOADED = (
     "gsbp_ray.compression.frontends.optimizer",
     "gsbp_ray.compression.frontends.ddp_hook",
     "gsbp_ray.compression.gsbp.kernels.cpu",
-    "gsbp_ray.compression.model.checksums_cpu",
+    "gsbp_ray.compression.replica.checksums_cpu",
     "gsbp_ray.training.loop",
-    "gsbp_ray.hub.server",
+    "gsbp_ray.exchange.hub.server.port",
 )
 
 

@@ -20,7 +20,7 @@ def ray_node(host, *flags, hidden=None, cpus=1):
     start += [f"--node-ip-address={host.address}", "--object-store-memory=100000000", *flags]
     start += [f"--temp-dir={folder}"] * ("--head" in flags)
     hiding = ["sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', hidden] if hidden else []
-    keeper = [sys.executable, "-m", "gsbp_ray.cluster.head_keeper", folder]
+    keeper = [sys.executable, "-m", "gsbp_ray.cluster.head.keeper", folder]
     quiet = {"HOME": folder, "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
     environment = clean_environment(**quiet, **TOKEN, RAY_AUTH_MODE="token")
     environment["PATH"] = f"{BIN}:{environment['PATH']}"

@@ -1,4 +1,4 @@
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.records.run import Metric
 
 _ZEROS = {name: 0 for name, field in Metric.model_fields.items() if field.is_required()}
 

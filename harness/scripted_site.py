@@ -5,11 +5,11 @@ import dataclasses
 import safetensors.torch
 import torch
 
-from gsbp_ray.collective import hub_messages as m
-from gsbp_ray.collective.hub_messages import Parcel
 from gsbp_ray.compression.gsbp.kernels import wire
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.sites.shared_state import (
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.protocol.messages import Parcel
+from gsbp_ray.exchange.hub.state import (
     Draws,
     GlobalWeights,
     name_weights,

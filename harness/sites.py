@@ -13,10 +13,10 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from gsbp_ray.collective.join_code import JoinCode
-from gsbp_ray.hub.server import serve
-from gsbp_ray.runs.hub_folder import MODEL_FILE, HubFolder
-from gsbp_ray.runs.log_capture import log_to_stderr
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.exchange.hub.server.port import serve
+from gsbp_ray.runs.recording.log_capture import log_to_stderr
+from gsbp_ray.runs.store.hub_folder import MODEL_FILE, HubFolder
 from gsbp_ray.spec.job import SitesSpec
 from harness.ranks import DEADLINE_S, forkserver
 from harness.service import wait_until

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.run import Run
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.reading import load_spec
-from gsbp_ray.spec.records import Run
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
     if folder.require_run().spec.sites:  # not the code itself, since this goes into Ray's log
         print(f"Its join code is in {folder.path}/hub/join-code", flush=True)
 
-    from gsbp_ray.cluster.driver import Driver  # after the checks: Ray loads slowly
+    from gsbp_ray.cluster.driver.launch import Driver  # after the checks: Ray loads slowly
 
     Driver(storage, folder.id).run()
 

@@ -18,10 +18,10 @@ from gsbp_api.job_store import ConflictError, QueueFullError
 from gsbp_api.routes import comparisons, dashboard, events, health, jobs, outputs, reports, sites
 from gsbp_api.schemas import Resumption
 from gsbp_ray import __version__
-from gsbp_ray.runs.files import DamagedFileError
-from gsbp_ray.runs.outage import StorageTimeoutError
+from gsbp_ray.records.reports import Report
 from gsbp_ray.runs.periodic import periodically
-from gsbp_ray.spec.reports import Report
+from gsbp_ray.runs.store.files import DamagedFileError
+from gsbp_ray.runs.store.outage import StorageTimeoutError
 
 MONITOR_INTERVAL_S = 0.5
 

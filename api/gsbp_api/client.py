@@ -13,12 +13,12 @@ import httpx
 
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries, ModelList
-from gsbp_ray.runs.model_archive import save_file, save_folder
-from gsbp_ray.spec.data_report import DataReport
+from gsbp_ray.records.data_report import DataReport
+from gsbp_ray.records.reports import Report
+from gsbp_ray.records.run import DecisionRecord, ExportedModel, Metric
+from gsbp_ray.runs.store.model_archive import save_file, save_folder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
-from gsbp_ray.spec.records import DecisionRecord, ExportedModel, Metric
-from gsbp_ray.spec.reports import Report
 from gsbp_ray.spec.stored import as_document
 
 __all__ = ["Client", "Comparison", "Job", "JobSpec", "Metric", "ServiceError"]

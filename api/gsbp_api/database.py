@@ -17,8 +17,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from gsbp_api.schemas import ACTIVE_STATES
 from gsbp_api.service_lock import AdvisoryLock, ServiceLock
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.home_lock import HomeLock
-from gsbp_ray.spec.causes import Cause
+from gsbp_ray.records.causes import Cause
+from gsbp_ray.runs.store.home_lock import HomeLock
 from gsbp_ray.spec.job import ClusterSpec
 from gsbp_ray.spec.stored import unchecked
 

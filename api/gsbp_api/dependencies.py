@@ -15,7 +15,7 @@ from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.schemas import Job
 from gsbp_api.sessions import Sessions
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import SCRIPTS_NEED_A_FOLDER, SITES_NEED_A_FOLDER, RunFolder
+from gsbp_ray.runs.store.folder import SCRIPTS_NEED_A_FOLDER, SITES_NEED_A_FOLDER, RunFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import MAX_SPEC_BYTES, field_errors, parse_document
 from gsbp_ray.spec.stored import Kind, checked

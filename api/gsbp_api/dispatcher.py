@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from gsbp_api.database import JobRow
 from gsbp_api.job_store import JobStore, as_queued, reason_columns
 from gsbp_api.ray_jobs import Nodes, RayJobs, RayUnavailableError
+from gsbp_ray.records.causes import Cause, Reason
 from gsbp_ray.runs.duration import Duration
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Action, Observed, decide
-from gsbp_ray.spec.causes import Cause, Reason
 from gsbp_ray.spec.job import ClusterSpec, JobSpec, total_of
 from gsbp_ray.spec.stored import refusal, unchecked
 

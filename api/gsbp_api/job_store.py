@@ -12,13 +12,13 @@ from sqlalchemy.orm import Session, sessionmaker
 from gsbp_api.database import JobRow, searchable
 from gsbp_api.paging import read_page
 from gsbp_api.schemas import ACTIVE_STATES, Job, JobPage
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.records.causes import Cause, Reason, strongest_stop
+from gsbp_ray.records.run import Heartbeat, Result, Run, Status, now
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Lasting, Observed, Phase, Role, decide
 from gsbp_ray.runs.storage import RUN_ID, Storage, new_run_id
-from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
+from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Heartbeat, Result, Run, Status, now
 from gsbp_ray.spec.stored import as_document, unchecked
 
 MAX_QUEUE_LENGTH = 1000

@@ -6,13 +6,13 @@ import time
 from contextlib import suppress
 
 from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
+from gsbp_ray.records.causes import Cause, Reason, strongest_stop
+from gsbp_ray.records.run import Heartbeat, Result, Status
 from gsbp_ray.runs.duration import Duration
-from gsbp_ray.runs.folder import RunFolder
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Decision, Observed, Phase, Role
-from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
+from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.spec.job import ClusterSpec
-from gsbp_ray.spec.records import Heartbeat, Result, Status
 
 _OVERDUE_S = 10  # two heartbeats
 

@@ -14,8 +14,8 @@ from gsbp_api.launch_watch import LaunchWatch, restart_notice
 from gsbp_api.ray_jobs import RayJobs
 from gsbp_api.service_lock import ServiceLock
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.causes import Cause
 from gsbp_ray.runs.lifecycle import Action, decide
-from gsbp_ray.spec.causes import Cause
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import httpx
 
-from gsbp_ray.cluster.head import embedded_head
+from gsbp_ray.cluster.head.embedded import embedded_head
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.causes import STOPS, Cause, Reason
+from gsbp_ray.records.run import Result
 from gsbp_ray.runs.launch import Launch
-from gsbp_ray.runs.log_capture import strip_ansi
+from gsbp_ray.runs.recording.log_capture import strip_ansi
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.causes import STOPS, Cause, Reason
-from gsbp_ray.spec.records import Result
 
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _FORGOTTEN = "FORGOTTEN"  # a status of our own

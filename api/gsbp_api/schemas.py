@@ -5,10 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from gsbp_ray.spec.causes import Cause
-from gsbp_ray.spec.fields import Section, Whole
-from gsbp_ray.spec.job import MAX_WORKERS
-from gsbp_ray.spec.records import (
+from gsbp_ray.records.causes import Cause
+from gsbp_ray.records.run import (
     DecisionRecord,
     ExportedModel,
     Layer,
@@ -17,6 +15,8 @@ from gsbp_ray.spec.records import (
     State,
     Summary,
 )
+from gsbp_ray.spec.fields import Section, Whole
+from gsbp_ray.spec.job import MAX_WORKERS
 from gsbp_ray.spec.stored import StoredSpec
 
 ACTIVE_STATES = ("queued", "starting", "running")

@@ -22,9 +22,9 @@ from gsbp_api.job_store import JobStore
 from gsbp_api.monitor import Monitor
 from gsbp_api.sessions import Sessions
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.causes import Cause, strongest_stop
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.causes import Cause, strongest_stop
 
 logger = logging.getLogger(__name__)
 

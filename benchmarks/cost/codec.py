@@ -17,14 +17,14 @@ from torch import Tensor
 
 from benchmarks.saved import Results, Rows
 from gsbp_ray import Setup
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.transport import Arrival, Reduce, RoundLink
 from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.round import Round
-from gsbp_ray.compression.timing import Timings
+from gsbp_ray.compression.rounds.round import Round
+from gsbp_ray.compression.rounds.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
+from gsbp_ray.transport.base import Arrival, Reduce, RoundLink
+from gsbp_ray.transport.channel import Channel
 
 ROUNDS = 60
 

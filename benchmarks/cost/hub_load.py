@@ -14,10 +14,10 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.saved import Results, Rows
-from gsbp_ray.collective import hub_messages as m
-from gsbp_ray.collective.hub_link import HubLink, next_parcel
-from gsbp_ray.collective.join_code import JoinCode
-from gsbp_ray.compression.sites.shared_state import most_bytes
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.exchange.hub.protocol.link import HubLink, next_parcel
+from gsbp_ray.exchange.hub.state import most_bytes
 from harness.scripted_site import ScriptedSite, made_up_records, setup_of
 from harness.sites import LiveHub
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.saved import Results, Rows
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.records.run import Metric
 from harness.service import ENDED, Service, serve, wait_until
 
 # The default job, but endless, and with a record of every step.

@@ -19,7 +19,7 @@ import gsbp_ray
 from benchmarks.gpu.resnet import resnet
 from benchmarks.transformer import Transformer
 from gsbp_ray.compression.gsbp import codec
-from gsbp_ray.compression.model import checksums, parameters
+from gsbp_ray.compression.replica import checksums, parameters
 
 _CLASSES, _PIXELS, _NOISE = 100, 32, 4.0
 _HELD_OUT_BATCHES = 8

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.race.tuning import TUNING_SEED, Runs, tuned
 from benchmarks.saved import Results, Rows
 from benchmarks.workloads.text import Text
-from gsbp_ray.compression.sync.auto import steps_needed
+from gsbp_ray.compression.rounds.auto import steps_needed
 from gsbp_ray.spec.decisions import RoundPlan
 
 LONGER = 1.5

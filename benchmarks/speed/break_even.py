@@ -4,8 +4,8 @@ from bisect import bisect_left
 
 from benchmarks.saved import Rows
 from gsbp_api.comparisons.projection import Link, project_step_ms
-from gsbp_ray.collective.channel import ring_bytes
-from gsbp_ray.spec.records import Summary
+from gsbp_ray.records.run import Summary
+from gsbp_ray.transport.channel import ring_bytes
 
 # Assumed, and not measured: parameters, a GPU's step, and what gsbp adds to it.
 GPU_CASES = [(25.6e6, 100, 2), (25.6e6, 400, 2), (61.1e6, 30, 4), (3.5e6, 100, 2)]

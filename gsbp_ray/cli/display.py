@@ -6,8 +6,8 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from gsbp_ray.records.run import Progress, Summary
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Progress, Summary
 
 console = Console(markup=False, highlight=False, emoji=False)
 if not console.is_terminal:

@@ -11,10 +11,10 @@ from pathlib import Path
 from gsbp_api import ray_jobs
 from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
 from gsbp_ray import __version__
-from gsbp_ray.cli.host_check import check_host
 from gsbp_ray.cli.runtime_env import load_runtime_env
+from gsbp_ray.doctor.check_up import CheckUp, Finding, read_findings
+from gsbp_ray.doctor.host_check import check_host
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.check_up import CheckUp, Finding, read_findings
 from gsbp_ray.spec.reading import load_spec
 
 TIME_LIMIT_S = 900
@@ -68,7 +68,7 @@ def _examine(ray: RayJobs, storage: Storage, check_up: CheckUp) -> Iterator[Find
         folder.files.create()
         folder.files.write("probe", b"")
         yield Finding(topic="ray", ok=True, text=f"{ray.address}, nodes: {len(ray.nodes())}")
-        if refusal := ray.start(job_id, "gsbp_ray.cluster.doctor", encoded):
+        if refusal := ray.start(job_id, "gsbp_ray.doctor.on_cluster", encoded):
             raise RayUnavailableError(refusal)
         yield from _follow(ray, job_id)
     except RayUnavailableError as error:

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import ADAPTER_CONFIG, RunFolder
-from gsbp_ray.runs.model_archive import as_zip, save_file, save_folder
+from gsbp_ray.records.run import ExportedModel, WhichModel
 from gsbp_ray.runs.storage import Storage
+from gsbp_ray.runs.store.folder import ADAPTER_CONFIG, RunFolder
+from gsbp_ray.runs.store.model_archive import as_zip, save_file, save_folder
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import ExportedModel, WhichModel
 
 Save = Callable[[Path], None]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gsbp_ray.collective.join_code import JoinCode
 from gsbp_ray.errors import SetupError
-from gsbp_ray.hub.server import serve
-from gsbp_ray.runs.hub_folder import CODE_FILE, MODEL_FILE
-from gsbp_ray.runs.log_capture import log_to_stderr
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.exchange.hub.server.port import serve
+from gsbp_ray.runs.recording.log_capture import log_to_stderr
+from gsbp_ray.runs.store.hub_folder import CODE_FILE, MODEL_FILE
 from gsbp_ray.spec.job import SitesSpec
 from gsbp_ray.spec.reading import field_errors
 from gsbp_ray.spec.sites import Address

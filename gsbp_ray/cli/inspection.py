@@ -9,8 +9,8 @@ from rich.text import Text
 
 from gsbp_ray.cli.display import console
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.log_capture import log_to_stderr
-from gsbp_ray.spec.data_report import DataReport
+from gsbp_ray.records.data_report import DataReport
+from gsbp_ray.runs.recording.log_capture import log_to_stderr
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.training.inspection import TRIAL_S, inspect, require_a_step, spell_findings
 from gsbp_ray.workloads.contact_sheet import write_contact_sheet

@@ -11,13 +11,13 @@ from pydantic import ValidationError
 
 from gsbp_api.access import Access
 from gsbp_ray.cli.train import follow_run
-from gsbp_ray.collective.hub_link import visiting
-from gsbp_ray.collective.join_code import JoinCode
 from gsbp_ray.errors import ExchangeError, SetupError
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.exchange.hub.protocol.link import visiting
+from gsbp_ray.records.run import Run
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import ClusterSpec, JobSpec
 from gsbp_ray.spec.reading import field_errors, parse_document
-from gsbp_ray.spec.records import Run
 
 # The job may be queued, or still be starting its hub.
 PATIENCE_S = 600

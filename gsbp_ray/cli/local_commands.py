@@ -183,8 +183,8 @@ def doctor(
 ) -> None:
     """Check a cluster, or the link to a hub, before a long run."""
     from gsbp_ray.cli.doctor import report, run_doctor
-    from gsbp_ray.cli.host_check import check_host
-    from gsbp_ray.cli.link_check import check_link
+    from gsbp_ray.doctor.host_check import check_host
+    from gsbp_ray.doctor.link_check import check_link
 
     if torchrun:
         raise typer.Exit(report(iter([check_host()]), as_json))

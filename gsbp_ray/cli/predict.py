@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gsbp_ray.runs.folder import ADAPTER_FILE, MODEL_FILES
+from gsbp_ray.runs.store.folder import ADAPTER_FILE, MODEL_FILES
 from gsbp_ray.workloads.data.decoding import UnreadableImageError
 from gsbp_ray.workloads.generation import Generator, is_language_model
 from gsbp_ray.workloads.models.weights import read_metadata

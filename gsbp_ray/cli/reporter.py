@@ -15,14 +15,14 @@ from pydantic import ValidationError
 
 from gsbp_api.client import Client, ServiceError
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.reports import Ending, Report, RunningScript, ScriptRecord
 from gsbp_ray.runs.launch import ReplacedError
-from gsbp_ray.runs.outage import StorageTimeoutError
-from gsbp_ray.runs.recorder import chunk_interval_s
-from gsbp_ray.runs.reported_run import ReportedRun
+from gsbp_ray.runs.recording.recorder import chunk_interval_s
+from gsbp_ray.runs.recording.reported_run import ReportedRun
 from gsbp_ray.runs.storage import Storage, new_run_id
+from gsbp_ray.runs.store.outage import StorageTimeoutError
 from gsbp_ray.script.report_pipe import MOST_WAITING
 from gsbp_ray.spec.reading import MAX_SPEC_BYTES
-from gsbp_ray.spec.reports import Ending, Report, RunningScript, ScriptRecord
 
 _CUT_OFF = "the script was killed, or left without Python's clean-up"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from gsbp_api.access import Access, is_loopback
 from gsbp_api.server import Server, running_server
 from gsbp_ray.cli.runtime_env import load_runtime_env
-from gsbp_ray.runs.log_capture import log_to_stderr
+from gsbp_ray.runs.recording.log_capture import log_to_stderr
 from gsbp_ray.runs.storage import Storage, default_home
 
 

@@ -9,7 +9,7 @@ from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.comparisons.table import table_rows
 from gsbp_api.schemas import Job
 from gsbp_api.units import Spelling, cell, megabytes, milliseconds, ratio
-from gsbp_ray.spec.records import Summary
+from gsbp_ray.records.run import Summary
 from gsbp_ray.spec.tasks import SCORES
 
 _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {

@@ -10,17 +10,17 @@ from gsbp_api.ray_jobs import RayJobs, RayUnavailableError
 from gsbp_ray.cli.display import JobBars, console, invitation
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.cli.tables import summary_table
-from gsbp_ray.collective.join_code import JoinCode
 from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.records.causes import Cause, strongest_stop
+from gsbp_ray.records.run import Result, Run, Status
 from gsbp_ray.runs.duration import Duration
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.lifecycle import Action, decide
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.causes import Cause, strongest_stop
 from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.job import total_of
 from gsbp_ray.spec.reading import load_spec
-from gsbp_ray.spec.records import Result, Run, Status
 
 # How long a job is followed while its cluster does not answer.
 PATIENCE_S = 120

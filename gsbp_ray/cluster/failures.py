@@ -8,9 +8,9 @@ from ray.train.v2.api.exceptions import PreemptionError
 
 from gsbp_ray.cluster.ray_internals import as_raised, why_unhealthy
 from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, SetupError
-from gsbp_ray.runs.log_capture import log_to_stderr
-from gsbp_ray.runs.outage import StorageTimeoutError
-from gsbp_ray.spec.causes import Cause, Reason
+from gsbp_ray.records.causes import Cause, Reason
+from gsbp_ray.runs.recording.log_capture import log_to_stderr
+from gsbp_ray.runs.store.outage import StorageTimeoutError
 from gsbp_ray.workloads.data.decoding import with_advice
 
 # Ray's memory monitor has no error class that survives Ray Train's wrapping.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gsbp_ray.cluster import ray_internals
+from gsbp_ray.records.causes import Interruption
 from gsbp_ray.runs.periodic import periodically
-from gsbp_ray.spec.causes import Interruption
 
 POLL_S = 0.5
 

@@ -12,14 +12,14 @@ from gsbp_ray.cluster.failures import explain
 from gsbp_ray.cluster.nodes import usable_nodes
 from gsbp_ray.cluster.on_worker import OnWorker
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import RunFolder
-from gsbp_ray.runs.log_capture import log_to_stderr
-from gsbp_ray.runs.outage import Outage
+from gsbp_ray.records.data_report import DataReport
+from gsbp_ray.records.run import Run
+from gsbp_ray.records.split_record import EarlierData
+from gsbp_ray.runs.recording.log_capture import log_to_stderr
 from gsbp_ray.runs.storage import Storage, unshared_storage
-from gsbp_ray.spec.data_report import DataReport
+from gsbp_ray.runs.store.folder import RunFolder
+from gsbp_ray.runs.store.outage import Outage
 from gsbp_ray.spec.data_roots import locate
-from gsbp_ray.spec.records import Run
-from gsbp_ray.spec.split_record import EarlierData
 
 Found = TypeVar("Found")
 

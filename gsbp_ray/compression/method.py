@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel, ring_bytes
-from gsbp_ray.compression.model.parameters import total_distance
-from gsbp_ray.compression.round import Layout, Round
-from gsbp_ray.compression.timing import Timings
+from gsbp_ray.compression.replica.parameters import total_distance
+from gsbp_ray.compression.rounds.round import Layout, Round
+from gsbp_ray.compression.rounds.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
+from gsbp_ray.transport.channel import Channel, ring_bytes
 
 if TYPE_CHECKING:
     from gsbp_ray.compression.gsbp.drift import Drift

@@ -1,3 +1,5 @@
+"""The totals of an exchange."""
+
 from dataclasses import dataclass
 
 
@@ -26,5 +28,10 @@ class Stats:
 
     @property
     def compression_ratio(self) -> float | None:
-        """None before the first step, and with one replica."""
+        """Dense training's bytes over those of the steps. None until a step has sent any."""
         return self.dense_bytes / self.bytes_sent if self.bytes_sent else None
+
+    @property
+    def overall_ratio(self) -> float | None:
+        """Dense training's bytes over all that were sent, `other_bytes` included."""
+        return self.dense_bytes / (self.bytes_sent + self.other_bytes) if self.bytes_sent else None

@@ -1,7 +1,7 @@
 """One handing of a run to Ray: its own files, and whether it may still write the run's."""
 
-from gsbp_ray.runs.folder import RunFolder
-from gsbp_ray.spec.records import RUN_FORMAT, Heartbeat, Result, Run
+from gsbp_ray.records.run import RUN_FORMAT, Heartbeat, Result, Run
+from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.spec.upgrades import launch_prefix
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 
-from gsbp_ray.spec.causes import STOPS, Cause, Reason, storage_failure
+from gsbp_ray.records.causes import STOPS, Cause, Reason, storage_failure
+from gsbp_ray.records.run import Result, State
 from gsbp_ray.spec.job import ClusterSpec
-from gsbp_ray.spec.records import Result, State
 
 # A driver that has been silent for this long is taken for dead.
 SILENCE_LIMIT_S = 180

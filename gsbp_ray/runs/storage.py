@@ -10,9 +10,9 @@ import pyarrow as pa
 from pyarrow import fs
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.files import poll_interval_s
-from gsbp_ray.runs.folder import RunFolder
-from gsbp_ray.spec.records import Run, now
+from gsbp_ray.records.run import Run, now
+from gsbp_ray.runs.store.files import poll_interval_s
+from gsbp_ray.runs.store.folder import RunFolder
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}", re.ASCII)
 

@@ -1,4 +1,4 @@
-"""Turns a script's steps and figures into records. `spec/reports.py` says what those hold."""
+"""Turns a script's steps and figures into records. `records/reports.py` says what those hold."""
 
 import time
 import weakref

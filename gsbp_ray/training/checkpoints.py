@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.state.resizing import mean_state
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.checkpoint_store import (
+from gsbp_ray.records.run import Manifest
+from gsbp_ray.runs.store.checkpoints import (
     CheckpointStore,
     DamagedCheckpointError,
     checkpoint_name,
     step_of,
 )
-from gsbp_ray.runs.outage import Outage
+from gsbp_ray.runs.store.outage import Outage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Manifest
 from gsbp_ray.training.parallel import Parallel
+from gsbp_ray.transport.channel import Channel
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.model.buffers import running_statistics
-from gsbp_ray.compression.model.equalizing import average_tensors
+from gsbp_ray.compression.replica.buffers import running_statistics
+from gsbp_ray.compression.replica.equalizing import average_tensors
 from gsbp_ray.training.batches import Loaders, load_batches
 from gsbp_ray.training.precision import full_fp32
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads.models.preparation import batch_norms
 from gsbp_ray.workloads.task import Evaluation, Task, evaluating
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from gsbp_ray.compression.model.checksums import checksums
+from gsbp_ray.compression.replica.checksums import checksums
 from gsbp_ray.errors import SetupError
 
 

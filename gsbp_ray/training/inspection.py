@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from gsbp_ray.spec.data_report import DataReport, SplitReport
+from gsbp_ray.records.data_report import DataReport, SplitReport
+from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.training.batches import Sampler
 from gsbp_ray.workloads.data.decoding import SCALING, Scaling
 from gsbp_ray.workloads.data.findings import printable

@@ -12,18 +12,16 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.checks.agreement import require_same
 from gsbp_ray.errors import NonFiniteError
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.records.causes import Interruption
+from gsbp_ray.records.run import Metric, Run, Summary, WhichModel
 from gsbp_ray.runs.launch import Launch
-from gsbp_ray.runs.outage import Outage
-from gsbp_ray.runs.recorder import Recorder
-from gsbp_ray.runs.trackers import tracking
+from gsbp_ray.runs.recording.recorder import Recorder
+from gsbp_ray.runs.recording.trackers import tracking
+from gsbp_ray.runs.store.folder import RunFolder
+from gsbp_ray.runs.store.outage import Outage
 from gsbp_ray.script import reporting
-from gsbp_ray.spec.causes import Interruption
-from gsbp_ray.spec.records import Metric, Run, Summary, WhichModel
 from gsbp_ray.spec.scores import spell_scores
 from gsbp_ray.spec.sites import Address
 from gsbp_ray.spec.tasks import SCORES
@@ -38,6 +36,8 @@ from gsbp_ray.training.polls import POLL_EVERY_STEPS, Polls, Wishes
 from gsbp_ray.training.precision import uses_bf16
 from gsbp_ray.training.site_work import SiteWork, hub_access
 from gsbp_ray.training.step import take_step
+from gsbp_ray.transport.base import Transport
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads.tasks import open_task
 
 logger = logging.getLogger(__name__)

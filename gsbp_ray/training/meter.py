@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import NonFiniteError
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.records.run import Metric
 from gsbp_ray.training.parallel import Parallel
+from gsbp_ray.transport.channel import Channel
 
 
 class Reading(NamedTuple):

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gsbp_ray.collective.transport import Transport
 from gsbp_ray.compression.frontends.ddp_hook import (
     DDP_ARGUMENTS,
     DDP_SYNCS_BUFFERS,
@@ -19,9 +18,9 @@ from gsbp_ray.compression.frontends.ddp_hook import (
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.method import WeightMethod
-from gsbp_ray.compression.model.buffers import saved_buffers
-from gsbp_ray.compression.model.equalizing import broadcast_tensors
-from gsbp_ray.compression.sites.access import HubAccess
+from gsbp_ray.compression.replica.buffers import saved_buffers
+from gsbp_ray.compression.replica.equalizing import broadcast_tensors
+from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.spec.job import JobSpec
@@ -31,6 +30,7 @@ from gsbp_ray.training.frozen_weights import FrozenWeights
 from gsbp_ray.training.optimizers import make_optimizer
 from gsbp_ray.training.sampling import SamplingWatch
 from gsbp_ray.training.weight_average import WeightAverage
+from gsbp_ray.transport.base import Transport
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """A run's steps: how many, with what learning rate, and which end with something else to do."""
 
+from gsbp_ray.records.run import Manifest
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Manifest
 from gsbp_ray.training.batches import Sampler
 
 

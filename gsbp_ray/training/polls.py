@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.spec.causes import Interruption
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.records.causes import Interruption
+from gsbp_ray.records.run import Metric
 from gsbp_ray.training.meter import Reading
+from gsbp_ray.transport.channel import Channel
 
 # However seldom a job records, its workers ask each other this often whether to leave.
 POLL_EVERY_STEPS = 10

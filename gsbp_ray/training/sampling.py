@@ -3,7 +3,7 @@
 import torch
 
 from gsbp_ray.compression.gsbp.codec import Codec
-from gsbp_ray.spec.records import Layer, Sampling
+from gsbp_ray.records.run import Layer, Sampling
 
 MOST_LAYERS = 40
 

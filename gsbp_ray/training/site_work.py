@@ -3,20 +3,20 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.join_code import JoinCode
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
-from gsbp_ray.compression.sites.access import HubAccess
-from gsbp_ray.compression.sites.pacing import IN_STEP
-from gsbp_ray.compression.sites.synchronizer import SiteSynchronizer
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.folder import RunFolder
+from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.exchange.hub.client.pacing import IN_STEP
+from gsbp_ray.exchange.hub.client.synchronizer import SiteSynchronizer
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.records.run import Run
+from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.recipe import MAX_EPOCHS
-from gsbp_ray.spec.records import Run
 from gsbp_ray.spec.sites import Address
 from gsbp_ray.training.batches import Order, Sampler
 from gsbp_ray.training.plan import Plan
+from gsbp_ray.transport.channel import Channel
 
 RESIZE_EVERY_STEPS = 12
 # With less, a step's fixed costs are most of it. A site that is slower still takes fewer steps.

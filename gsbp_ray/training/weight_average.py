@@ -10,9 +10,9 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.model.equalizing import average_tensors, differing
-from gsbp_ray.compression.model.parameters import flat_view
+from gsbp_ray.compression.replica.equalizing import average_tensors, differing
+from gsbp_ray.compression.replica.parameters import flat_view
+from gsbp_ray.transport.channel import Channel
 
 
 class WeightAverage:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchvision.transforms import v2
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.split_record import EarlierData
+from gsbp_ray.records.split_record import EarlierData
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads import image_views
 from gsbp_ray.workloads.data.decoded import decode_once
 from gsbp_ray.workloads.data.samples import Samples

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.split_record import EarlierData
+from gsbp_ray.records.split_record import EarlierData
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads.coco_score import coco_score
 from gsbp_ray.workloads.data.boxes import Boxes
 from gsbp_ray.workloads.image_task import ImageTask

@@ -5,7 +5,7 @@ import json
 import torch
 from torch import nn
 
-from gsbp_ray.spec.split_record import EarlierData
+from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.workloads.data.splits import open_data
 from gsbp_ray.workloads.models.preparation import prepare_model
 from gsbp_ray.workloads.task import Task

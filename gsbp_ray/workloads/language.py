@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.data_report import Passage
-from gsbp_ray.spec.split_record import EarlierData
+from gsbp_ray.records.data_report import Passage
+from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.spec.workload import hub_of
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Samples, Subset
 from gsbp_ray.workloads.data.sources.examples import Examples

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.spec.data_report import Passage
+from gsbp_ray.records.data_report import Passage
+from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.split_record import EarlierData
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads.data.samples import Samples
 from gsbp_ray.workloads.data.splits import DataSet
 

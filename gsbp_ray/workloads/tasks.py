@@ -2,9 +2,9 @@ import pkgutil
 
 import torch
 
+from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.split_record import EarlierData
 from gsbp_ray.spec.tasks import TASKS
 from gsbp_ray.workloads.task import Task
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gsbp_ray import RankMismatchError, SetupError
-from gsbp_ray.collective.posted_link import PostedLink
 from gsbp_ray.compression.gsbp.kernels import cpu
-from gsbp_ray.compression.sync import schedule
-from gsbp_ray.compression.sync.auto import Load, Measurement, candidates, choose, steps_needed
+from gsbp_ray.compression.rounds import schedule
+from gsbp_ray.compression.rounds.auto import Load, Measurement, candidates, choose, steps_needed
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.step_time import step_time
+from gsbp_ray.transport.posted_link import PostedLink
 from harness.ranks import outcomes, run_ranks
 from tests.compression.test_script_mistakes import assert_all
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp

@@ -10,7 +10,7 @@ from harness.service import clean_environment
 SCRIPT = """
 import atexit, ctypes, sys, torch, torch.distributed as dist
 atexit._run_exitfuncs()  # so that only the transport's are left to let go of the lock
-from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.transport.torch_transport import TorchTransport
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 transport, sleep_with_lock = TorchTransport(), ctypes.PyDLL(None).usleep

@@ -7,7 +7,7 @@ from gsbp_ray.compression.gsbp.kernels import cpu, reference, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, Posterior, log_rate, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model import checksums, masters
+from gsbp_ray.compression.replica import checksums, masters
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 

@@ -6,11 +6,11 @@ import torch.distributed as dist
 from torch import nn
 
 from gsbp_ray import Setup
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.compression.baselines import shared_draws
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.settings import Settings
+from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gsbp_ray.collective.membership import Membership
+from gsbp_ray.transport.membership import Membership
 from harness.ranks import run_ranks
 from tests.compression.test_script_loops import PATHS
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp

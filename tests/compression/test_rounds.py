@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gsbp_ray import ExchangeError, NonFiniteError, RankMismatchError
-from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import outcomes, run_ranks
 from harness.service import wait_until
 from tests.compression.test_script_loops import scaled_step

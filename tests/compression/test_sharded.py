@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import gsbp_ray
 from gsbp_ray import SetupError
-from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, loss_of, mlp
 

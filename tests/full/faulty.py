@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gsbp_ray.runs import recorder
+from gsbp_ray.runs.recording import recorder
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 
 STEPS_BEFORE_A_FAULT = 25

@@ -7,8 +7,8 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.hosts import shape_own_link
 from harness.local_run import create_run
 

@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from playwright.sync_api import expect
 
 from gsbp_api.job_store import JobStore
+from gsbp_ray.records.run import DecisionRecord, Heartbeat, Result, Run, Status, Summary, now
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import DecisionRecord, Heartbeat, Result, Run, Status, Summary, now
 from harness.records import metric
 from harness.service import serve, wait_until
 from tests.support.browser import browsing, press

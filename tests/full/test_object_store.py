@@ -5,9 +5,9 @@ import time
 
 import pytest
 
+from gsbp_ray.records.run import Run, Status
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Run, Status
 from harness.service import serve, wait_until
 from tests.full.scenarios import assert_as_if_undisturbed, await_new_checkpoint, steerable_spec
 from tests.support.browser import browsing, press

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gsbp_api.comparisons.projection import Link, project_step_ms
-from gsbp_ray.spec.records import Summary
+from gsbp_ray.records.run import Summary
 from harness.hosts import run_on, two_hosts
 
 pytestmark = pytest.mark.full

@@ -50,7 +50,7 @@ def test_sites_join_a_job_outlast_its_hub_are_removed_and_end_with_it(tmp_path):
             with joining(code, tmp_path / "first") as first:
                 service.wait_for_steps(job_id)
                 assert "Mbit/s up" in gsbp("doctor", "--join", code).stdout
-                [hub] = service.processes("gsbp_ray.hub")
+                [hub] = service.processes("gsbp_ray.exchange.hub.server")
                 hub.kill()
                 reached = service.metrics(job_id)[-1]["step"]
                 wait_until(lambda: service.metrics(job_id)[-1]["step"] > reached + 200)
@@ -70,7 +70,7 @@ def test_sites_join_a_job_outlast_its_hub_are_removed_and_end_with_it(tmp_path):
             assert service.run("stop", job_id, "--wait").returncode == 0
             output = second.communicate(timeout=120)[0]
             assert second.returncode == 0, output
-        wait_until(lambda: not service.processes("gsbp_ray.hub"))
+        wait_until(lambda: not service.processes("gsbp_ray.exchange.hub.server"))
 
         [theirs] = map(
             safetensors.torch.load_file, tmp_path.glob("second/runs/*/model.safetensors")

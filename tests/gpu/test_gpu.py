@@ -5,17 +5,17 @@ import unittest
 import torch
 
 from gsbp_ray import NonFiniteError, Setup
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.collective.stream_link import StreamLink
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.kernels import kernels_for, wire
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model import checksums, masters
-from gsbp_ray.compression.round import Layout, Round
-from gsbp_ray.compression.timing import Timings
+from gsbp_ray.compression.replica import checksums, masters
+from gsbp_ray.compression.rounds.round import Layout, Round
+from gsbp_ray.compression.rounds.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import METHODS, GsbpOptions
+from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.stream_link import StreamLink
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import run_ranks
 from tests.support import kernel_checks
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp

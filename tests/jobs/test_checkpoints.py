@@ -6,11 +6,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.compression.gsbp import update_rule
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs.checkpoint_store import step_of
+from gsbp_ray.runs.store.checkpoints import step_of
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.local_run import continue_locally, create_run, load_model, run_locally
 from harness.ranks import run_ranks
 from tests.support.images import colour_data

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gsbp_ray.cluster.gpu_facts import GpuFacts
+from gsbp_ray.doctor.gpu_facts import GpuFacts
 
 READY = GpuFacts(
     torch_cuda="12.8",

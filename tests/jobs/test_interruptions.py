@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from gsbp_ray import ExchangeError
-from gsbp_ray.collective.torch_transport import TorchTransport
-from gsbp_ray.runs.checkpoint_store import step_of
-from gsbp_ray.runs.files import Files
+from gsbp_ray.records.causes import Interruption
 from gsbp_ray.runs.launch import Launch, ReplacedError
-from gsbp_ray.runs.outage import StorageTimeoutError
-from gsbp_ray.spec.causes import Interruption
+from gsbp_ray.runs.store.checkpoints import step_of
+from gsbp_ray.runs.store.files import Files
+from gsbp_ray.runs.store.outage import StorageTimeoutError
 from gsbp_ray.training import checkpoints
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.local_run import continue_locally, create_run, load_model, run_locally
 from harness.ranks import outcomes, run_ranks
 from tests.jobs.test_checkpoints import assert_same_run

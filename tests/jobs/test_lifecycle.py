@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from gsbp_ray.records.causes import Cause, Reason, strongest_stop
 from gsbp_ray.runs.lifecycle import Action, Lasting, Observed, Phase, Role, decide
-from gsbp_ray.spec.causes import Cause, Reason, strongest_stop
 from gsbp_ray.spec.job import ClusterSpec
 
 CLUSTER = ClusterSpec(max_failures=2, stop_timeout_s=100, timeout_s=200)

@@ -3,8 +3,8 @@
 import pytest
 import torch.distributed as dist
 
-from gsbp_ray.runs.checkpoint_store import step_of
-from gsbp_ray.spec.causes import Interruption
+from gsbp_ray.records.causes import Interruption
+from gsbp_ray.runs.store.checkpoints import step_of
 from gsbp_ray.training.meter import Meter
 from harness.local_run import create_run
 from harness.ranks import outcomes, run_ranks

@@ -5,15 +5,15 @@ from contextlib import closing
 import pytest
 import torch
 
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
-from gsbp_ray.runs import trackers
-from gsbp_ray.runs.checkpoint_store import step_of
-from gsbp_ray.spec.causes import Interruption
+from gsbp_ray.records.causes import Interruption
+from gsbp_ray.runs.recording import trackers
+from gsbp_ray.runs.store.checkpoints import step_of
 from gsbp_ray.spec.job import ClusterSpec, JobSpec
 from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.training.loop import Trainer
 from gsbp_ray.training.optimizers import make_optimizer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from gsbp_ray.workloads.task import Evaluation
 from gsbp_ray.workloads.tasks import open_task

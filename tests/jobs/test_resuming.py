@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.local_run import continue_locally, create_run, load_model
 from harness.ranks import run_ranks
 from tests.support.images import write_classes

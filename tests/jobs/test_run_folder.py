@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.run import Heartbeat, Result, Run, Status, Summary
 from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.runs.thinning import thin
+from gsbp_ray.runs.store.thinning import thin
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Heartbeat, Result, Run, Status, Summary
 from harness.records import metric
 
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from gsbp_ray import NonFiniteError
-from gsbp_ray.collective.torch_transport import TorchTransport
+from gsbp_ray.doctor.auto_trial import first_decision
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import METHODS
-from gsbp_ray.training.auto_trial import first_decision
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.local_run import create_run, last_metric, load_model, run_locally
 from harness.ranks import run_ranks
 from tests.support.images import colour_data

@@ -34,14 +34,14 @@ from sklearn.datasets import load_digits
 
 import gsbp_api
 import gsbp_ray
-from gsbp_ray.hub.ledger import Ledger
-from gsbp_ray.runs.hub_folder import HubFolder
+from gsbp_ray.exchange.hub.server.ledger import Ledger
+from gsbp_ray.records.causes import STOPS, Cause
+from gsbp_ray.records.run import Heartbeat, Result
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.causes import STOPS, Cause
+from gsbp_ray.runs.store.hub_folder import HubFolder
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import METHODS
-from gsbp_ray.spec.records import Heartbeat, Result
 from gsbp_ray.training.inspection import check_data
 from gsbp_ray.workloads.models.resnet_mini import ResNetMini
 from harness.local_run import continue_locally, create_run, load_model, run_locally

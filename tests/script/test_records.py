@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from gsbp_ray.compression.stats import Stats
+from gsbp_ray.records.reports import ScriptRecord
 from gsbp_ray.runs.launch import Launch
-from gsbp_ray.runs.script_recorder import FOREIGN_CHECKPOINT, ScriptRecorder
+from gsbp_ray.runs.recording.script_recorder import FOREIGN_CHECKPOINT, ScriptRecorder
 from gsbp_ray.script.report_pipe import _with_numbers
 from gsbp_ray.script.step_log import StepLog
-from gsbp_ray.spec.reports import ScriptRecord
 from harness.local_run import create_run
 
 

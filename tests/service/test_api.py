@@ -14,10 +14,10 @@ from gsbp_api import job_store
 from gsbp_api.comparisons import store as comparisons
 from gsbp_api.comparisons.request import ComparisonRequest
 from gsbp_api.database import Base, open_database
+from gsbp_ray.records.run import Heartbeat, Progress, Result, Run, Status
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Heartbeat, Progress, Result, Run, Status
 from harness.service import gsbp, serve, wait_until
 
 

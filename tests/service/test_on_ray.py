@@ -187,7 +187,7 @@ def assert_started_quickly(service):
     assert drivers
     assert not any(map(has_loaded_torch, drivers))
     parents = [worker.parent().cmdline() for worker in service.processes("ray::RayTrainWorker")]
-    assert ["gsbp_ray.cluster.fork_server" in parent for parent in parents] == [True, True]
+    assert ["gsbp_ray.cluster.head.fork_server" in parent for parent in parents] == [True, True]
 
 
 def test_stop_saves_lets_the_next_job_start_and_resumes_with_other_workers(service):

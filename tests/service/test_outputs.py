@@ -8,10 +8,10 @@ import safetensors.numpy
 
 from gsbp_api.database import open_database
 from gsbp_api.job_store import JobStore
+from gsbp_ray.records.run import Progress, Result, Run, Status
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Progress, Result, Run, Status
 from harness.records import metric
 from harness.service import wait_until
 

@@ -11,8 +11,8 @@ from gsbp_api.comparisons.request import ComparisonRequest
 from gsbp_api.comparisons.schemas import ComparisonHead
 from gsbp_api.comparisons.verdict import verdict
 from gsbp_api.schemas import Job
+from gsbp_ray.records.run import Summary, now
 from gsbp_ray.spec.decisions import RoundPlan
-from gsbp_ray.spec.records import Summary, now
 from harness.records import metric
 
 DENSE, CLOSE = [0.8, 0.82, 0.84], [0.799, 0.82, 0.841]

@@ -8,12 +8,12 @@ import torch
 
 from gsbp_ray import SetupError
 from gsbp_ray.cli.join import Joiner, _fetch_job
-from gsbp_ray.collective.join_code import JoinCode
-from gsbp_ray.collective.lone_transport import LoneTransport
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.records.causes import Interruption
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.causes import Interruption
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.lone_transport import LoneTransport
 from harness.local_run import create_run, load_model
 from harness.service import wait_until
 from tests.support.servers import free_port

@@ -8,11 +8,11 @@ from itertools import count, pairwise
 import pytest
 import torch
 
-from gsbp_ray.collective import hub_messages as m
-from gsbp_ray.collective.hub_messages import Parcel
-from gsbp_ray.hub import membership
-from gsbp_ray.hub.hub import PROBE_EVERY_S, Hub
-from gsbp_ray.runs.hub_folder import HubFolder
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.protocol.messages import Parcel
+from gsbp_ray.exchange.hub.server import membership
+from gsbp_ray.exchange.hub.server.hub import PROBE_EVERY_S, Hub
+from gsbp_ray.runs.store.hub_folder import HubFolder
 from harness.scripted_site import ScriptedSite, setup_of
 
 GRACE_S, STEP_S, MOST_LATENCY_S, FAULTS_UNTIL_S = 2.0, 0.2, 0.04, 30

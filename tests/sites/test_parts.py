@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from gsbp_ray import site_loader
 from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks
-from gsbp_ray.compression.sites.loaders import PLACE
-from gsbp_ray.compression.sites.shared_state import name_weights, weights_in
-from gsbp_ray.hub.reduction import FinalWeights, Outliers, Reducer, exact_mean
+from gsbp_ray.exchange.hub.client.loaders import PLACE
+from gsbp_ray.exchange.hub.server.reduction import FinalWeights, Outliers, Reducer, exact_mean
+from gsbp_ray.exchange.hub.state import name_weights, weights_in
 from gsbp_ray.training.batches import Sampler
 from gsbp_ray.training.site_work import next_batch_size
 

@@ -15,14 +15,14 @@ import pytest
 import zmq
 
 from gsbp_ray import ExchangeError, SetupError
-from gsbp_ray.cli.link_check import check_link
-from gsbp_ray.collective import hub_link
-from gsbp_ray.collective import hub_messages as m
-from gsbp_ray.collective.hub_link import next_parcel, visiting
-from gsbp_ray.collective.hub_wire import MAX_MESSAGE_BYTES
-from gsbp_ray.collective.join_code import JoinCode
-from gsbp_ray.compression.sites.access import HubAccess
-from gsbp_ray.runs.hub_folder import HubFolder
+from gsbp_ray.doctor.link_check import check_link
+from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.exchange.hub.protocol import link as hub_link
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.exchange.hub.protocol.link import next_parcel, visiting
+from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES
+from gsbp_ray.runs.store.hub_folder import HubFolder
 from gsbp_ray.spec.sites import Address
 from harness.service import BIN, REPOSITORY, clean_environment, wait_until
 from harness.sites import LiveHub
@@ -75,7 +75,7 @@ def test_the_doctor_measures_a_link_and_says_why_there_is_none(code, monkeypatch
     ]
     [cut_short] = check_link(code.reveal()[:50])
     assert "not a whole join code" in cut_short.text
-    monkeypatch.setattr("gsbp_ray.cli.link_check._CONNECT_S", 0.3)
+    monkeypatch.setattr("gsbp_ray.doctor.link_check._CONNECT_S", 0.3)
     with socket.socket() as other:
         other.bind(("127.0.0.1", 0))
         elsewhere = dataclasses.replace(code, address=Address(*other.getsockname())).reveal()

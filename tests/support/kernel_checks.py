@@ -6,8 +6,8 @@ from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model.checksums import checksums
-from gsbp_ray.compression.model.masters import absorb_in_chunks
+from gsbp_ray.compression.replica.checksums import checksums
+from gsbp_ray.compression.replica.masters import absorb_in_chunks
 from gsbp_ray.spec.methods import GsbpOptions
 
 AWKWARD_SIZES = [1, 63, 64, 65, 10, 1000, 128, 7, 640, 300]

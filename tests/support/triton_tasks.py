@@ -8,7 +8,7 @@ from triton.compiler import ASTSource
 from gsbp_ray.compression.gsbp.kernels import cuda
 from gsbp_ray.compression.gsbp.kernels.blocks import Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
-from gsbp_ray.compression.model import checksums_cuda, masters_cuda
+from gsbp_ray.compression.replica import checksums_cuda, masters_cuda
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 from torchvision import datasets, models
 
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.local_run import create_run, load_model
 from harness.ranks import run_ranks
 from tests.support.language import text_data

@@ -14,12 +14,12 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from gsbp_ray.collective.torch_transport import TorchTransport
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.training.loop import Trainer
+from gsbp_ray.transport.torch_transport import TorchTransport
 from gsbp_ray.workloads.data.splits import open_data
 from gsbp_ray.workloads.tasks import open_task
 from harness.local_run import create_run, last_metric

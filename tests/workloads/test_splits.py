@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.split_record import EarlierData, SplitRecord
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.split_record import EarlierData, SplitRecord
 from gsbp_ray.training.inspection import inspect
 from gsbp_ray.workloads.tasks import find_task
 from tests.support.language import sentences

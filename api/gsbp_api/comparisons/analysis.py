@@ -11,8 +11,8 @@ from gsbp_api.comparisons.projection import EVERY_STEP, Link, project_step_ms
 from gsbp_api.comparisons.request import ComparisonRequest, Variant
 from gsbp_api.comparisons.schemas import Entry, PlannedRun
 from gsbp_api.schemas import Job
+from gsbp_ray.records.run import Metric, Summary
 from gsbp_ray.spec.decisions import AUTO, RoundPlan
-from gsbp_ray.spec.records import Metric, Summary
 from gsbp_ray.spec.tasks import TaskFacts
 
 # So many tolerances behind dense is much worse, even on one seed: 10 points of accuracy.

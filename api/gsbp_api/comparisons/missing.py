@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from gsbp_api.schemas import Job
-from gsbp_ray.runs.script_recorder import FOREIGN_CHECKPOINT
+from gsbp_ray.records.causes import Cause
+from gsbp_ray.records.run import Metric
+from gsbp_ray.runs.recording.script_recorder import FOREIGN_CHECKPOINT
 from gsbp_ray.script.job import CHECKPOINT_DIR
-from gsbp_ray.spec.causes import Cause
 from gsbp_ray.spec.job import ClusterSpec
-from gsbp_ray.spec.records import Metric
 
 # Only a job's reason tells its errors apart. These are of the data, the model's files and the
 # machines, which all methods share.

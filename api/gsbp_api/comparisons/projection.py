@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+from gsbp_ray.records.run import Summary
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import facts_of
-from gsbp_ray.spec.records import Summary
 from gsbp_ray.spec.step_time import one_way_trips, step_time
 
 # What TCP carries, of Ethernet's nominal rate.

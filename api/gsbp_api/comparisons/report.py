@@ -8,7 +8,7 @@ import yaml
 from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.comparisons.table import table_rows
 from gsbp_api.units import spell_seeds
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.records.run import Metric
 from gsbp_ray.spec.stored import as_document
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"

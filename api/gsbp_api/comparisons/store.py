@@ -12,8 +12,8 @@ from gsbp_api.database import ComparisonRow, JobRow
 from gsbp_api.job_store import ConflictError, JobStore
 from gsbp_api.paging import read_page
 from gsbp_api.schemas import ACTIVE_STATES, Job
+from gsbp_ray.records.run import Run, now
 from gsbp_ray.runs.storage import RUN_ID, new_run_id
-from gsbp_ray.spec.records import Run, now
 from gsbp_ray.spec.stored import as_document, unchecked
 
 

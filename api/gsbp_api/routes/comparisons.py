@@ -30,10 +30,10 @@ from gsbp_api.dependencies import (
 )
 from gsbp_api.job_store import ConflictError
 from gsbp_api.schemas import Job
-from gsbp_ray.runs.files import DamagedFileError
+from gsbp_ray.records.run import Metric
 from gsbp_ray.runs.storage import Storage
+from gsbp_ray.runs.store.files import DamagedFileError
 from gsbp_ray.spec.reading import field_errors
-from gsbp_ray.spec.records import Metric
 
 router = APIRouter(prefix="/v1/comparisons", tags=["comparisons"])
 

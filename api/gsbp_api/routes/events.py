@@ -9,8 +9,8 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 
 from gsbp_api.dependencies import TheFolder, TheJob, TheService
-from gsbp_ray.runs.folder import RunFolder
-from gsbp_ray.spec.records import Metric
+from gsbp_ray.records.run import Metric
+from gsbp_ray.runs.store.folder import RunFolder
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])
 

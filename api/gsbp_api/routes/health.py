@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 from gsbp_api.dependencies import Service, TheService
 from gsbp_api.ray_jobs import RayUnavailableError
 from gsbp_api.schemas import Health, Job
+from gsbp_ray.records.run import State
 from gsbp_ray.spec.job import total_of
-from gsbp_ray.spec.records import State
 
 router = APIRouter(tags=["service"])
 

@@ -15,8 +15,8 @@ from gsbp_api.dependencies import (
     still_runnable,
 )
 from gsbp_api.schemas import Job, JobPage, Resumption
+from gsbp_ray.records.run import Run, State
 from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.records import Run, State
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 

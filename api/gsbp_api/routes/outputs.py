@@ -10,12 +10,12 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from gsbp_api.dependencies import TheFolder, TheJob
 from gsbp_api.schemas import DecisionList, LayerList, MetricSeries, ModelList
-from gsbp_ray.runs.checkpoint_store import step_of
-from gsbp_ray.runs.metric_log import OVERVIEW_POINTS
-from gsbp_ray.runs.model_archive import as_zip
-from gsbp_ray.runs.thinning import FEWEST_POINTS, thin
-from gsbp_ray.spec.data_report import DataReport
-from gsbp_ray.spec.records import Metric, WhichModel
+from gsbp_ray.records.data_report import DataReport
+from gsbp_ray.records.run import Metric, WhichModel
+from gsbp_ray.runs.store.checkpoints import step_of
+from gsbp_ray.runs.store.metric_log import OVERVIEW_POINTS
+from gsbp_ray.runs.store.model_archive import as_zip
+from gsbp_ray.runs.store.thinning import FEWEST_POINTS, thin
 from gsbp_ray.spec.tasks import SCORES
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["outputs"])

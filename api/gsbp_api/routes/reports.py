@@ -5,10 +5,10 @@ from fastapi import APIRouter, Path
 
 from gsbp_api.dependencies import TheService, body_of, describe_body
 from gsbp_api.job_store import ConflictError
+from gsbp_ray.records.reports import Report
 from gsbp_ray.runs.launch import ReplacedError
-from gsbp_ray.runs.reported_run import ReportedRun
+from gsbp_ray.runs.recording.reported_run import ReportedRun
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.reports import Report
 
 router = APIRouter(prefix="/v1/reports", tags=["reports"])
 

@@ -2,7 +2,7 @@ from fastapi import APIRouter, HTTPException
 
 from gsbp_api.dependencies import TheFolder, TheJob
 from gsbp_api.job_store import ConflictError
-from gsbp_ray.runs.hub_folder import HubStatus
+from gsbp_ray.runs.store.hub_folder import HubStatus
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/sites", tags=["sites"])
 

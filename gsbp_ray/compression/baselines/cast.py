@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.compression.method import GradientMethod, Setup
-from gsbp_ray.compression.model.parameters import narrowed
+from gsbp_ray.compression.replica.parameters import narrowed
+from gsbp_ray.transport.channel import ring_bytes
 
 
 class Dense(GradientMethod):

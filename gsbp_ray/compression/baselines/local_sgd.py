@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gsbp_ray.compression.baselines.periodic import AveragingMethod
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.round import Round
+from gsbp_ray.compression.rounds.round import Round
 from gsbp_ray.spec.methods import PrecisionOptions
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gsbp_ray.compression.baselines.rounded_mean import RoundedMean
 from gsbp_ray.compression.method import Setup, WeightMethod
-from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.compression.rounds.round import Layout, Round
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.spec.decisions import RoundPlan
 

@@ -10,9 +10,9 @@ import bisect
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.compression.method import GradientMethod, Setup
 from gsbp_ray.spec.methods import PrecisionOptions
+from gsbp_ray.transport.channel import ring_bytes
 
 
 class PowerSgd(GradientMethod):

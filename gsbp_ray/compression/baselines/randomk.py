@@ -7,10 +7,10 @@ The draw runs on the model's device.
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import ring_bytes
 from gsbp_ray.compression.baselines import shared_draws
 from gsbp_ray.compression.method import GradientMethod, Setup
 from gsbp_ray.errors import RankMismatchError
+from gsbp_ray.transport.channel import ring_bytes
 
 
 class RandomK(GradientMethod):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.compression.rounds.round import Layout, Round
 
 _FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # With "int4", a bucket travels as a bf16 scale, and one of 15 even levels for each value.

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from gsbp_ray.compression.baselines.periodic import PeriodicMethod
 from gsbp_ray.compression.baselines.sparse_coding import IndexCode, pack, packed_size, unpack
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.compression.rounds.round import Layout, Round
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import SparselocoOptions
 

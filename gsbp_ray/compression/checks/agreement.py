@@ -5,11 +5,11 @@ from itertools import zip_longest
 
 from torch import Tensor, nn
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.model.buffers import saved_buffers
-from gsbp_ray.compression.model.checksums import checksums
-from gsbp_ray.compression.model.parameters import describe
+from gsbp_ray.compression.replica.buffers import saved_buffers
+from gsbp_ray.compression.replica.checksums import checksums
+from gsbp_ray.compression.replica.parameters import describe
 from gsbp_ray.errors import RankMismatchError
+from gsbp_ray.transport.channel import Channel
 
 
 def require_same(channel: Channel, facts: dict[str, list[str]]) -> None:

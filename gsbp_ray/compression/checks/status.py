@@ -12,10 +12,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel, ring_bytes
 from gsbp_ray.compression.checks.agreement import name_ranks, uneven_steps
 from gsbp_ray.compression.checks.deferred_check import DeferredCheck
 from gsbp_ray.errors import NonFiniteError, RankMismatchError
+from gsbp_ray.transport.channel import Channel, ring_bytes
 
 
 class Status(IntEnum):

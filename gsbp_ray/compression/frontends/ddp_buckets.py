@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from gsbp_ray.compression.baselines.cast import Dense
-from gsbp_ray.compression.model.parameters import flat_view, narrowed
+from gsbp_ray.compression.replica.parameters import flat_view, narrowed
 from gsbp_ray.compression.sync.base import Average
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
 

@@ -15,22 +15,22 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gsbp_ray.collective.channel import ring_bytes
-from gsbp_ray.collective.torch_transport import TorchTransport
-from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.compression.frontends.assembly import make_synchronizer
 from gsbp_ray.compression.frontends.ddp_buckets import Buckets, CompressedBuckets, OverlappedBuckets
 from gsbp_ray.compression.frontends.script_checks import stop_watching, watch_for_resumed_optimizer
 from gsbp_ray.compression.method import GradientMethod
 from gsbp_ray.compression.settings import Settings
-from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.stats import Stats
-from gsbp_ray.compression.sync.assembly import make_synchronizer
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
 from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import AUTO
 from gsbp_ray.spec.methods import facts_of
+from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.transport.channel import ring_bytes
+from gsbp_ray.transport.torch_transport import TorchTransport
 
 # The share of the budget that DDP's buffer broadcast may take without a warning.
 _BUFFER_TOLERANCE = 0.01

@@ -11,17 +11,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gsbp_ray.collective.lone_transport import LoneTransport
-from gsbp_ray.collective.torch_transport import TorchTransport
-from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
-from gsbp_ray.compression.model.parameters import Parameters
-from gsbp_ray.compression.sites.access import HubAccess
+from gsbp_ray.compression.replica.parameters import Parameters
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import State
 from gsbp_ray.compression.state.resizing import fold_in_unsent, mean_of_portable
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
+from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S
+from gsbp_ray.transport.lone_transport import LoneTransport
+from gsbp_ray.transport.torch_transport import TorchTransport
 
 # The arguments of `CompressedOptimizer` that adapters take beside their framework's own.
 OPTIONS = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.model.gradients import average_gradients
+from gsbp_ray.compression.replica.gradients import average_gradients
 from gsbp_ray.compression.sync.base import Average
 
 

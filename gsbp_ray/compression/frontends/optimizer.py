@@ -11,12 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from gsbp_ray.collective.lone_transport import LoneTransport
-from gsbp_ray.collective.torch_transport import TorchTransport
-from gsbp_ray.collective.transport import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.compression.frontends.assembly import make_synchronizer, with_other_parameters
 from gsbp_ray.compression.frontends.distributed_state import DistributedState
 from gsbp_ray.compression.frontends.join import Joining
 from gsbp_ray.compression.frontends.kept_ddp import unwrap, watch_for_wrapper
+from gsbp_ray.compression.frontends.late_gradients import allow_late_gradients
 from gsbp_ray.compression.frontends.local_step import LocalStep
 from gsbp_ray.compression.frontends.own_methods import with_exchange
 from gsbp_ray.compression.frontends.script_checks import (
@@ -26,11 +25,10 @@ from gsbp_ray.compression.frontends.script_checks import (
 )
 from gsbp_ray.compression.gsbp.update_rule import overridden
 from gsbp_ray.compression.method import GradientMethod, WeightMethod
-from gsbp_ray.compression.model.buffers import saved_buffers
-from gsbp_ray.compression.model.equalizing import broadcast_tensors
-from gsbp_ray.compression.model.late_gradients import allow_late_gradients
-from gsbp_ray.compression.model.optimizer_chain import OptimizerChain, members_of
-from gsbp_ray.compression.model.sharding import (
+from gsbp_ray.compression.replica.buffers import saved_buffers
+from gsbp_ray.compression.replica.equalizing import broadcast_tensors
+from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain, members_of
+from gsbp_ray.compression.replica.sharding import (
     as_sharded,
     counterparts,
     local_part,
@@ -38,16 +36,18 @@ from gsbp_ray.compression.model.sharding import (
     shard_mesh,
 )
 from gsbp_ray.compression.settings import Settings
-from gsbp_ray.compression.sites.access import HubAccess
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.resizing import fold_in_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
-from gsbp_ray.compression.sync.assembly import make_synchronizer, with_other_parameters
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.transport.lone_transport import LoneTransport
+from gsbp_ray.transport.torch_transport import TorchTransport
 
 _CALL_THE_CLOSURE_FIRST = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 _THE_INNERS_OWN = "param_groups", "state", "defaults"

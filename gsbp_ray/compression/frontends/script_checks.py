@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gsbp_ray.compression.checks.agreement import digest
-from gsbp_ray.compression.model.sharding import local_part, reshard
+from gsbp_ray.compression.replica.sharding import local_part, reshard
 from gsbp_ray.compression.sync.base import Synchronizer
 
 _NAMES_SHOWN = 5

@@ -4,7 +4,7 @@ import math
 
 from gsbp_ray.compression.gsbp.kernels import wire
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.round import Layout
+from gsbp_ray.compression.rounds.round import Layout
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import RoundPlan
 

@@ -23,9 +23,9 @@ from gsbp_ray.compression.gsbp.kernels.posterior import (
 )
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.model.parameters import distance
-from gsbp_ray.compression.round import Layout, Round
-from gsbp_ray.compression.timing import Timings
+from gsbp_ray.compression.replica.parameters import distance
+from gsbp_ray.compression.rounds.round import Layout, Round
+from gsbp_ray.compression.rounds.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
 

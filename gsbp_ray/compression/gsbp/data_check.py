@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.model.parameters import to_host
+from gsbp_ray.compression.replica.parameters import to_host
+from gsbp_ray.transport.channel import Channel
 
 # A check comes after the first window, and then at four times as many steps.
 WINDOW, LONGEST_GAP = 16, 1024

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.data_check import DataCheck
 from gsbp_ray.compression.gsbp.kernels.wire import BLOCK
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.model.gradients import flat_gradient, start_gradient
-from gsbp_ray.compression.model.parameters import to_host
-from gsbp_ray.compression.round import Round
+from gsbp_ray.compression.replica.gradients import flat_gradient, start_gradient
+from gsbp_ray.compression.replica.parameters import to_host
+from gsbp_ray.compression.rounds.round import Round
+from gsbp_ray.transport.channel import Channel
 
 GAIN = 0.3  # the share of a block's excess that is learned from one of its landings to the next
 SHORTEST_CYCLE = 4  # in steps: learning any faster would outrun the optimizer's momentum

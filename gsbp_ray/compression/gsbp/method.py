@@ -11,7 +11,7 @@ from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.drift import Drift
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule, follows_its_rate
 from gsbp_ray.compression.method import Setup, WeightMethod
-from gsbp_ray.compression.round import Layout, Round
+from gsbp_ray.compression.rounds.round import Layout, Round
 from gsbp_ray.compression.state.resizing import fold_in_unsent
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions

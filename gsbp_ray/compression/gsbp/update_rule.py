@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.model.optimizer_chain import members_of
+from gsbp_ray.compression.replica.optimizer_chain import members_of
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import DEFAULT_RATIO, GsbpOptions
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
-from gsbp_ray.compression.model.sharding import as_plain, is_sharded
+from gsbp_ray.compression.replica.sharding import as_plain, is_sharded
 from gsbp_ray.errors import SetupError
+from gsbp_ray.transport.channel import Channel
 
 FORMAT = 1
 _KEY = "gsbp_portable"

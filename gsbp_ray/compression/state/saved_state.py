@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from gsbp_ray.collective.membership import Membership
 from gsbp_ray.compression.checks.agreement import first_difference
-from gsbp_ray.compression.model.parameters import Parameters, spell_layout
+from gsbp_ray.compression.replica.parameters import Parameters, spell_layout
 from gsbp_ray.compression.settings import Settings, spell, with_defaults
 from gsbp_ray.errors import SetupError
+from gsbp_ray.transport.membership import Membership
 
 Identity = dict[str, Any]
 

@@ -9,14 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.collective.links import Links
-from gsbp_ray.collective.stopwatch import Stopwatch
 from gsbp_ray.compression.checks.agreement import require_same
 from gsbp_ray.compression.method import Method
-from gsbp_ray.compression.model.buffers import saved_buffers, share_buffers
-from gsbp_ray.compression.model.equalizing import differing
-from gsbp_ray.compression.model.parameters import Parameters, to_host
-from gsbp_ray.compression.model.sharding import reshard
+from gsbp_ray.compression.replica.buffers import saved_buffers, share_buffers
+from gsbp_ray.compression.replica.equalizing import differing
+from gsbp_ray.compression.replica.parameters import Parameters, to_host
+from gsbp_ray.compression.replica.sharding import reshard
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.state import portable_state, saved_state
 from gsbp_ray.compression.state.portable_state import State
@@ -26,6 +24,8 @@ from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.node_average import NodeAverage
 from gsbp_ray.errors import RankMismatchError, SetupError
 from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.transport.links import Links
+from gsbp_ray.transport.stopwatch import Stopwatch
 
 # Takes flat fp32 gradients, which of them this rank used, and whether a loss scale is in use.
 # It averages them in place, and says which any rank used: none, after an overflow.

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.checks.status import FlagExchange
 from gsbp_ray.compression.method import GradientMethod
+from gsbp_ray.transport.channel import Channel
 
 
 class GradientExchange:

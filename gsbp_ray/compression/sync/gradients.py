@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.baselines.cast import Dense
 from gsbp_ray.compression.method import GradientMethod
-from gsbp_ray.compression.model.equalizing import differing, equalize_weights
-from gsbp_ray.compression.model.parameters import Parameters, to_host
+from gsbp_ray.compression.replica.equalizing import differing, equalize_weights
+from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
+from gsbp_ray.transport.links import Links
 
 
 class GradientSynchronizer(Synchronizer):

@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gsbp_ray.collective.channel import Channel
 from gsbp_ray.compression.baselines.cast import Dense
 from gsbp_ray.compression.checks.deferred_check import DeferredCheck
 from gsbp_ray.compression.checks.status import FlagExchange
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.model.gradients import average_gradients, dense_fp32_gradient
-from gsbp_ray.compression.model.parameters import Parameters, flat_view
+from gsbp_ray.compression.replica.gradients import average_gradients, dense_fp32_gradient
+from gsbp_ray.compression.replica.parameters import Parameters, flat_view
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
 from gsbp_ray.errors import RankMismatchError, SetupError
+from gsbp_ray.transport.channel import Channel
 
 BUCKET_BYTES = 25 * 2**20  # as in DDP
 _NORM_TOLERANCE = 1e-4

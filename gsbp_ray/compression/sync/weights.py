@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.collective.links import Links
 from gsbp_ray.compression.method import WeightMethod
-from gsbp_ray.compression.model.edits import Edits
-from gsbp_ray.compression.model.equalizing import equalize_weights, on_any_rank
-from gsbp_ray.compression.model.parameters import Parameters, to_host
-from gsbp_ray.compression.model.saved_weights import SavedWeights, Writers
-from gsbp_ray.compression.model.sharding import reshard
-from gsbp_ray.compression.model.zeros import KeptZeros
+from gsbp_ray.compression.replica.edits import Edits
+from gsbp_ray.compression.replica.equalizing import equalize_weights, on_any_rank
+from gsbp_ray.compression.replica.parameters import Parameters, to_host
+from gsbp_ray.compression.replica.saved_weights import SavedWeights, Writers
+from gsbp_ray.compression.replica.sharding import reshard
+from gsbp_ray.compression.replica.zeros import KeptZeros
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sync.base import Synchronizer, Update
-from gsbp_ray.compression.sync.pipeline import Pipeline
 from gsbp_ray.errors import NonFiniteError
+from gsbp_ray.exchange.collective.exchange import Pipeline
 from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.transport.links import Links
 
 # Updates are judged relative to the learning rate, but never to less than this share of its peak.
 RATE_FLOOR = 0.02

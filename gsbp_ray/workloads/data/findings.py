@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from gsbp_ray.spec.data_report import LeftOut
+from gsbp_ray.records.data_report import LeftOut
 from gsbp_ray.workloads.data.decoding import EXTENSIONS, HEIF_EXTENSIONS
 from gsbp_ray.workloads.data.folders import is_litter
 

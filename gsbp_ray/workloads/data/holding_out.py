@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.split_record import TRAINING, UNUSED, VALIDATION
+from gsbp_ray.records.split_record import TRAINING, UNUSED, VALIDATION
 from gsbp_ray.workloads.data.contents import Contents
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Labels, Samples, Source, names_of

@@ -6,8 +6,8 @@ from typing import NoReturn
 import numpy as np
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.data_report import DataReport
-from gsbp_ray.spec.split_record import TRAINING, UNUSED, VALIDATION, SplitRecord
+from gsbp_ray.records.data_report import DataReport
+from gsbp_ray.records.split_record import TRAINING, UNUSED, VALIDATION, SplitRecord
 from gsbp_ray.workloads.data.contents import are_copies
 from gsbp_ray.workloads.data.findings import printable
 from gsbp_ray.workloads.data.holding_out import last_of_each_class, shuffled

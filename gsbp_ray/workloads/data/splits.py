@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.split_record import TRAINING, VALIDATION, EarlierData, SplitRecord
 from gsbp_ray.spec.data_roots import DataRoots
-from gsbp_ray.spec.split_record import TRAINING, VALIDATION, EarlierData, SplitRecord
 from gsbp_ray.spec.tasks import TaskName
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import resuming

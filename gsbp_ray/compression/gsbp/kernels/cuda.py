@@ -16,7 +16,7 @@ from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.model.triton_launch import launch
+from gsbp_ray.compression.replica.triton_launch import launch
 
 # A kernel sees only the globals that are marked as constant.
 ROWS = tl.constexpr(16)  # blocks for each program of the codec

@@ -1,0 +1,1 @@
+"""A launch's driver, which runs its attempts through Ray Train."""

@@ -1,1 +1,0 @@
-"""The few collective operations that methods need, with their bytes counted."""

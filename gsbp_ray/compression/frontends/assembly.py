@@ -1,0 +1,114 @@
+"""What keeps replicas in step: by their gradients, or by their weights.
+
+`CompressedOptimizer` and the DDP hook are adapters over these two kinds.
+"""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import nn
+
+from gsbp_ray.compression.checks.agreement import describe_model, require_same
+from gsbp_ray.compression.method import GradientMethod, Setup, WeightMethod
+from gsbp_ray.compression.registry import make_method
+from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.sync.base import Synchronizer
+from gsbp_ray.compression.sync.gradients import GradientSynchronizer
+from gsbp_ray.compression.sync.weights import WeightSynchronizer
+from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.spec.sites import require_fit_for_sites
+from gsbp_ray.transport.base import Transport
+from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.links import Links
+
+
+def make_synchronizer(
+    model: nn.Module,
+    named: Sequence[tuple[str, nn.Parameter]],
+    settings: Settings,
+    transport: Transport,
+    optimizer: torch.optim.Optimizer | None,
+    hub: HubAccess | None = None,
+) -> Synchronizer:
+    """All ranks call it. Without an optimizer, as in a DDP hook, it synchronises gradients."""
+    # Agree first: a refusal that only one rank reached would leave the others waiting.
+    first_contact = Channel(transport, named[0][1].device)
+    require_same(first_contact, _describe(model, named, settings, optimizer))
+    settings.check()
+    parameters = Parameters(named)
+    if hub:
+        require_fit_for_sites(settings.name, settings.workers_per_replica)
+    together = transport.world_size if hub else settings.workers_per_replica
+    links = Links(transport, parameters.device, together)
+    links.setup_bytes = first_contact.bytes_sent
+    if hub:
+        # Only here, since all else needs no more than torch.
+        from gsbp_ray.exchange.hub.client.synchronizer import SiteSynchronizer
+
+        setup = _setup(parameters, settings, links, optimizer)
+        return SiteSynchronizer(model, parameters, settings, links, setup, hub)
+    return _assemble(model, parameters, settings, links, optimizer)
+
+
+def with_other_parameters(
+    earlier: Synchronizer,
+    model: nn.Module,
+    named: Sequence[tuple[str, nn.Parameter]],
+    trained: Collection[int],
+) -> Synchronizer:
+    """The same run, in which these places of `named` are trained. All ranks call it."""
+    links, optimizer = earlier.links, earlier.method.setup.optimizer
+    if earlier.is_site:
+        raise SetupError(
+            "a hub's run cannot take on more parameters: give the optimizer all that it will "
+            "train, with requires_grad set, before you wrap it"
+        )
+    if earlier.steps:
+        earlier.finish()
+    require_same(links.world, {"trained parameters": [named[place][0] for place in trained]})
+    later = _assemble(model, Parameters(named, trained), earlier.settings, links, optimizer)
+    later.take_over(earlier)
+    return later
+
+
+def _assemble(
+    model: nn.Module,
+    parameters: Parameters,
+    settings: Settings,
+    links: Links,
+    optimizer: torch.optim.Optimizer | None,
+) -> Synchronizer:
+    method = make_method(settings, _setup(parameters, settings, links, optimizer))
+    if isinstance(method, WeightMethod):
+        return WeightSynchronizer(model, parameters, settings, links, method)
+    assert isinstance(method, GradientMethod)
+    return GradientSynchronizer(model, parameters, settings, links, method)
+
+
+def _setup(
+    parameters: Parameters,
+    settings: Settings,
+    links: Links,
+    optimizer: torch.optim.Optimizer | None,
+) -> Setup:
+    return Setup(links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer)
+
+
+def _describe(
+    model: nn.Module,
+    named: Sequence[tuple[str, nn.Parameter]],
+    settings: Settings,
+    optimizer: torch.optim.Optimizer | None,
+) -> dict[str, list[str]]:
+    optimizers = [type(optimizer).__name__]
+    for group in optimizer.param_groups if optimizer else []:
+        plain = (bool, int, float, tuple)
+        optimizers += [f"{key}={value}" for key, value in group.items() if isinstance(value, plain)]
+    return {
+        "settings": settings.describe(),
+        "models": describe_model(model),
+        "trained parameters": [name for name, parameter in named if parameter.requires_grad],
+        "optimizers": optimizers,
+    }

@@ -1,1 +1,0 @@
-"""The user's parameters, gradients, buffers and optimizers, as methods see them."""

@@ -1,1 +1,0 @@
-"""A site: one replica, which exchanges with the others through a hub."""

@@ -1,0 +1,1 @@
+"""How the replicas' rounds meet: over collective calls, or at a hub."""

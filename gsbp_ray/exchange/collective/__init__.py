@@ -1,0 +1,1 @@
+"""The exchange between the replicas of one process group."""

@@ -1,0 +1,1 @@
+"""The exchange between sites that meet at a hub."""

@@ -1,0 +1,67 @@
+"""What a site tells its hub of the model and the optimizer, and what all sites must have alike."""
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gsbp_ray.compression.checks.agreement import describe_model, digest
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.settings import Settings
+from gsbp_ray.exchange.hub.protocol.messages import RunSetup
+from gsbp_ray.spec.methods import parse_options
+
+# These follow the device or torch's version, and do not change what a step computes.
+_IMPLEMENTATION = "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"
+
+
+def describe_run(
+    model: nn.Module, parameters: Parameters, settings: Settings, optimizer: Optimizer
+) -> RunSetup:
+    """Its rule is left empty, since that depends on the number of sites."""
+    trained = set(parameters.tensors)
+    frozen = [(name, p) for name, p in model.named_parameters() if p not in trained]
+    facts = {
+        "settings": settings.describe(),
+        "models": describe_model(model),
+        "trained parameters": parameters.names,
+        "optimizers": _describe_optimizer(optimizer),
+        "frozen weights": [f"{name} with the checksum {digest([p])}" for name, p in frozen],
+    }
+    decisions: Any = settings.known_decisions()
+    return RunSetup(
+        facts,
+        parameters.names,
+        parameters.layouts,
+        len(optimizer.param_groups),
+        rule={},
+        options=dataclasses.asdict(parse_options(settings.name, settings.options)),
+        seed=settings.seed,
+        decisions=decisions,
+        every=settings.every,
+        delay=settings.delay,
+    )
+
+
+def choose_rule(sites: int, settings: Settings, optimizer: Optimizer) -> dict[str, Any]:
+    options = parse_options(settings.name, settings.options)
+    rule = UpdateRule.choose(sites, optimizer, options, settings.lowest_ratio)
+    # A short stride counts on many replicas, and sites may leave.
+    return dataclasses.asdict(rule if rule.outer_momentum else UpdateRule())
+
+
+def _describe_optimizer(optimizer: Optimizer) -> list[str]:
+    lines = [type(optimizer).__name__]
+    for group in optimizer.param_groups:
+        # A resumed schedule has moved the rate, and OneCycleLR the momentum too.
+        moved = ("momentum", "betas") if "max_momentum" in group else ()
+        values = group | {"lr": group.get("initial_lr", group.get("lr"))}
+        lines += [
+            f"{key}={value}"
+            for key, value in sorted(values.items())
+            if isinstance(value, bool | int | float | tuple)
+            and key not in (*_IMPLEMENTATION, *moved, "initial_lr")
+        ]
+    return lines

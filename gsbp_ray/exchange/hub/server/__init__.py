@@ -1,0 +1,1 @@
+"""The hub, which holds a run and reduces its sites' rounds."""

@@ -1,0 +1,384 @@
+"""What a hub does on each message. It is told the time, and sends through a function."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from gsbp_ray.compression.checks.agreement import first_difference
+from gsbp_ray.compression.gsbp.kernels import wire
+from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.protocol.messages import Parcel
+from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES, own_version
+from gsbp_ray.exchange.hub.server import membership
+from gsbp_ray.exchange.hub.server.ledger import Ledger
+from gsbp_ray.exchange.hub.server.membership import Poll
+from gsbp_ray.exchange.hub.server.plans import Planner
+from gsbp_ray.exchange.hub.server.rounds import Given, Rounds, read_weights
+from gsbp_ray.exchange.hub.server.sites import REMOVED, Site, Sites
+from gsbp_ray.exchange.hub.state import Tensors, most_bytes, records_in, rule_of
+from gsbp_ray.runs.store.hub_folder import HubFolder, HubStatus, SiteState
+from gsbp_ray.spec.sites import MAX_SITES
+
+logger = logging.getLogger(__name__)
+
+# A site is sent at most so many entries beyond the last that it has confirmed.
+WINDOW = 32
+PROBE_EVERY_S = 0.1
+_ENDED = (
+    "The run in this folder has ended. Until the hub is stopped, sites that missed the end can "
+    "fetch the final weights. For a new run, choose another --home."
+)
+
+# Returns False if that connection has closed.
+Send = Callable[[bytes, Parcel], bool]
+
+
+class Hub:
+    def __init__(
+        self, folder: HubFolder, least_sites: int, grace_s: float, send: Send, reopens: bool = False
+    ) -> None:
+        """A hub that `reopens` continues even a run that has ended, for a resumed job."""
+        self._folder, self._least_sites, self._grace_s, self._send = (
+            folder,
+            least_sites,
+            grace_s,
+            send,
+        )
+        self._sites = Sites(folder)
+        self._by_peer: dict[bytes, Site] = {}
+        self._polls: defaultdict[int, Poll[Given]] = defaultdict(Poll)
+        self._ending: Poll[tuple[Tensors, list[int]]] | None = None
+        self._finishing: dict[int, m.Finish] = {}  # by life
+        self._founder: Site | None = None
+        self._job: str | None = None
+        self._now = self._probed_at = 0.0
+        self._ended_at: float | None = None  # if that was in this process
+        self._setup: m.RunSetup | None = None
+        self._ledger: Ledger | None = None
+        if ledger := Ledger.open(folder):
+            self._begin(ledger)
+            ledger.has_ended &= not reopens
+            logger.info(
+                _ENDED
+                if ledger.has_ended
+                else f"Continuing the run from step {ledger.progress.step}."
+            )
+
+    def most_bytes(self, peer: bytes) -> int:
+        return self._most_bytes if peer in self._by_peer else MAX_MESSAGE_BYTES
+
+    def note_progress(self, peer: bytes, now: float) -> None:
+        if site := self._by_peer.get(peer):
+            site.heard_at = now
+
+    def hear(self, peer: bytes, parcel: Parcel, now: float) -> None:
+        """Raises `ValueError` for a message that does not fit the run."""
+        self._now, message = now, parcel.message
+        if isinstance(message, m.Hello):
+            self._greet(peer, message)
+        elif isinstance(message, m.Ping):
+            self._send(peer, Parcel(m.Ping(), bytes(message.reply_bytes)))
+        elif isinstance(message, m.Join):
+            self._admit(peer, message)
+        elif site := self._by_peer.get(peer):
+            self._hear_site(site, *parcel)
+
+    def turn_away(self, peer: bytes, reason: str) -> None:
+        if site := self._by_peer.get(peer):
+            self._refuse(site, m.Refusal("exchange", reason))
+        else:
+            logger.warning(f"Refused a site: {reason}")
+            self._send(peer, Parcel(m.Refusal("setup", reason)))
+
+    def remove(self, number: int) -> None:
+        if site := self._sites.latest().get(number):
+            self._refuse(site, m.Refusal("setup", REMOVED))
+
+    def advance(self, now: float) -> None:
+        """Close what can be closed. Call it when all that has come is heard, and now and then."""
+        self._now = now
+        if now - self._probed_at > PROBE_EVERY_S:
+            self._probe()
+        if not self._ledger:
+            self._call_founder()
+        elif self._ending:
+            self._try_to_end(self._ending)
+        elif not self.has_ended:
+            while self._try_to_close(self._ledger):
+                pass
+            members = self._sites.members().values()
+            finishing = [self._finishing[s.life] for s in members if s.life in self._finishing]
+            leads = any(f.insists or f.steps >= self._ledger.progress.step for f in finishing)
+            if finishing and (leads or len(finishing) == len(members)):
+                self._ending = Poll(due_at=now)
+                for site in list(members):
+                    self._tell(site, m.Call(is_final=True))
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ledger is not None and self._ledger.has_ended
+
+    def is_done(self) -> bool:
+        """The run has just ended, and every site that still answers has its last weights."""
+        if (ended_at := self._ended_at) is None:
+            return False
+        silent_since = [max(site.heard_at, ended_at) for site in self._sites.connected()]
+        return all(self._now > since + self._grace_s for since in silent_since)
+
+    def save(self) -> None:
+        if self._ledger:
+            self._ledger.save(waits=True)
+
+    def status(self) -> HubStatus:
+        status, ledger = HubStatus(sites=self._sites.statuses()), self._ledger
+        if ledger:
+            status.state = "finished" if ledger.has_ended else "running"
+            status.step, status.rounds = ledger.progress.step, ledger.draws.closed
+        return status
+
+    # Coming and going.
+
+    def _greet(self, peer: bytes, hello: m.Hello) -> None:
+        if hello.version != own_version():
+            raise ValueError(f"the hub runs {own_version()}, and this site {hello.version[:80]!r}")
+        self._send(
+            peer, Parcel(m.Welcome(self._least_sites, bool(self._sites.connected()), self._job))
+        )
+
+    def _admit(self, peer: bytes, join: m.Join) -> None:
+        self._probe(everyone=True)  # a site that is started again may take its old number
+        if not self._ledger and not self._sites.connected():
+            Planner(join.setup)
+            self._setup, self._most_bytes = join.setup, most_bytes(join.setup)
+        assert self._setup
+        _require_same(self._setup.facts, join.setup.facts)
+        site = self._sites.with_token(join.token)
+        if site and site.record.refusal:
+            raise SetupError(site.record.refusal)
+        if not site and len(self._sites.connected()) >= MAX_SITES:
+            raise SetupError(f"a hub takes at most {MAX_SITES} sites")
+        site = site or self._sites.add(join.token, join.name)
+        self._by_peer.pop(site.peer or b"", None)
+        self._by_peer[peer], self._job = site, join.job or self._job
+        site.peer, site.heard_at, site.known = peer, self._now, join.checksums
+        site.state = "catching up" if self._ledger else "waiting"
+        site.is_host = join.job is not None
+        self._founder = None if site is self._founder else self._founder
+        is_ours = (
+            self._ledger
+            and join.history == self._ledger.history
+            and join.seen <= self._ledger.number
+        )
+        site.sent, site.seen = (join.seen, join.seen) if is_ours else (None, 0)
+        logger.info(f"{_sentence(site)} has joined, which makes {len(self._sites.connected())}.")
+        self._tell(site, m.Admitted(site.life, site.record.site, self._least_sites))
+        if is_ours:
+            self._note_seen(site, join.seen)
+        else:
+            self._catch_up(site)
+
+    def _drop(self, site: Site, state: SiteState, why: str) -> None:
+        """Rounds no longer wait for it. In any state but "catching up", its connection is over."""
+        if not self.has_ended:
+            logger.warning(f"{_sentence(site)} {why}.")
+            self._sites.absences[site.record.site] += site.state == "training"
+        site.state, site.counted_steps = state, None
+        self._founder = None if site is self._founder else self._founder
+        if state == "catching up":
+            self._tell(site, m.Awaited(False))
+        else:
+            self._by_peer.pop(site.peer or b"", None)
+            site.peer = None
+
+    def _refuse(self, site: Site, refusal: m.Refusal) -> None:
+        self._tell(site, refusal)
+        site.record.refusal = refusal.reason
+        self._sites.save()
+        for poll in self._polls.values():
+            poll.answers.pop(site.life, None)
+        self._drop(site, "refused", f"is left out, and was told: {refusal.reason.rstrip('.')}")
+
+    def _tell(self, site: Site, message: m.Message, body: bytes = b"") -> None:
+        if site.peer and not self._send(site.peer, Parcel(message, body)):
+            self._drop(site, "absent", "has lost its connection")
+
+    def _probe(self, everyone: bool = False) -> None:
+        """A killed site's connection closes at once, so it costs no grace period."""
+        # Idle ones only once a second.
+        is_new_second, self._probed_at = int(self._now) != int(self._probed_at), self._now
+        poll = self._ending or (self._ledger and self._polls.get(self._ledger.draws.closed + 1))
+        is_late = poll and poll.due_at is not None and self._now - poll.due_at > PROBE_EVERY_S
+        for site in self._sites.connected():
+            is_missing = is_late and poll and site.life not in poll.answers
+            is_idle = is_new_second and self._now - site.heard_at > self._grace_s
+            if everyone or is_missing or is_idle:
+                self._tell(site, m.Probe())
+
+    # The start.
+
+    def _call_founder(self) -> None:
+        sites = self._sites.connected()
+        if self._founder and self._now - self._founder.heard_at > membership.FIRST_ROUND_S:
+            self._founder.heard_at, self._founder = 0, None
+        if not self._founder and len(sites) >= self._least_sites:
+            self._founder = next((site for site in sites if site.heard_at), sites[0])
+            self._founder.heard_at = self._now
+            self._tell(self._founder, m.Call(is_final=False))
+
+    def _found(self, tensors: Tensors) -> None:
+        assert self._setup
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise ValueError("the model's first weights hold inf or NaN")
+        sites = self._sites.connected()
+        self._begin(Ledger.found(self._folder, self._setup, tensors, len(sites)))
+        logger.info(f"The run starts with {len(sites)} site{'s' * (len(sites) > 1)}.")
+        for site in sites:
+            self._catch_up(site)
+            self._await(site)
+            site.speed = 1
+
+    def _begin(self, ledger: Ledger) -> None:
+        self._ledger, self._setup, self._most_bytes = ledger, ledger.setup, most_bytes(ledger.setup)
+        self._rounds = Rounds(ledger, self._sites, self._refuse)
+
+    # The run.
+
+    def _hear_site(self, site: Site, message: m.Message, body: bytes) -> None:
+        ledger, is_open = self._ledger, not self.has_ended
+        match message:
+            case m.Leave():
+                self._drop(site, "left", "has left")
+            case m.Weights() if site is self._founder and self._setup and not ledger:
+                self._found(read_weights(body, self._setup, whole=True))
+            case m.Weights(edited=edited) if self._ending and ledger:
+                self._ending.answers[site.life] = (
+                    read_weights(body, ledger.setup, whole=True),
+                    edited,
+                )
+            case m.Seen(number=number):
+                self._note_seen(site, number)
+            case m.Answer() if ledger and is_open:
+                self._note_answer(ledger, site, message, body)
+            case m.Due(round=number) if ledger and number in ledger.draws.open:
+                self._polls[number].fall_due(self._now)
+            case m.Edit(step=step) if ledger and is_open:
+                self._publish(self._rounds.edit(site, step, body))
+            case m.Finish(steps=steps):
+                site.report = replace(site.report, steps=steps)
+                self._finishing[site.life] = message
+
+    def _note_answer(self, ledger: Ledger, site: Site, answer: m.Answer, body: bytes) -> None:
+        if len(answer.report.rates) != ledger.setup.groups:
+            raise ValueError("its optimizer has other parameter groups than the run's")
+        site.report = replace(answer.report, steps=max(answer.report.steps, site.report.steps))
+        self._note_seen(site, answer.seen)
+        if not (opened := ledger.draws.open.get(answer.round)):
+            return None
+        if answer.draw != opened.checksum:
+            self._drop(site, "catching up", "has drawn other blocks, and gets the run's state anew")
+            site.sent = None
+            return self._catch_up(site)
+        record = wire.record_size(rule_of(ledger.setup, opened.plan, ledger.progress).bits)
+        if body and len(body) != record * opened.plan.blocks:
+            raise ValueError(f"its answer to round {answer.round} has {len(body)} bytes")
+        seen = ledger.kept(answer.seen)
+        if body and seen and (trip_s := self._now - seen.made_at - answer.since_seen_s) < 3600:
+            site.trips.append(max(trip_s, 0))
+            site.payload_bytes = len(body)
+        poll = self._polls[answer.round]
+        poll.answers[site.life] = Given(
+            answer.report, records_in(body, opened.plan.blocks) if body else None
+        )
+        if answer.is_due:
+            poll.fall_due(self._now)
+        return None
+
+    def _note_seen(self, site: Site, number: int) -> None:
+        if not (ledger := self._ledger) or site.sent is None or number > site.sent:
+            return
+        site.seen = max(site.seen, number)
+        self._catch_up(site)
+        age_s = self._now - kept.made_at if (kept := ledger.kept(number + 1)) else float("inf")
+        is_near = membership.has_caught_up(ledger.number - number, age_s, site.report.ping_s)
+        if site.state == "catching up" and is_near and not self.has_ended:
+            self._await(site)
+
+    def _await(self, site: Site) -> None:
+        if site.peer:
+            site.state, site.heard_at = "training", self._now
+            self._tell(site, m.Awaited(True))
+            if self._ending:
+                self._tell(site, m.Call(is_final=True))
+
+    def _catch_up(self, site: Site) -> None:
+        if not (ledger := self._ledger):
+            return
+        while site.peer and (
+            site.sent is None or site.sent < min(ledger.number, site.seen + WINDOW)
+        ):
+            if site.sent is not None and (kept := ledger.kept(site.sent + 1)):
+                site.sent += 1
+                self._tell(site, *kept.parcel)
+            else:
+                self._tell(site, *ledger.snapshot(site.known))
+                site.sent, site.seen, site.known = ledger.number, ledger.number, []
+
+    def _is_complete(self, poll: Poll[Any], patience_s: float) -> bool:
+        heard_at = {life: site.heard_at for life, site in self._sites.members().items()}
+        for life in membership.overdue(poll, heard_at, patience_s, self._now):
+            self._drop(self._sites.by_life[life], "catching up", "did not answer in time")
+        return membership.may_close(poll, self._sites.members())
+
+    def _try_to_close(self, ledger: Ledger) -> bool:
+        number = ledger.draws.closed + 1
+        patience_s = self._grace_s + membership.FIRST_ROUND_S * (number == 1)
+        if not self._is_complete(self._polls[number], patience_s):
+            return False
+        self._publish(self._rounds.close(self._polls.pop(number).answers))
+        return True
+
+    def _try_to_end(self, poll: Poll[tuple[Tensors, list[int]]]) -> None:
+        # A site answers between two of its steps.
+        longest_step_s = max(
+            (site.report.step_s for site in self._sites.members().values()), default=0
+        )
+        if not self._is_complete(poll, self._grace_s + 2 * longest_step_s):
+            return
+        self._ending = None
+        if final := self._rounds.end(poll.answers):
+            self._ended_at = self._now
+            self._publish(final)
+            self.save()
+            logger.info(f"The run has ended at step {self.status().step}.")
+
+    def _publish(self, parcel: Parcel | None) -> None:
+        ledger = self._ledger
+        if not (parcel and ledger and isinstance(entry := parcel.message, m.Entry)):
+            return
+        self._folder.add_entry(
+            parcel, [self._sites.by_life[life].record.site for life in entry.parts]
+        )
+        ledger.keep(parcel, self._now)
+        for site in self._sites.connected():  # first, since they wait for it
+            if site.sent == entry.number - 1 and site.sent < site.seen + WINDOW:
+                site.sent = entry.number
+                self._tell(site, *parcel)
+        ledger.apply(parcel)
+        ledger.save_if_due()
+
+
+def _require_same(run: dict[str, list[str]], site: dict[str, list[str]]) -> None:
+    for topic in run | site:
+        if lines := first_difference(run.get(topic, []), site.get(topic, [])):
+            raise SetupError(
+                f"the sites have different {topic}: the run has {lines[0]}, "
+                f"and this site has {lines[1]}"
+            )
+
+
+def _sentence(site: Site) -> str:
+    return f"S{str(site)[1:]}"

@@ -1,0 +1,140 @@
+"""The hub's one port."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from socket import gethostbyname
+
+import torch
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
+from gsbp_ray.exchange.hub.protocol.messages import FromSite, Parcel
+from gsbp_ray.exchange.hub.protocol.wire import Assembler, bytes_on_the_wire, open_socket, pieces_of
+from gsbp_ray.exchange.hub.server.hub import PROBE_EVERY_S, Hub
+from gsbp_ray.runs.store.hub_folder import HubFolder
+from gsbp_ray.spec.job import SitesSpec
+from gsbp_ray.spec.sites import Address
+
+_STATUS_EVERY_S = 1
+_LAST_WORDS_MS = 2000
+
+
+class _OnlyKey:
+    """CURVE by itself admits any client that knows the hub's public key."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def callback(self, _domain: str, key: bytes) -> bool:
+        return key == self._key
+
+
+def serve(
+    home: Path,
+    spec: SitesSpec,
+    stop: threading.Event,
+    announce: Callable[[JoinCode], None] = lambda _: None,
+    is_of_job: bool = False,
+) -> None:
+    """Until `stop` is set, or the run has ended and its sites have the final weights.
+
+    A job's hub outlasts the run's end, for workers that are restarted during the last evaluation.
+    """
+    torch.set_num_threads(1)  # its tensors are small, and a site may share the machine
+    folder = HubFolder(home)
+    folder.create()
+    folder.hold()
+    with ExitStack() as stack:
+        port = _Port(folder, stack, Address.parse(spec.listen), spec.advertise)
+        hub = Hub(folder, spec.min, spec.grace_s, port.send, reopens=is_of_job)
+        announce(port.code)
+        stack.callback(port.write_status, hub)
+        reported_at = 0.0
+
+        def is_over() -> bool:
+            if hub.is_done():
+                return stop.is_set() or not is_of_job
+            return stop.is_set() and not (is_of_job and hub.has_ended)
+
+        while not is_over():
+            port.pass_to(hub)
+            hub.advance(now := time.monotonic())
+            if now - reported_at > _STATUS_EVERY_S:
+                reported_at = now
+                for site in folder.take_removals():
+                    hub.remove(site)
+                port.write_status(hub)
+        if not hub.has_ended:
+            hub.save()
+
+
+class _Port:
+    def __init__(
+        self, folder: HubFolder, stack: ExitStack, listen: Address, advertise: str | None
+    ) -> None:
+        self._folder, keys = folder, folder.read_keys()
+        assert keys
+        authenticator = ThreadAuthenticator()
+        authenticator.start()
+        stack.callback(authenticator.stop)
+        authenticator.configure_curve_callback(
+            "*", _OnlyKey(zmq.curve_public(keys.site_secret.encode()))
+        )
+        self._socket = socket = open_socket(zmq.ROUTER)
+        stack.callback(socket.close, _LAST_WORDS_MS)
+        socket.curve_server, socket.curve_secretkey = True, keys.hub_secret.encode()
+        socket.router_mandatory, socket.ipv6 = True, ":" in listen.host
+        try:
+            # ZeroMQ would take a name for that of an interface.
+            host = listen.host if socket.ipv6 else gethostbyname(listen.host)
+            socket.bind(f"tcp://{Address(host, listen.port)}")
+        except (zmq.ZMQError, OSError) as error:
+            cause = os.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
+            raise SetupError(f"the hub cannot listen at {listen}: {cause}") from error
+        bound = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://"))
+        self.code = folder.publish_code(listen._replace(port=bound.port), advertise)
+        self._unfinished: dict[bytes, Assembler] = {}
+        self._received = self._sent = 0
+
+    def send(self, peer: bytes, parcel: Parcel) -> bool:
+        try:
+            for piece in pieces_of(parcel):
+                self._socket.send_multipart([peer, piece])
+                self._sent += bytes_on_the_wire(piece)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            self._unfinished.pop(peer, None)
+            return False
+        return True
+
+    def pass_to(self, hub: Hub) -> None:
+        """All that has come, so that no site is judged late while its answer waits here."""
+        self._socket.poll(round(1000 * PROBE_EVERY_S))
+        with suppress(zmq.Again):
+            while True:
+                peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
+                self._pass_piece(hub, peer, frames[0], time.monotonic())
+
+    def write_status(self, hub: Hub) -> None:
+        status = hub.status()
+        status.bytes_received, status.bytes_sent = self._received, self._sent
+        self._folder.write_status(status)
+
+    def _pass_piece(self, hub: Hub, peer: bytes, piece: bytes, now: float) -> None:
+        self._received += bytes_on_the_wire(piece)
+        hub.note_progress(peer, now)
+        assembler = self._unfinished.pop(peer, None) or Assembler(FromSite)
+        try:
+            if parcel := assembler.add(piece, hub.most_bytes(peer)):
+                hub.hear(peer, parcel, now)
+            else:
+                self._unfinished[peer] = assembler
+        except (ValueError, KeyError, TypeError) as error:
+            hub.turn_away(peer, str(error))

@@ -1,0 +1,120 @@
+"""What a hub knows of each site."""
+
+import statistics
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from gsbp_ray.exchange.hub.client.pacing import IN_STEP
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.runs.store.hub_folder import HubFolder, Life, SiteState, SiteStatus
+
+_SPEED_MEMORY = 0.8
+REMOVED = "this site was removed from the run"
+
+
+@dataclass
+class Site:
+    """In one life."""
+
+    record: Life
+    peer: bytes | None = None  # its connection, while it has one
+    state: SiteState = "absent"
+    is_host: bool = False
+    heard_at: float = 0
+    known: list[int] = field(default_factory=list)  # the checksums of its first weights
+    # The last entry that was sent to it, None before a snapshot; and the last that it confirmed.
+    sent: int | None = None
+    seen: int = 0
+    report: m.Report = field(default_factory=m.Report)
+    # Its steps, as a share of those that a round has.
+    speed: float = 0
+    counted_steps: int | None = None
+    trips: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    payload_bytes: int = 0
+
+    @property
+    def life(self) -> int:
+        return self.record.life
+
+    @property
+    def trip_s(self) -> float:
+        return statistics.median_low(self.trips) if self.trips else 0
+
+    def trust(self, pace_s: float) -> float:
+        """A slow site's gradients are several rounds old when they land, so they count for less."""
+        step_s = self.report.step_s
+        return min(max(self.speed, IN_STEP * pace_s / step_s), 1) ** 0.5 if step_s else 1
+
+    def count_steps(self, report: m.Report, every: int) -> int:
+        """Those since its last round. A resumed site's count may jump."""
+        earlier = self.counted_steps
+        taken = (
+            every * self.speed
+            if earlier is None
+            else min(max(report.steps - earlier, 0), 2 * every)
+        )
+        self.counted_steps = report.steps
+        self.speed += (1 - _SPEED_MEMORY) * (taken / every - self.speed)
+        return round(taken)
+
+    def __str__(self) -> str:
+        return f"site {self.record.site} ({self.record.name!r})"
+
+
+class Sites:
+    def __init__(self, folder: HubFolder) -> None:
+        self._folder = folder
+        self.by_life = {life.life: Site(life) for life in folder.read_lives()}
+        self.samples: Counter[int] = Counter()
+        self.rounds: Counter[int] = Counter()
+        self.absences: Counter[int] = Counter()
+
+    def connected(self) -> list[Site]:
+        return [site for site in self.by_life.values() if site.peer]
+
+    def members(self) -> dict[int, Site]:
+        """Those that rounds wait for, by their lives."""
+        return {life: site for life, site in self.by_life.items() if site.state == "training"}
+
+    def latest(self) -> dict[int, Site]:
+        """By their numbers."""
+        return {site.record.site: site for site in self.by_life.values()}
+
+    def with_token(self, token: str) -> Site | None:
+        return next((s for s in self.by_life.values() if s.record.token == token), None)
+
+    def add(self, token: str, name: str) -> Site:
+        """One that is started again takes the number of its earlier life, and so its samples."""
+        latest = self.latest()
+        free = [n for n, site in latest.items() if site.record.name == name and not site.peer]
+        number = min(free, default=next(n for n in count() if n not in latest))
+        life = Life(life=len(self.by_life), site=number, name=name, token=token)
+        self.by_life[life.life] = site = Site(life)
+        self.save()
+        return site
+
+    def save(self) -> None:
+        self._folder.write_lives([site.record for site in self.by_life.values()])
+
+    def statuses(self) -> list[SiteStatus]:
+        return [self._status(site) for _, site in sorted(self.latest().items())]
+
+    def _status(self, site: Site) -> SiteStatus:
+        number, report, refusal = site.record.site, site.report, site.record.refusal
+        transfer_s = site.trip_s - report.ping_s
+        return SiteStatus(
+            site=number,
+            name=site.record.name,
+            state=("removed" if refusal == REMOVED else "refused") if refusal else site.state,
+            is_host=site.is_host,
+            reason=refusal,
+            steps=report.steps,
+            step_ms=1000 * report.step_s or None,
+            batch=report.weight if report.steps else None,
+            ping_ms=1000 * report.ping_s or None,
+            link_mbit_s=16e-6 * site.payload_bytes / transfer_s or None if transfer_s > 0 else None,
+            share=self.samples[number] / (self.samples.total() or 1),
+            rounds=self.rounds[number],
+            absences=self.absences[number],
+        )

@@ -1,1 +1,0 @@
-"""Where sites meet. It is the only thing that listens."""

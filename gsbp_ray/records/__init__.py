@@ -1,0 +1,1 @@
+"""The plain records that runs store and report. Nothing here imports torch."""

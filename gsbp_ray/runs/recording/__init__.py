@@ -1,0 +1,1 @@
+"""How a run's figures and logs reach its folder and its trackers."""

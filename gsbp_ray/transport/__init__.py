@@ -1,0 +1,1 @@
+"""How tensors travel between workers: channels, links for rounds, and who takes part."""

@@ -1,0 +1,40 @@
+"""Who talks to whom: dense inside each replica, and compressed between them."""
+
+import torch
+
+from gsbp_ray.transport.base import RoundLimits, RoundLink, Transport
+from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.membership import Membership
+
+
+class Links:
+    """One worker's channels.
+
+    - `exchange`: the method's traffic between replicas. Only this counts as `bytes_sent`.
+    - `control`: the same peers, outside training steps.
+    - `intra_replica`: the workers of this replica; None where every worker is its own replica.
+    - `world`: all workers, for set-up and evaluation.
+    """
+
+    def __init__(
+        self, transport: Transport, device: torch.device, workers_per_replica: int | None
+    ) -> None:
+        self._between_replicas = transport
+        self.setup_bytes = 0  # what this process sent before it had these channels
+        self.world = Channel(transport, device)
+        nodes = self.world.gather_json(transport.node)
+        self.membership = Membership.of(transport.rank, nodes, workers_per_replica)
+        self.intra_replica: Channel | None = None
+        if self.membership.replicas < self.membership.workers:
+            self._between_replicas, inside = transport.join_replicas(self.membership)
+            self.intra_replica = Channel(inside, device)
+        self.exchange = Channel(self._between_replicas, device)
+        self.control = Channel(self._between_replicas, device)
+
+    def open_round_link(self, limits: RoundLimits) -> RoundLink:
+        """Between the replicas. All workers call it."""
+        return self._between_replicas.open_round_link(self.world.device, limits)
+
+    def wait_seconds(self) -> float:
+        intra_replica = self.intra_replica.waiting.seconds() if self.intra_replica else 0.0
+        return self.exchange.waiting.seconds() + intra_replica
