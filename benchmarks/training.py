@@ -12,8 +12,8 @@ from torch.distributed.algorithms.model_averaging import utils as averaging
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-import gsbp_ray
 from benchmarks.workloads.base import ScoredWorkload, Split, Workload
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.recipe import OptimizerSpec
 
@@ -41,11 +41,11 @@ class Training:
         )
         self._options = options
         self._averager: PeriodicModelAverager | None = None
-        self.exchange: gsbp_ray.CompressedOptimizer | None = None
+        self.exchange: FrameworkOptimizer | None = None
         if self._method.startswith("ddp"):
             self._module = self._with_ddp(**options)
         elif self._method != "none":
-            self._optimizer = self.exchange = gsbp_ray.CompressedOptimizer(
+            self._optimizer = self.exchange = FrameworkOptimizer(
                 self._optimizer, self.model, self._method, seed=seed, **options
             )
 
@@ -66,7 +66,7 @@ class Training:
         """The steps between two exchanges, and from an exchange's start to its landing."""
         if not self.exchange:
             return self._options.get("period", 1), 0
-        decisions, method = self.exchange.decisions(), self.exchange._synchronizer.method
+        decisions, method = self.exchange.decisions(), self.exchange.method_in_use
         plan = RoundPlan.of(decisions[-1]) if decisions else method.own_plan
         return plan.every, plan.delay
 
@@ -78,7 +78,7 @@ class Training:
         if self._averager:
             averaging.average_parameters(self.model.parameters(), dist.group.WORLD)
         shared: AbstractContextManager[None] = (
-            self.exchange.global_weights() if self.exchange else nullcontext()
+            self.exchange.global_weights(exact=True) if self.exchange else nullcontext()
         )
         with shared, torch.no_grad():
             return self._workload.evaluate(self.model, split)

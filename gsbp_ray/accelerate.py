@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gsbp_ray.compression.frontends.framework import (
-    ONE_OPTIMIZER,
     Optimizers,
     accept_portable_states,
     compress,
@@ -84,9 +83,9 @@ class CompressedAccelerator(Accelerator):
         """This replica's totals so far."""
         return self._compressed.stats()
 
-    def global_weights(self) -> AbstractContextManager[None]:
-        """Inside, the models are the same on every rank: validate here. All ranks enter."""
-        return self._compressed.global_weights()
+    def global_weights(self, exact: bool = False) -> AbstractContextManager[None]:
+        """Inside, the models are the same on every rank, or their `exact` mean. All ranks enter."""
+        return self._compressed.global_weights(exact)
 
     def shared_weights(self) -> AbstractContextManager[None]:
         """For an average of the weights; see `CompressedOptimizer.shared_weights`."""
@@ -127,8 +126,6 @@ class CompressedAccelerator(Accelerator):
         if not has_peers(self._options):
             accept_portable_states(optimizer)
             return super().prepare_optimizer(optimizer, device_placement)
-        if joins_hub(self._options) and self._compressed.all:
-            raise SetupError(ONE_OPTIMIZER)
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         models = [model for model in self._models if not trained.isdisjoint(model.parameters())]
         if not models:

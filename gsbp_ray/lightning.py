@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gsbp_ray.compression.frontends.framework import (
-    ONE_OPTIMIZER,
+    FrameworkOptimizer,
     Optimizers,
     accept_portable_states,
     compress,
@@ -25,7 +25,6 @@ from gsbp_ray.compression.frontends.framework import (
     joins_hub,
     take_options,
 )
-from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
@@ -104,8 +103,6 @@ class CompressedStrategy(DDPStrategy):
                 "StochasticWeightAveraging would average each rank's own weights: use Lightning's "
                 "WeightAveraging callback instead"
             )
-        if joins_hub(self._options) and len(self.optimizers) > 1:
-            raise SetupError(ONE_OPTIMIZER)
         signals: Any = trainer._signal_connector
         requeue = partial(type(signals)._slurm_sigusr_handler_fn, signals)
         signals._slurm_sigusr_handler_fn = partial(self._requeue, requeue)
@@ -132,7 +129,7 @@ class CompressedStrategy(DDPStrategy):
     def _inner_optimizers(self) -> Iterator[None]:
         """For a callback that names an optimizer by its class, and finds it by its scheduler."""
         compressed = self.optimizers[:]
-        self.optimizers[:] = [optimizer._inner for optimizer in self._compressed.all]
+        self.optimizers[:] = [optimizer.wrapped for optimizer in self._compressed.all]
         try:
             yield
         finally:
@@ -150,7 +147,7 @@ class CompressedStrategy(DDPStrategy):
     ) -> Any:
         plugin = self.precision_plugin
         scaler = getattr(plugin, "scaler", None)
-        if scaler is None or not isinstance(optimizer, CompressedOptimizer):
+        if scaler is None or not isinstance(optimizer, FrameworkOptimizer):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         loss = closure()
         scaler.unscale_(optimizer)
@@ -192,9 +189,9 @@ class CompressedStrategy(DDPStrategy):
             return state
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if isinstance(optimizer, CompressedOptimizer):
+        if isinstance(optimizer, FrameworkOptimizer):
             alone = self._is_emergency
-            return optimizer._plain_state() if alone else optimizer.portable_state_dict()
+            return optimizer.plain_state() if alone else optimizer.portable_state_dict()
         return super().optimizer_state(optimizer)
 
     def on_validation_end(self) -> None:
@@ -212,7 +209,7 @@ class CompressedStrategy(DDPStrategy):
             callbacks: list[Callback] = self.lightning_module.trainer.callbacks
             callbacks[:] = [each for each in callbacks if not isinstance(each, _Hooks | _Around)]
             self._final_stats = self.stats()
-            self.optimizers = [optimizer._inner for optimizer in self._compressed.all]
+            self.optimizers = [optimizer.wrapped for optimizer in self._compressed.all]
             self._compressed = Optimizers()
         super().teardown()
 

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.frontends.framework import Optimizers, compress
-from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer, Optimizers, compress
 from gsbp_ray.errors import SetupError
 from gsbp_ray.script import reporting
 
@@ -24,7 +23,7 @@ MODEL_FILE, STATE_FILE = "model.pt", "training_state.pt"
 
 def prepare(
     model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **options: Any
-) -> tuple[nn.Module, CompressedOptimizer]:
+) -> tuple[nn.Module, FrameworkOptimizer]:
     """Takes the place of `ray.train.torch.prepare_model`. Returns the model and the optimizer.
 
     Args:
@@ -38,7 +37,7 @@ def prepare(
 
 def report(
     metrics: Mapping[str, Any],
-    optimizer: CompressedOptimizer,
+    optimizer: FrameworkOptimizer,
     checkpoint: Mapping[str, Any] | None = None,
 ) -> None:
     """Takes the place of `ray.train.report`. All workers call it.
@@ -57,14 +56,14 @@ def report(
             state = {"format": FORMAT, "optimizer": optimizer.portable_state_dict()}
             with optimizer.global_weights():
                 if ray.train.get_context().get_world_rank() == 0:
-                    torch.save(optimizer._model.state_dict(), Path(folder, MODEL_FILE))
+                    torch.save(optimizer.trained_model.state_dict(), Path(folder, MODEL_FILE))
                     torch.save(state | {"own": dict(checkpoint)}, Path(folder, STATE_FILE))
                     saved = ray.train.Checkpoint.from_directory(folder)
         ray.train.report(metrics, checkpoint=saved)
 
 
 def restore(
-    optimizer: CompressedOptimizer, checkpoint: ray.train.Checkpoint | None = None
+    optimizer: FrameworkOptimizer, checkpoint: ray.train.Checkpoint | None = None
 ) -> dict[str, Any]:
     """Load the model and the optimizer. Returns the values that you gave `report`, if any.
 
@@ -83,6 +82,6 @@ def restore(
         )
     if state["format"] != FORMAT:
         raise SetupError(f"{checkpoint.path} has format {state['format']}, and not {FORMAT}")
-    optimizer._model.load_state_dict(weights)
+    optimizer.trained_model.load_state_dict(weights)
     optimizer.load_state_dict(state["optimizer"])
     return state["own"]

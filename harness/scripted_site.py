@@ -1,19 +1,25 @@
 """A site without a model or a socket, for simulations: it sends made-up residuals, and keeps x."""
 
 import dataclasses
+import struct
+import zlib
 
 import safetensors.torch
 import torch
 
+from gsbp_ray.compression.checks.status import HEADER_BYTES
 from gsbp_ray.compression.gsbp.kernels import wire
+from gsbp_ray.compression.gsbp.kernels.arguments import Landing
+from gsbp_ray.compression.gsbp.shared_state import SharedState
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.state import (
-    Draws,
-    GlobalWeights,
+    OpenRounds,
+    checksum_of,
+    load_snapshot,
+    mean_in,
     name_weights,
-    records_in,
     sizes_of,
     weights_in,
 )
@@ -24,7 +30,7 @@ CPU = torch.device("cpu")
 
 
 def setup_of(sizes, ratio, every=1):
-    return m.RunSetup(
+    return m.RunDescription(
         facts={"models": [str(sizes)]},
         names=[f"tensor {index}" for index in range(len(sizes))],
         layouts=[{"shape": [size], "order": None} for size in sizes],
@@ -38,12 +44,11 @@ def setup_of(sizes, ratio, every=1):
     )
 
 
-def made_up_records(blocks, generator):
-    records = torch.randint(
-        256, (blocks, wire.record_size(2)), dtype=torch.uint8, generator=generator
-    )
+def made_up_payload(opened, generator):
+    shape = opened.plan.blocks, wire.record_size(2)
+    records = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
     records[:, 0] = wire.UNIT - 40
-    return records.numpy().tobytes()
+    return struct.pack("<3h", opened.header_checksum, 0, 0) + records.numpy().tobytes()
 
 
 class ScriptedSite:
@@ -51,39 +56,37 @@ class ScriptedSite:
         self._setup, self._name, self._token = setup, name, str(seed)
         self._generator = torch.Generator().manual_seed(seed)
         self._history, self._seen, self._is_awaited, self._answered = None, 0, False, set()
-        self.draws, self.weights = Draws(setup, CPU), GlobalWeights(setup, CPU)
-        self.weights.blocks.bind(
-            self.weights.tensors, [torch.zeros(size) for size in sizes_of(setup)]
-        )
+        rule, self._sent = UpdateRule(**setup.rule), {}
+        self.shared = SharedState(sizes_of(setup), rule, GsbpOptions(), setup.seed, CPU)
+        self.rounds = OpenRounds(self.shared.sampler, setup)
 
     def join(self):
         self._is_awaited, self._answered = False, set()
         return Parcel(
-            m.Join(self._token, self._name, self._setup, None, self._history, self._seen, [])
+            m.Join(self._token, self._name, self._setup, None, self._history, self._seen, {})
         )
 
     def unanswered(self):
         return [
-            number
-            for number in self.draws.open
-            if self._is_awaited and number not in self._answered
+            number for number in self.rounds if self._is_awaited and number not in self._answered
         ]
 
     def answer(self, number):
         self._answered.add(number)
-        opened, report = self.draws.open[number], m.Report(number, [0.01])
-        answer = m.Answer(number, opened.checksum, True, self._seen, 0, report)
-        return Parcel(answer, made_up_records(opened.plan.blocks, self._generator))
+        opened, report = self.rounds[number], m.Report(number, [0.01])
+        answer = m.Answer(number, True, self._seen, 0, report)
+        self._sent[number] = made_up_payload(opened, self._generator)
+        return Parcel(answer, self._sent[number])
 
     def weights_as_they_are(self):
-        weights = name_weights(dict(enumerate(self.weights.tensors)))
+        weights = name_weights(dict(enumerate(self.shared.weights)))
         return Parcel(m.Weights([]), safetensors.torch.save(weights))
 
     def hear(self, parcel):
         """Returns its replies."""
         match message := parcel.message:
             case m.Admitted():
-                self.life = message.life
+                self.incarnation = message.incarnation
             case m.Awaited():
                 self._is_awaited = message.is_awaited
                 return [Parcel(m.Seen(self._seen))]
@@ -91,8 +94,8 @@ class ScriptedSite:
                 return [self.weights_as_they_are()]
             case m.Snapshot():
                 tensors = safetensors.torch.load(parcel.body)
-                self.draws.load(message, tensors)
-                self.weights.load(tensors)
+                self.rounds.load(message, tensors)
+                load_snapshot(self.shared, tensors)
                 self._history, self._seen = message.history, message.number
                 return [Parcel(m.Seen(self._seen))]
             case m.Entry():
@@ -104,12 +107,16 @@ class ScriptedSite:
 
     def _apply(self, entry, body):
         assert entry.number == self._seen + 1
-        assert entry.checksum in (None, self.weights.checksum())
+        assert entry.checksum in (None, checksum_of(self.shared))
         if entry.kind == "round":
-            records = records_in(body, self.draws.open[self.draws.closed + 1].plan.blocks)
-            closed = self.draws.close_oldest(records, entry.progress)
-            self.weights.land(entry, closed.plan, closed.drawn, records, None)
+            own = self._sent.pop(self.rounds.closed + 1, b"")[HEADER_BYTES:]
+            if entry.omitted_checksum is not None:
+                assert zlib.crc32(own) == entry.omitted_checksum
+                body = own + body if entry.parts[0] == self.incarnation else body + own
+            mean = mean_in(entry, body, self.rounds.oldest.plan, self.shared.rule)
+            closed = self.rounds.close_oldest(mean.terms, entry.progress)
+            self.shared.land(self.shared.rule, Landing(closed.draw.blocks, mean))
         else:
-            self.weights.replace(weights_in(safetensors.torch.load(body)))
-        self.draws.open_next(entry.opens)
+            self.shared.restart(weights_in(safetensors.torch.load(body)))
+        self.rounds.open_next(entry.opens)
         self._seen = entry.number

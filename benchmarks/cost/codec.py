@@ -17,10 +17,9 @@ from torch import Tensor
 
 from benchmarks.saved import Results, Rows
 from gsbp_ray import Setup
-from gsbp_ray.compression.gsbp.codec import Codec
-from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.gsbp.method import Gsbp
+from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.compression.rounds.round import Round
-from gsbp_ray.compression.rounds.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
 from gsbp_ray.transport.base import Arrival, Reduce, RoundLink
@@ -65,17 +64,17 @@ def random_weights(sizes: list[int], device: torch.device) -> list[Tensor]:
 
 def codec_step(weights: list[Tensor], workers: int) -> Callable[[], None]:
     link, device, plan, options = Echo(workers), weights[0].device, RoundPlan(100), GsbpOptions()
-    setup = Setup(Channel(link, device), [w.shape for w in weights], plan.ratio, seed=0)
-    rule = UpdateRule.choose(workers, torch.optim.SGD(weights, momentum=0.9), options)
-    codec = Codec(setup, options, rule, Timings(device))
-    codec.configure(plan)
-    shared, steps = [w + 0.001 * torch.randn_like(w) for w in weights], count(2)
+    sgd = torch.optim.SGD(weights, momentum=0.9)
+    setup = Setup(Channel(link, device), [w.shape for w in weights], plan.ratio, 0, sgd)
+    method, local, steps = Gsbp(setup, options, plan.ratio), LocalWeights(weights), count(2)
+    method.configure(plan)
+    method.restart({index: w + 0.001 * torch.randn_like(w) for index, w in enumerate(weights)})
 
     def step() -> None:
-        round_ = Round.blank(codec.layout(plan, number := next(steps), 1), device, number)
-        codec.encode(round_, shared, weights, 0.001)
-        round_.start(link, setup.channel, codec.reduce)
-        codec.apply(round_, shared, weights)
+        round_ = Round.blank(method.layout(plan, number := next(steps), 1), device, number)
+        method.encode(round_, local, 0.001, is_edited=None)
+        round_.start(link, setup.channel, method.reduce)
+        method.land(round_, local)
 
     return step
 

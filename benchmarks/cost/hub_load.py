@@ -14,11 +14,12 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.saved import Results, Rows
+from gsbp_ray.compression.replica.checksums import weight_checksums
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.exchange.hub.protocol.link import HubLink, next_parcel
 from gsbp_ray.exchange.hub.state import most_bytes
-from harness.scripted_site import ScriptedSite, made_up_records, setup_of
+from harness.scripted_site import ScriptedSite, made_up_payload, setup_of
 from harness.sites import LiveHub
 
 SITES, TENSORS, WARM_UP, ROUNDS = 32, 100, 3, 20
@@ -38,7 +39,7 @@ def measure(parameters: int, _: Path) -> dict[str, Any]:
         process = psutil.Process(hub.process.pid)
         idle_bytes = process.memory_info().rss
         links = [HubLink(JoinCode.parse(hub.code), most_bytes(setup)) for _ in range(SITES)]
-        known = site.weights.checksums().tolist()
+        known = dict(zip(setup.names, weight_checksums(site.shared.weights).tolist(), strict=True))
         for number, link in enumerate(links):
             next_of(link, m.Welcome)
             link.send(m.Parcel(replace(site.join().message, token=str(number), checksums=known)))
@@ -50,9 +51,9 @@ def measure(parameters: int, _: Path) -> dict[str, Any]:
             site.hear(parcels[0])
             if number == WARM_UP + 1:
                 before = sum(process.cpu_times()[:2])
-            answer, blocks = site.answer(number).message, site.draws.open[number].plan.blocks
+            answer, opened = site.answer(number).message, site.rounds[number]
             sent = sum(
-                link.send(m.Parcel(answer, made_up_records(blocks, generator))) for link in links
+                link.send(m.Parcel(answer, made_up_payload(opened, generator))) for link in links
             )
             parcels = [next_of(link, m.Entry) for link in links]
             assert len(parcels[0].message.parts) == SITES

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-import gsbp_ray
 from benchmarks.transformer import Transformer
 from benchmarks.workloads import corpus
 from benchmarks.workloads.text import adamw
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
 from gsbp_ray.spec.recipe import OptimizerSpec
 from harness.hosts import Host, hub_and_site_hosts, shape_own_link
 from harness.service import BIN, REPOSITORY, clean_environment, wait_until
@@ -60,8 +60,8 @@ def train(code: str | None, folder: Path, work: Work, seed: int) -> dict[str, An
     model = Transformer(work.layers, work.width, 4, corpus.BYTE_CONTEXT)
     optimizer: Any = adamw(model.parameters(), work.lr)
     if code:
-        optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, ratio="auto", join=code)
-        optimizer._synchronizer.samples = work.batch  # as a job tells it
+        optimizer = FrameworkOptimizer(optimizer, model, ratio="auto", join=code)
+        optimizer.hub.samples = work.batch  # as a job tells it
     # By the clock too, so that a site that is started again does not repeat its samples.
     order = torch.Generator().manual_seed(time.time_ns() if code else seed)
     schedule, ends = OptimizerSpec(lr=work.lr), []
@@ -150,7 +150,7 @@ def compare_with_dense(kind: str, seed: int, folder: Path) -> dict[str, Any]:
     brief = [work._replace(steps=round(8 / work.step_s)) for work in works]
     result = {"alone": without_exchange(folder, brief, seed)}
     result |= through_hub(folder, works, seed, kills=kind == "killed")
-    # The hub's shares count all lives of a site.
+    # The hub's shares count all incarnations of a site.
     steps = max(site["steps"] for site in result["sites"])
     batch = round(works[0].batch / result["shares"][0] * steps / works[0].steps)
     dense = [Work(batch=batch, lr=lr) for lr in DENSE_RATES]

@@ -1,8 +1,7 @@
 """What a compression method is. It says what is exchanged, and its state is plain tensors."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.replica.parameters import total_distance
+from gsbp_ray.compression.replica.local_weights import LocalWeights
+from gsbp_ray.compression.replica.parameters import to_host
 from gsbp_ray.compression.rounds.round import Layout, Round
 from gsbp_ray.compression.rounds.timing import Timings
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.transport.channel import Channel, ring_bytes
 
 if TYPE_CHECKING:
+    from gsbp_ray.compression.gsbp.budget import Budget
     from gsbp_ray.compression.gsbp.drift import Drift
 
 
@@ -78,6 +79,8 @@ class Setup:
 
 
 class Method:
+    """What the two kinds of method share."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.channel = setup.channel
@@ -98,6 +101,15 @@ class Method:
         stream = 0 if shared else 1 + self.channel.rank
         generator = torch.Generator("cpu" if shared else self.setup.device)
         return generator.manual_seed(hash((self.setup.seed, self.steps, stream)) % 2**63)
+
+    def tensors_to_save(self) -> dict[str, Any]:
+        return {"exchanges": self.steps, "method": {n: to_host(t) for n, t in self.state.items()}}
+
+    def load_tensors(self, saved: Mapping[str, Any]) -> None:
+        self.steps = saved["exchanges"]
+        for name, tensor in self.state.items():
+            if name in saved["method"]:  # an earlier format may lack one, which then starts afresh
+                tensor.copy_(saved["method"][name])
 
     def around_optimizer_step(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -127,8 +139,7 @@ class GradientMethod(Method, ABC):
 class WeightMethod(Method, ABC):
     """Lets each replica step on its own gradient, and pulls the replicas' weights together.
 
-    It says what a round holds, and the pipeline says when one starts and lands. `weights` are
-    this replica's own, flat and in fp32.
+    It says what a round holds, and the exchange says when one starts and lands.
     """
 
     # Where the method's options set the period and the delay. Otherwise the user's plan does.
@@ -136,58 +147,59 @@ class WeightMethod(Method, ABC):
     # Whether the first step has a round whatever the period, which lands at once.
     has_opening_round = False
     drift: "Drift | None" = None  # where the method corrects replicas whose data differ
-    lowest_ratio, highest_ratio = 1.0, math.inf  # that `auto` may choose
+    shared: tuple[Tensor, ...]  # each tensor's part of `state["shared_weights"]`
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.state["global_weights"] = setup.zeros()
-        self.shared = self.state["global_weights"].split(setup.sizes)
         self.timings = Timings(setup.device)
         # False once the script edits the weights all the time: an update then counts only once.
-        self.amplifies = True
+        self.uses_gain = True
 
     @abstractmethod
     def layout(self, plan: RoundPlan, step: int, span: int) -> Layout:
         """Of a round that starts after `step`, and has `span` steps' bytes."""
 
     @abstractmethod
-    def encode(self, round_: Round, weights: Sequence[Tensor], rate: float) -> None:
-        """Fill the round's payload. `rate` is the learning rate."""
+    def encode(
+        self, round_: Round, local: LocalWeights, rate: float, is_edited: Tensor | None
+    ) -> None:
+        """Fill the round's header and payload, or withhold that if the flag `is_edited` is set."""
 
     def reduce(self, round_: Round, rows: Tensor) -> Tensor:
         """One row from the replicas' `rows`, if the layout has shares. It touches no weights."""
         raise NotImplementedError
 
     @abstractmethod
-    def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
-        """Land a round that has arrived."""
+    def land(self, round_: Round, local: LocalWeights) -> None:
+        """Apply a round that has arrived."""
 
     def configure(self, plan: RoundPlan) -> None:
-        """The next rounds follow this plan. Nothing is in flight."""
+        """The next steps and rounds follow this plan."""
 
-    def blocks_in(self, plan: RoundPlan) -> int:
-        """How many units of work a round is, for `auto`."""
-        raise NotImplementedError
+    def budget(self) -> "Budget | None":
+        """What each plan buys. None for a method with a plan of its own."""
+        return None
 
     def own_share(self) -> float:
         """How much of this replica's residual the mean of all residuals is expected to hold."""
         return 1.0
 
-    def restart(self, weights: Sequence[Tensor], chosen: Sequence[int]) -> None:
-        """These tensors are now equal on all replicas, and nothing is in flight."""
-        for index in chosen:
-            self.shared[index].copy_(weights[index])
+    def has_caught_up(self) -> bool:
+        """Whether the shared weights are as good a model as the replicas' mean."""
+        return False
 
-    def forget_rounds(self) -> None:
-        """Those that were in flight will not land."""
+    def restart(self, weights: Mapping[int, Tensor]) -> None:
+        """These tensors now have these values on all replicas."""
+        for index, values in weights.items():
+            self.shared[index].copy_(values)
+
+    def cancel(self, round_: Round) -> None:
+        """This round will not land."""
 
     def notes(self) -> dict[str, Any]:
         """What is saved besides `state`: plain values, and tensors on the CPU."""
         return {}
 
-    def load_notes(self, saved: dict[str, Any], weights: Sequence[Tensor]) -> bool:
+    def load_notes(self, saved: dict[str, Any], local: LocalWeights) -> bool:
         """Comes last in loading the `saved` state. Returns whether its rounds can still land."""
         return True
-
-    def residual_norm(self, weights: Sequence[Tensor]) -> float:
-        return total_distance(self.shared, weights)

@@ -94,7 +94,8 @@ class StepLog:
         self._open = {name: sum(getattr(each, name) for each in stats) for name in _TOTALS} | {
             "elapsed_s": time.perf_counter() - self._began,
             "replicas": stats[-1].replicas if stats else None,
-            **({"decisions": owners[0]._synchronizer.decisions()} if owners else {}),
+            # A hook has none.
+            **({"decisions": getattr(owners[0], "decisions", list)()} if owners else {}),
         }
 
     def close(self) -> None:

@@ -94,9 +94,9 @@ class Trainer:
 
         self._site: SiteWork | None = None
         if spec.sites:
-            self._join_sites(run, transport, hub_address)
+            self._join_sites(run, hub_address)
         else:
-            self.parallel = parallelize(spec, self.model, transport)
+            self.parallel = parallelize(spec, self.model, channel)
         self._checkpoints = Checkpoints(
             folder.checkpoints, self.parallel, channel, attempt, spec, self._recorder.notify
         )
@@ -119,9 +119,9 @@ class Trainer:
         if all(map(math.isfinite, scores.values())):
             self._recorder.status.summary = Summary(initial_scores=scores)
 
-    def _join_sites(self, run: Run, transport: Transport, address: Address | None) -> None:
+    def _join_sites(self, run: Run, address: Address | None) -> None:
         hub = hub_access(run, self._folder, address, self._sampler, self._task.data.classes)
-        self.parallel = parallelize(run.spec, self.model, transport, hub)
+        self.parallel = parallelize(run.spec, self.model, self._channel, hub)
         self._site = SiteWork(run.spec, self.parallel.exchange, self._channel, self._sampler)
         self._sampler = dataclasses.replace(self._sampler, site=self._site.number)
         torch.manual_seed(derive_seed(self._sampler.own_seed, self._channel.rank))
@@ -224,7 +224,7 @@ class Trainer:
         if is_done:
             return Interruption.NONE
         if asked is Interruption.STOP_NOW:
-            with self.parallel.result_weights():
+            with self.parallel.result_weights(self._channel, is_final=True):
                 self._calibrate(metric.step)
                 self._export("last", metric)
         meter.restart()
@@ -259,7 +259,7 @@ class Trainer:
     def _evaluate(self, metric: Metric, export: bool) -> bool:
         """In fp32, so that the export scores the same anywhere. Returns whether it is the best."""
         model, task, channel = self.model, self._task, self._channel
-        with self.parallel.result_weights():
+        with self.parallel.result_weights(channel, is_final=export):
             self._calibrate(metric.step)
             batch_size = 2 * self._spec.training.batch_size
             found = evaluate(model, task, batch_size, channel, self._loaders, self._until_urgent)

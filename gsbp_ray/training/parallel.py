@@ -15,7 +15,7 @@ from gsbp_ray.compression.frontends.ddp_hook import (
     HookHandle,
     register_ddp_hook,
 )
-from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
 from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.replica.buffers import saved_buffers
@@ -30,15 +30,17 @@ from gsbp_ray.training.frozen_weights import FrozenWeights
 from gsbp_ray.training.optimizers import make_optimizer
 from gsbp_ray.training.sampling import SamplingWatch
 from gsbp_ray.training.weight_average import WeightAverage
-from gsbp_ray.transport.base import Transport
+from gsbp_ray.transport.channel import Channel
 
 
 @dataclass
 class Parallel:
+    """A worker's model and optimizer, and the exchange that keeps them in step."""
+
     model: nn.Module
     module: nn.Module  # what a training step calls
     optimizer: torch.optim.Optimizer
-    exchange: CompressedOptimizer | HookHandle
+    exchange: FrameworkOptimizer | HookHandle
     # Each parameter group's rate over the spec's, which a user's own factory may have varied.
     rate_shares: list[float]
     average: WeightAverage | None
@@ -49,7 +51,8 @@ class Parallel:
     @property
     def replicas(self) -> int:
         """That these workers form. A site is one."""
-        return self.exchange._synchronizer.links.membership.replicas
+        is_site = isinstance(self.exchange, FrameworkOptimizer) and self.exchange.hub
+        return 1 if is_site else self.exchange.stats().replicas
 
     def set_rate(self, rate: float) -> None:
         for group, share in zip(self.optimizer.param_groups, self.rate_shares, strict=True):
@@ -60,11 +63,13 @@ class Parallel:
             self.average.update(step)
 
     @contextmanager
-    def result_weights(self) -> Iterator[None]:
+    def result_weights(self, world: Channel, is_final: bool) -> Iterator[None]:
         """Inside, the model is the one to score and to export. All workers enter."""
-        world = self.exchange._synchronizer.links.world
         averaged = self.average.in_the_model(world) if self.average else nullcontext()
-        with self.exchange.global_weights(), averaged:
+        exchange = self.exchange
+        # An average takes the weights' place, so those need not be exact.
+        exact = (is_final and not self.average,) if isinstance(exchange, FrameworkOptimizer) else ()
+        with exchange.global_weights(*exact), averaged:
             yield
 
     def accumulating(self) -> AbstractContextManager[None]:
@@ -75,7 +80,7 @@ class Parallel:
     def last_backward(self) -> AbstractContextManager[None]:
         """Around the step's last backward pass."""
         ours = self.optimizer
-        return ours.overlap_backward() if isinstance(ours, CompressedOptimizer) else nullcontext()
+        return ours.overlap_backward() if isinstance(ours, FrameworkOptimizer) else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's own."""
@@ -95,37 +100,37 @@ class Parallel:
     def continue_run(self, mean: dict[str, Any], steps: int) -> None:
         """Begin a new exchange from the mean state of another set of workers."""
         self.frozen.load_model(mean)
-        if isinstance(self.optimizer, CompressedOptimizer):
-            self.optimizer._continue_run(mean["optimizer"], steps)
+        if isinstance(self.optimizer, FrameworkOptimizer):
+            self.optimizer.continue_run(mean["optimizer"], steps)
         else:
             self.optimizer.load_state_dict(mean["optimizer"])
         if self.average:
             self.average.load(mean["average"])
 
     def decisions(self) -> list[Decision]:
-        return self.exchange.decisions() if isinstance(self.exchange, CompressedOptimizer) else []
+        return self.exchange.decisions() if isinstance(self.exchange, FrameworkOptimizer) else []
 
     def own_plan(self) -> RoundPlan | None:
         """Of a method such as DiLoCo, whose period follows from its ratio and its options."""
-        method = self.exchange._synchronizer.method
+        method = getattr(self.exchange, "method_in_use", None)
         return method.own_plan if isinstance(method, WeightMethod) else None
 
     def watch_sampling(self) -> SamplingWatch | None:
-        synchronizer = self.exchange._synchronizer
-        if not isinstance(synchronizer.method, Gsbp):
+        ours = self.exchange
+        if isinstance(ours, HookHandle) or ours.hub or not isinstance(ours.method_in_use, Gsbp):
             return None
-        return SamplingWatch(synchronizer.method.codec, synchronizer.parameters.names)
+        return SamplingWatch(ours.method_in_use, ours.trained_names)
 
 
 def parallelize(
-    spec: JobSpec, model: nn.Module, transport: Transport, hub: HubAccess | None = None
+    spec: JobSpec, model: nn.Module, channel: Channel, hub: HubAccess | None = None
 ) -> Parallel:
     reporting.turn_off()
     optimizer, compression = make_optimizer(spec.optimizer, model), spec.compression
     settings: dict[str, Any] = {
         "method": compression.method,
         "ratio": compression.ratio,
-        "group": transport,
+        "group": channel.transport,
         "seed": spec.training.seed,
         "workers_per_replica": compression.workers_per_replica,
     }
@@ -140,7 +145,7 @@ def parallelize(
         settings |= compression.model_dump(include={"every", "delay", "decisions"})
     if not facts.overlaps_backward:
         options: dict[str, Any] = compression.options
-        compressed = CompressedOptimizer(optimizer, model, **settings, **options, join=hub or "")
+        compressed = FrameworkOptimizer(optimizer, model, **settings, **options, join=hub or "")
         return Parallel(model, model, compressed, compressed, shares, average())
     # As with the other methods, buffers are shared only for evaluation.
     no_broadcasts: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
@@ -154,7 +159,7 @@ def parallelize(
     )
     hook = register_ddp_hook(ddp, **settings)
     tensors = [*model.parameters(), *saved_buffers(model).values()]
-    broadcast_tensors(hook._synchronizer.links.world, tensors)
+    broadcast_tensors(channel, tensors)
     return Parallel(model, ddp, optimizer, hook, shares, average())
 
 

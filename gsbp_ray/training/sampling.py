@@ -2,7 +2,7 @@
 
 import torch
 
-from gsbp_ray.compression.gsbp.codec import Codec
+from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.records.run import Layer, Sampling
 
 MOST_LAYERS = 40
@@ -19,22 +19,26 @@ def layer_names(parameter_names: list[str]) -> list[str]:
 
 
 class SamplingWatch:
-    def __init__(self, codec: Codec, parameter_names: list[str]) -> None:
-        self._codec, self._drawn_before = codec, codec.drawn_before.clone()
+    """Counts the blocks that are drawn of each tensor, on the model's device."""
+
+    def __init__(self, method: Gsbp, parameter_names: list[str]) -> None:
+        self._method, blocks = method, method.shared_state.blocks
+        self._edges = torch.tensor([0, *blocks.counts], device=blocks.device).cumsum(0)
+        self._drawn_before = torch.zeros_like(self._edges)  # each tensor's first block
+        method.shared_state.sampler.on_draw = self._count
         names = layer_names(parameter_names)
         distinct = list(dict.fromkeys(names))
         self._layer_of = torch.tensor([distinct.index(name) for name in names])
-        self._blocks = self._by_layer(torch.tensor(codec.blocks.counts))
+        self._blocks = self._by_layer(torch.tensor(blocks.counts))
         pairs = zip(distinct, self._blocks.tolist(), strict=True)
         self.layers = [Layer(name=name, blocks=blocks) for name, blocks in pairs]
 
     def read(self, steps: int) -> Sampling:
         """Of the `steps` since the last call."""
-        codec = self._codec
-        earlier, self._drawn_before = self._drawn_before, codec.drawn_before.clone()
-        rates = self._by_layer((self._drawn_before - earlier).diff()) / self._blocks / steps
+        rates = self._by_layer(self._drawn_before.diff()) / self._blocks / steps
+        self._drawn_before.zero_()
         # A block in flight has a negative age, and has just been sent.
-        waits = codec.posterior.age.clamp(min=0) * codec.plan.every
+        waits = self._method.state["age"].clamp(min=0) * self._method.plan.every
         up_to = waits.bincount().cumsum(0).cpu()
         median, p90 = torch.searchsorted(up_to, up_to[-1] * torch.tensor([0.5, 0.9])).tolist()
         return Sampling(
@@ -43,6 +47,9 @@ class SamplingWatch:
             p90_wait=p90,
             longest_wait=len(up_to) - 1,
         )
+
+    def _count(self, drawn: torch.Tensor) -> None:
+        self._drawn_before += torch.searchsorted(drawn, self._edges)
 
     def _by_layer(self, counts: torch.Tensor) -> torch.Tensor:
         return self._layer_of.bincount(counts.cpu().double())

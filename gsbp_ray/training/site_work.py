@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
-from gsbp_ray.exchange.hub.client.pacing import IN_STEP
-from gsbp_ray.exchange.hub.client.synchronizer import SiteSynchronizer
+from gsbp_ray.exchange.hub.pacing import IN_STEP
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.store.folder import RunFolder
@@ -47,22 +46,19 @@ def next_batch_size(size: int, full: int, step_s: float, pace_s: float) -> int:
 
 
 class SiteWork:
-    """All of a site's workers make the same calls."""
+    """A job's steps and batches at a site. All of its workers make the same calls."""
 
     def __init__(self, spec: JobSpec, exchange: object, channel: Channel, sampler: Sampler) -> None:
-        assert isinstance(exchange, CompressedOptimizer)
-        assert isinstance(exchange._synchronizer, SiteSynchronizer)
-        self._site, self._channel, self._per_step = (
-            exchange._synchronizer,
-            channel,
-            sampler.per_step,
-        )
+        assert isinstance(exchange, FrameworkOptimizer)
+        assert exchange.hub
+        self._optimizer, self._site = exchange, exchange.hub
+        self._channel, self._per_step = channel, sampler.per_step
         self._batch_size = self._full = spec.training.batch_size
         self._site.samples = self._per_step
 
     @property
     def number(self) -> int:
-        return self._site.site
+        return self._optimizer.site
 
     @property
     def has_ended(self) -> bool:
@@ -74,8 +70,8 @@ class SiteWork:
 
     def catch_up(self, plan: Plan) -> None:
         """Go on from the step that the run has come to."""
-        plan.done = max(plan.done, min(self._site.replica.progress.step, plan.total - 1))
-        self._site.skip_to(plan.done)
+        plan.done = max(plan.done, min(self._site.progress.step, plan.total - 1))
+        self._optimizer.skip_to(plan.done)
 
     def sized(self, orders: Iterable[Order]) -> Iterator[Order]:
         for positions, seed in orders:
@@ -85,13 +81,13 @@ class SiteWork:
         """Returns the step to count this one as: the last, if another site has ended the run."""
         site = self._site
         if site.finished:
-            plan.total = max(step, min(site.replica.progress.step, plan.total))
-            site.skip_to(plan.total)
+            plan.total = max(step, min(site.progress.step, plan.total))
+            self._optimizer.skip_to(plan.total)
             return plan.total
         if step % RESIZE_EVERY_STEPS == 0:
             step_s = self._channel.gather_json(site.step_s)[0]
             self._batch_size = next_batch_size(
-                self._batch_size, self._full, step_s, site.replica.progress.pace_s
+                self._batch_size, self._full, step_s, site.progress.pace_s
             )
             site.samples = max(round(self._per_step * self.batch_share), 1)
             site.has_full_batch = self._batch_size == self._full
@@ -100,7 +96,7 @@ class SiteWork:
     def end_run(self) -> None:
         """For all sites, whichever leads."""
         self._site.ends_run = True
-        self._site.finish()
+        self._optimizer.finish()
 
     def leave(self) -> None:
         self._site.leave()

@@ -74,6 +74,11 @@ class Transport(ABC):
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Wait: ...
 
     @abstractmethod
+    def start_uneven_all_to_all(
+        self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
+    ) -> Wait: ...
+
+    @abstractmethod
     def start_all_gather(self, received: Tensor, sent: Tensor) -> Wait: ...
 
     @abstractmethod
@@ -99,8 +104,8 @@ class Transport(ABC):
         """A transport whose ranks are the replicas, and one inside this worker's replica."""
 
     @abstractmethod
-    def message_device(self, device: torch.device) -> torch.device:
-        """Where a tensor of that device must be for `start_send` and `start_receive`."""
+    def on_the_host(self) -> "Transport":
+        """The same ranks, on one machine, for the host's tensors. All of them call it."""
 
     @abstractmethod
     def await_setup(self, timeout_s: float) -> None:

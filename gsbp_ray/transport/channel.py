@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from gsbp_ray.transport.base import Reduction, Transport, Wait
@@ -21,7 +22,7 @@ class Channel:
     """What a method talks through. All ranks must make the same calls, with the same shapes."""
 
     def __init__(self, transport: Transport, device: torch.device) -> None:
-        self._transport = transport
+        self.transport = transport
         self.device = device
         self.rank = transport.rank
         self.world_size = transport.world_size
@@ -41,14 +42,14 @@ class Channel:
 
     def start_all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> Wait:
         self._count(tensor, copies=2 * (self.world_size - 1))
-        return self._timed(self._transport.start_all_reduce(tensor, reduction))
+        return self._timed(self.transport.start_all_reduce(tensor, reduction))
 
     def all_to_all(self, sent: torch.Tensor) -> torch.Tensor:
         """Row i of `sent` goes to rank i; row i of the result came from rank i."""
         self._count(sent, copies=self.world_size - 1)
         received = torch.empty_like(sent)
         with self.waiting.running():
-            self._transport.start_all_to_all(received, sent)()
+            self.transport.start_all_to_all(received, sent)()
         return received
 
     def all_gather(self, sent: torch.Tensor) -> torch.Tensor:
@@ -58,7 +59,7 @@ class Channel:
     def start_all_gather(self, sent: torch.Tensor) -> Callable[[], torch.Tensor]:
         self._count(sent, copies=self.world_size * (self.world_size - 1))
         received = sent.new_empty((self.world_size, *sent.shape))
-        wait = self._timed(self._transport.start_all_gather(received, sent))
+        wait = self._timed(self.transport.start_all_gather(received, sent))
 
         def result() -> torch.Tensor:
             wait()
@@ -69,7 +70,7 @@ class Channel:
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite the tensor with rank 0's, and return it."""
         self._count(tensor, copies=self.world_size - 1)
-        self._timed(self._transport.start_broadcast(tensor))()
+        self._timed(self.transport.start_broadcast(tensor))()
         return tensor
 
     def gather_json(self, value: Any) -> list[Any]:
@@ -81,25 +82,23 @@ class Channel:
 
     def gather_bytes(self, content: bytes, everywhere: bool) -> list[bytes]:
         """Every rank's, on rank 0 or `everywhere`. They pass through the device in pieces."""
-        parts = []
-        for rank, size in enumerate(self.gather_json(len(content))):
-            part = bytearray(content if rank == self.rank else size * (everywhere or not self.rank))
-            whole = torch.frombuffer(part, dtype=torch.uint8) if part else torch.empty(0)
-            for receiver in range(self.world_size) if everywhere else [0]:
-                if receiver != rank:
-                    self.group_bytes += size
-                    self._pass(whole, rank, receiver)
-            parts.append(bytes(part))
-        return parts if everywhere or not self.rank else []
-
-    def _pass(self, whole: torch.Tensor, sender: int, receiver: int) -> None:
-        for piece in whole.split(_PIECE_BYTES) if self.rank in (sender, receiver) else []:
-            on_device = piece.to(self._transport.message_device(self.device))
-            if self.rank == sender:
-                self._transport.start_send(on_device, receiver)()
-            else:
-                self._transport.start_receive(on_device, sender)()
-                piece.copy_(on_device)
+        sizes, ranks = self.gather_json(len(content)), range(self.world_size)
+        receivers = ranks if everywhere else range(1)
+        self.group_bytes += sum(sizes[s] for s in ranks for r in receivers if r != s)
+        parts = [bytearray(content if rank == self.rank else b"") for rank in ranks]
+        # As a collective call, since NCCL makes a communicator for each pair that sends messages.
+        piece_bytes = _PIECE_BYTES // self.world_size
+        for start in range(0, max(sizes), piece_bytes):
+            lengths = [min(max(size - start, 0), piece_bytes) for size in sizes]
+            to_each = [lengths[self.rank] * (r in receivers and r != self.rank) for r in ranks]
+            from_each = [lengths[r] * (self.rank in receivers and r != self.rank) for r in ranks]
+            piece = np.frombuffer(content[start : start + piece_bytes], np.uint8)
+            sent = torch.from_numpy(np.tile(piece, sum(map(bool, to_each)))).to(self.device)
+            received = sent.new_empty(sum(from_each))
+            self.transport.start_uneven_all_to_all(received, sent, from_each, to_each)()
+            for part, arrived in zip(parts, received.cpu().split(from_each), strict=True):
+                part += arrived.numpy().data
+        return list(map(bytes, parts)) if self.rank in receivers else []
 
     def _count(self, tensor: torch.Tensor, copies: int) -> None:
         if not tensor.is_contiguous():

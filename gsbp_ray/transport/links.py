@@ -19,10 +19,10 @@ class Links:
     def __init__(
         self, transport: Transport, device: torch.device, workers_per_replica: int | None
     ) -> None:
-        self._between_replicas = transport
+        self._transport = self._between_replicas = transport
         self.setup_bytes = 0  # what this process sent before it had these channels
         self.world = Channel(transport, device)
-        nodes = self.world.gather_json(transport.node)
+        self._nodes = nodes = self.world.gather_json(transport.node)
         self.membership = Membership.of(transport.rank, nodes, workers_per_replica)
         self.intra_replica: Channel | None = None
         if self.membership.replicas < self.membership.workers:
@@ -34,6 +34,15 @@ class Links:
     def open_round_link(self, limits: RoundLimits) -> RoundLink:
         """Between the replicas. All workers call it."""
         return self._between_replicas.open_round_link(self.world.device, limits)
+
+    def open_host_channel(self) -> Channel:
+        """As `world`, but so that reading a message does not wait for a GPU. All workers call it.
+
+        Between machines it is `world`, since gloo may not find the interface that NCCL has.
+        """
+        if self.world.device.type == "cpu" or len(set(self._nodes)) > 1:
+            return self.world
+        return Channel(self._transport.on_the_host(), torch.device("cpu"))
 
     def wait_seconds(self) -> float:
         intra_replica = self.intra_replica.waiting.seconds() if self.intra_replica else 0.0

@@ -30,6 +30,11 @@ class LoneTransport(Transport):
 
     start_all_gather = start_all_to_all
 
+    def start_uneven_all_to_all(
+        self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
+    ) -> Wait:
+        return self.start_all_to_all(received, sent)
+
     def start_broadcast(self, tensor: Tensor) -> Wait:
         return _at_once
 
@@ -48,8 +53,8 @@ class LoneTransport(Transport):
     def join_replicas(self, membership: Membership) -> tuple[Transport, Transport]:
         return self, self
 
-    def message_device(self, device: torch.device) -> torch.device:
-        return device
+    def on_the_host(self) -> Transport:
+        return self
 
     def await_setup(self, timeout_s: float) -> None:
         pass

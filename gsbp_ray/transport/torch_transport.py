@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from gsbp_ray.transport.posted_link import PostedLink
 from gsbp_ray.transport.stream_link import StreamLink
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+_twins: WeakKeyDictionary[Any, dict[str | None, Any]] = WeakKeyDictionary()
 
 # gloo's thread needs the interpreter's lock to free a call's tensors, after the call has returned.
 # If it is still waiting when the interpreter ends, the process aborts.
@@ -64,8 +66,13 @@ class TorchTransport(Transport):
         return self._waiter(self._group.allreduce([tensor], options).wait)
 
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Wait:
-        options = self._timed(dist.AllToAllOptions())
-        return self._waiter(self._group.alltoall_base(received, sent, [], [], options).wait)
+        return self.start_uneven_all_to_all(received, sent, [], [])
+
+    def start_uneven_all_to_all(
+        self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
+    ) -> Wait:
+        sizes, options = (received_sizes, sent_sizes), self._timed(dist.AllToAllOptions())
+        return self._waiter(self._group.alltoall_base(received, sent, *sizes, options).wait)
 
     def start_all_gather(self, received: Tensor, sent: Tensor) -> Wait:
         rows, options = list(received.unbind()), self._timed(AllgatherOptions())
@@ -84,7 +91,8 @@ class TorchTransport(Transport):
     def open_round_link(self, device: torch.device, limits: RoundLimits) -> RoundLink:
         if self._uses_gloo(device):
             return PostedLink(self, self, None, device, limits)
-        return StreamLink(self, device)
+        # In a group of its own, or a script's collective call would queue behind a round.
+        return StreamLink(self._twin(), device)
 
     def split(self, groups: Sequence[Sequence[int]]) -> "TorchTransport | None":
         if self._group is not dist.group.WORLD:
@@ -101,8 +109,8 @@ class TorchTransport(Transport):
         replicas = _NodeTransport(self, leaders, membership)
         return replicas, replicas.workers
 
-    def message_device(self, device: torch.device) -> torch.device:
-        return torch.device("cpu") if self._uses_gloo(device) else device
+    def on_the_host(self) -> "TorchTransport":
+        return self if self._uses_gloo(torch.device("cpu")) else self._twin("gloo")
 
     def await_setup(self, timeout_s: float) -> None:
         """Through the group's store, since NCCL ignores a single call's timeout."""
@@ -124,6 +132,19 @@ class TorchTransport(Transport):
     @property
     def _store(self) -> dist.Store:
         return dist.distributed_c10d._get_process_group_store(self._group)
+
+    def _twin(self, backend: str | None = None) -> "TorchTransport":
+        """Another group of the same ranks, which is made once. All of them call it."""
+        twins = _twins.setdefault(self._group, {})
+        if backend not in twins:
+            twins[backend] = dist.new_group(
+                dist.get_process_group_ranks(self._group),
+                self._timeout,
+                backend or dist.get_backend(self._group),
+                # Other ranks of the default group know nothing of this one.
+                use_local_synchronization=self._group is not dist.group.WORLD,
+            )
+        return TorchTransport(twins[backend], self.timeout_s)
 
     def _uses_gloo(self, device: torch.device) -> bool:
         return f"{device.type}:gloo" in dist.get_backend_config(self._group)

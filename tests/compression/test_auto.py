@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from gsbp_ray import RankMismatchError, SetupError
 from gsbp_ray.compression.gsbp.kernels import cpu
-from gsbp_ray.compression.rounds import schedule
+from gsbp_ray.compression.rounds import planner
 from gsbp_ray.compression.rounds.auto import Load, Measurement, candidates, choose, steps_needed
+from gsbp_ray.exchange.collective import reviews
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.step_time import step_time
 from gsbp_ray.transport.posted_link import PostedLink
@@ -23,7 +24,7 @@ from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
 DENSE_BYTES = 100e6
 # A round has at most all blocks, which is 15x for one step.
 LOADS = {
-    plan: Load(size // 17, size, size)
+    plan: Load(size // 17, size)
     for plan in candidates(None, None)
     for size in [int(plan.every * DENSE_BYTES / plan.ratio)]
     if size * plan.in_flight <= DENSE_BYTES / 15
@@ -119,7 +120,7 @@ def slow_loss(*arguments):
 def on_a_changing_link(rank):
     """The link is slow until step 20, by far more than a busy machine could blur."""
     slow_the_link(link := {"seconds_per_byte": 3e-4})
-    schedule.TIME_SHARE = 10  # or so slow a probe would put the next review off for long
+    reviews.TIME_SHARE = 10  # or so slow a probe would put the next review off for long
     script = Script("optimizer", ratio="auto").train(rank, 20, loss=slow_loss)
     link["seconds_per_byte"], early = 0, copy.deepcopy(script.state())
     script.train(rank, 70, first=20, loss=slow_loss)
@@ -212,10 +213,10 @@ def costs_with_slow_launches(rank):
     def slowly(kernel):
         return lambda *arguments: time.sleep(0.02) or kernel(*arguments)
 
-    for name in "encode", "apply", "learn":
+    for name in "encode", "land", "learn":
         setattr(cpu, name, slowly(getattr(cpu, name)))
-    seen, choose = [], schedule.choose
-    schedule.choose = lambda *arguments: seen.append(arguments) or choose(*arguments)
+    seen, choose = [], planner.choose
+    planner.choose = lambda *arguments: seen.append(arguments) or choose(*arguments)
     Script("optimizer", ratio="auto").train(rank, 10)
     [(measurement, loads, in_use)] = seen
     return measurement.per_round, measurement.per_block * loads[in_use].blocks

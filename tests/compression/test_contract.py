@@ -38,7 +38,7 @@ def make_script(form, method, seed):
     if method in USUAL:
         inner = torch.optim.AdamW(model.parameters(), 0.003) if "adamw" in method else None
         script = Script(form, model, ratio=None, inner=inner, **USUAL[method])
-        assert script.method.codec.rule.outer_momentum
+        assert script.method.rule.outer_momentum
         return script
     takes_momentum = (form, method) == ("hook", "dgc")
     momentum, options = (0, {"momentum": 0.5}) if takes_momentum else (0.5, {})

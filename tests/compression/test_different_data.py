@@ -28,7 +28,7 @@ def script_of(name, method="gsbp", **plan):
 
 
 def drift_of(script):
-    return script.method.drift.state_dict()["tensors"].get("drift")
+    return script.method.drift.state_dict()["drift"]
 
 
 def train_apart(rank, name, plan):
@@ -55,7 +55,9 @@ def train_apart(rank, name, plan):
 def test_divided_classes_train_as_well_as_under_dense_and_one_rank_can_save(workers, name, plan):
     weights, drifts, losses = zip(*run_ranks(workers, train_apart, name, plan), strict=True)
     assert all_equal([tensor for pair in weights for tensor in pair])
-    assert torch.stack(drifts).sum(0).norm() < 1e-4 * drifts[0].norm()
+    # Two replicas round their drifts alike. Among more, the rounding to bf16 is what is left.
+    left = torch.stack(drifts).float().sum(0).norm() / drifts[0].float().norm()
+    assert left < (1e-4 if workers == 2 else 0.05)
     for ours, saved_alone, dense in losses:
         assert max(ours, saved_alone) < dense + 0.03
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from gsbp_ray.compression.sync import weights as weight_sync
+from gsbp_ray.compression.replica import edits as edit_rules
 from harness.ranks import run_ranks
 from tests.support.scripts import Script, all_equal, flat, loss_of, mlp
 
@@ -72,19 +72,19 @@ def edit_at_rest(rank, plan, edits):
             weight.data[5, 7:9] += 1 / len(edits)
     script.optimizer.finish()
     start[5, 7:9] += 1
-    return float((weight.detach() - start).abs().max()), script.method.amplifies
+    return float((weight.detach() - start).abs().max()), script.method.uses_gain
 
 
 @pytest.mark.parametrize("name", ["gsbp", "three, late", "diloco"])
 def test_an_edit_of_two_values_counts_once(name):
     workers, plan = PLANS[name]
     assert run_ranks(workers, edit_at_rest, plan, [20])[0] == (pytest.approx(0, abs=1e-6), True)
-    error, amplifies = run_ranks(workers, edit_at_rest, plan, range(20, 100))[0]
-    assert (error < 0.02, amplifies) == (True, False)
+    error, uses_gain = run_ranks(workers, edit_at_rest, plan, range(20, 100))[0]
+    assert (error < 0.02, uses_gain) == (True, False)
 
 
 def edit_seldom(rank):
-    weight_sync.RARE_EDIT_STEPS = 30
+    edit_rules.RARE_EDIT_STEPS = 30
     return edit_at_rest(rank, {"ratio": 100}, [20, 60, 100])
 
 
@@ -99,7 +99,7 @@ def edit_around_a_restart(rank, restarts):
         script.train(rank, 5, first + 5)
         if restarts and not first:
             script = script_of(ratio=100).load(script.state())
-    return script.method.amplifies, script.train(rank, 5, 20).weights().tolist()
+    return script.method.uses_gain, script.train(rank, 5, 20).weights().tolist()
 
 
 def test_a_resumed_run_remembers_the_last_edit():
@@ -161,7 +161,7 @@ def mask_gradients(rank, method):
     kept = torch.rand(96, 96, generator=torch.manual_seed(0)) < 0.3
     model[2].weight.data *= kept
     model[2].weight.register_hook(lambda gradient: gradient * kept)
-    script = Script("optimizer", model, method, 100).train(rank, 120)
+    script = Script("optimizer", model, method, 100).train(rank, 200)
     script.optimizer.finish()
     assert torch.equal(model[2].weight != 0, kept)
     return script.test_loss()

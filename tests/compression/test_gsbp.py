@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gsbp_ray
-from gsbp_ray.compression.gsbp import codec
+from gsbp_ray.compression.gsbp import shared_state
 from gsbp_ray.compression.gsbp.kernels import reference
 from harness.ranks import outcomes, run_ranks
 from tests.support.scripts import CLASSES, INPUTS, Script, all_equal, flat, loss_of, mlp
@@ -29,13 +29,11 @@ def heading(script):
     local = flat(script.model).double()
     if dist.get_world_size() == 1:
         return local
-    state, momentum = script.method.state, script.method.codec.rule.outer_momentum
+    state, momentum = script.method.state, script.method.rule.outer_momentum
     if not momentum:
         return local
-    sizes = [parameter.numel() for parameter in script.model.parameters()]
-    rows = state["velocity"].split([math.ceil(size / 64) for size in sizes])
-    velocity = torch.cat([row.flatten()[:size] for row, size in zip(rows, sizes, strict=True)])
-    shared = state["global_weights"].double()
+    velocity = state["velocity"]
+    shared = state["shared_weights"].double()
     return shared + (local - shared - momentum**2 * velocity.double()) / (1 - momentum)
 
 
@@ -50,21 +48,23 @@ def watch_training(rank, options, steps=80):
         **options,
     )
     warmup = torch.optim.lr_scheduler.LambdaLR(script.optimizer, lambda step: min(step / 30, 1))
-    seen = {"before": [], "after": [], "global": [], "oldest": 0}
+    seen = {"before": [], "after": [], "global": [], "velocity": [], "oldest": 0}
     seen["unused_at_start"] = flat(script.model[0].unused)
     script.inner.register_step_post_hook(lambda *_: seen["before"].append(heading(script)))
     for step in range(steps):
         script.train(rank, 1, first=step)
         warmup.step()
         seen["after"].append(heading(script))
+        seen["velocity"].append(script.method.state.get("velocity", torch.zeros(1)).double())
         seen["global"].append(script.weights())
         if dist.get_world_size() > 1:
             seen["oldest"] = max(seen["oldest"], int(script.method.state["age"].max()))
-            codec = script.method.codec
-            seen["cycle"] = codec.blocks.count / codec.blocks_in(codec.plan, codec.plan.every)
+            method = script.method
+            drawn = method.budget().load_of(method.plan).blocks
+            seen["cycle"] = method.shared_state.blocks.count / drawn
     with script.exchange.global_weights():
         seen["unused_at_end"] = flat(script.model[0].unused)
-    seen["gain"] = script.method.codec.rule.residual_gain if dist.get_world_size() > 1 else 1
+    seen["gain"] = script.method.rule.residual_gain if dist.get_world_size() > 1 else 1
     return seen | {"loss": script.test_loss(), "stats": script.exchange.stats()}
 
 
@@ -88,9 +88,10 @@ def test_an_exchange_leaves_the_mean_of_where_the_replicas_are_heading_unchanged
         torch.stack([torch.stack(seen[moment]) for seen in ranks]).double()
         for moment in ("before", "after")
     )
-    # The weights' own rounding, which the outer momentum multiplies by up to 5.
-    gain = ranks[0]["gain"]
-    torch.testing.assert_close(after.mean(0), before.mean(0), rtol=0, atol=1e-7 * gain)
+    # The weights' own rounding, which the outer momentum multiplies by up to 5; and its own.
+    gain, velocity = ranks[0]["gain"], torch.stack(ranks[0]["velocity"])
+    rounding = gain * (1e-7 + (1 - 1 / gain) ** 2 * 2**-8 * velocity.abs())
+    assert ((after.mean(0) - before.mean(0)).abs() <= rounding).all()
     moved = (after - before).abs().max()
     assert moved > 1e-3 if len(ranks) > 1 else moved == 0
 
@@ -116,7 +117,7 @@ def test_the_ratio_is_met_and_the_budget_is_used(ranks):
 
 def train_with(rank, oracle):
     if oracle:
-        codec.kernels_for = lambda device: reference
+        shared_state.kernels_for = lambda device: reference
     ratio = 20 if dist.get_world_size() in (3, 4) else 100  # where SGD shares its momentum
     return Script("optimizer", awkward_model(), ratio=ratio).train(rank, 12).weights()
 

@@ -3,11 +3,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gsbp_ray.compression.blocks import Blocks
 from gsbp_ray.compression.gsbp.kernels import cpu, reference, wire
-from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
-from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, Posterior, log_rate, step_salt
+from gsbp_ray.compression.gsbp.kernels.arguments import Draw, Landing, Mean, SharedTensors
+from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, Posterior, rate_bytes, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.replica import checksums, masters
+from gsbp_ray.compression.replica import checksums, checksums_cpu
+from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 
@@ -16,17 +18,18 @@ seeded = settings(derandomize=True, deadline=None, max_examples=40, database=Non
 
 
 @pytest.mark.parametrize("rule", kernel_checks.RULES.values(), ids=kernel_checks.RULES)
+@pytest.mark.parametrize("types", [kernel_checks.FP32, kernel_checks.MIXED], ids=["fp32", "mixed"])
 @seeded
 @given(
     st.lists(st.integers(1, 400), min_size=4, max_size=12), st.integers(1, 4), st.integers(0, 99)
 )
-def test_numba_codec_agrees_with_the_oracle(rule, sizes, replicas, seed):
-    kernel_checks.check_codec(cpu, "cpu", rule, sizes, replicas, seed)
+def test_numba_codec_agrees_with_the_oracle(rule, types, sizes, replicas, seed):
+    kernel_checks.check_codec(cpu, "cpu", rule, sizes, replicas, seed, types)
 
 
 @pytest.mark.parametrize("kernels", [cpu, reference], ids=["numba", "oracle"])
 def test_inf_and_nan_are_marked_and_never_reach_the_global_weights(kernels):
-    kernel_checks.check_non_finite(kernels, "cpu")
+    kernel_checks.check_headers(kernels, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -38,36 +41,38 @@ def test_numba_sampler_agrees_with_the_oracle(options):
     kernel_checks.check_sampler(cpu, "cpu", options=GsbpOptions(**options))
 
 
-def test_numba_gives_the_checksums_that_torch_does():
-    kernel_checks.check_checksums(checksums.checksummer, "cpu")
+@pytest.mark.parametrize("module", [checksums_cpu, checksums], ids=["numba", "oracle"])
+def test_spans_give_the_checksums_that_torch_does(module):
+    kernel_checks.check_checksums(module.sum_spans, "cpu")
 
 
-def test_numba_rounds_masters_as_torch_does():
-    kernel_checks.check_masters(masters.absorber, "cpu")
+def test_numba_rounds_half_precision_weights_as_torch_does():
+    kernel_checks.check_rounding(cpu, "cpu")
 
 
 def test_a_block_whose_update_opposes_its_momentum_takes_plain_averages_for_a_while():
     rule = UpdateRule(overshoot=1.25, outer_momentum=0.5, bits=1, restart_margin=32, cooldown=2)
-    shared, outer, blocks = torch.ones(128), Momentum.at_rest(2, CPU), Blocks([128], CPU)
-    outer.velocity.fill_(1)
-    outer.velocity[0, :47] = outer.velocity[1, :48] = -1
-    outer.velocity[0, 47] = -2  # opposed too, but too large to be reversed
-    sent, moves = encoded(shared, bits=1)[None], []
-    blocks.bind([shared], [torch.zeros(128)])
+    blocks = Blocks([128], CPU)
+    shared = SharedTensors.zeros(blocks, has_momentum=True)
+    velocity = shared.velocity.fill_(1).view(2, 64)
+    velocity[0, :47] = velocity[1, :48] = -1
+    velocity[0, 47] = -2  # opposed too, but too large to be reversed
+    mean, moves = Mean(encoded(torch.ones(128), bits=1)[None, None]), []
     for _ in range(3):
-        cpu.apply(blocks, torch.arange(2), sent, sent[None], outer, rule)
-        moves.append(-shared[63::64] + 1)
-        shared.fill_(1)
+        cpu.land(blocks, shared, rule, Landing(torch.arange(2), mean))
+        moves.append(-shared.weights[63::64])
+        shared.weights.zero_()
     mean = 0.7875
     assert moves[0][0] == pytest.approx(1.25 * mean + 0.5 * (0.5 + 1.25 * mean))
-    assert [move[1] / mean for move in moves] == pytest.approx([1, 1, 1.25 + 0.5 * (0.5 + 1.25)])
+    u = float(torch.tensor(mean).bfloat16()) / mean  # as it is stored
+    assert [m[1] / mean for m in moves] == pytest.approx([1, 1, 1.25 + 0.5 * (0.5 * u + 1.25)])
 
 
 def encoded(residual, bits=2):
     blocks = Blocks([len(residual)], CPU)
-    blocks.bind([residual], [torch.zeros_like(residual)])
+    local = LocalWeights([torch.zeros_like(residual)])
     records = torch.zeros(1, blocks.count, wire.record_size(bits), dtype=torch.uint8)
-    cpu.encode(blocks, torch.arange(blocks.count), records)
+    cpu.encode(blocks, torch.arange(blocks.count), residual, local, records)
     return records[0]
 
 
@@ -102,19 +107,18 @@ def test_a_zero_block_decodes_to_zeros():
     assert not reference.decode(encoded(torch.zeros(100))).any()
 
 
-def test_kernels_are_never_handed_a_tensor_of_the_wrong_kind():
-    with pytest.raises(ValueError, match="contiguous fp32"):
-        Blocks([64], CPU).bind([torch.zeros(64)], [torch.zeros(64, dtype=torch.float16)])
+def test_kernels_are_never_handed_a_remainder_that_does_not_fit():
+    state = {"remainders": {0: {"start": 1, "values": torch.zeros(64)}}, "keeping_zeros": (0,)}
+    with pytest.raises(ValueError, match="does not fit"):
+        LocalWeights([torch.zeros(64)]).load_state_dict(state)
 
 
 def test_energy_follows_its_formula():
     posterior = Posterior(2, CPU).configure(1, GsbpOptions())
     posterior.energy[:] = OCTAVE // 2 * 3  # an energy of 8
     posterior.age[:] = 4
-    records = torch.full(
-        (1, 1, wire.record_size(2)), wire.UNIT + 4, dtype=torch.uint8
-    )  # an RMS of 2
-    cpu.learn(posterior, torch.tensor([1]), records, torch.tensor(log_rate(0.25)))
+    terms = torch.full((1, 1, 1, 17), wire.UNIT + 4, dtype=torch.uint8)  # an RMS of 2
+    cpu.learn(posterior, Draw(torch.tensor([1]), posterior.age[1:]), terms, rate_bytes(0.25, CPU))
     energies = (2 ** (posterior.energy / (OCTAVE / 2))).tolist()
     assert energies == pytest.approx([8, 0.7 * 8 + 0.3 * (2 / 0.25) ** 2 / 4], rel=0.03)
     assert posterior.age.tolist() == [4, 0]
@@ -128,7 +132,7 @@ def test_a_single_draw_follows_the_posterior(temperature):
     counts = torch.zeros(4)
     for step in range(8000):
         posterior.age[:] = ages - 1
-        counts[cpu.draw(posterior, 1, step_salt(0, step))] += 1
+        counts[cpu.draw(posterior, 1, step_salt(0, step)).blocks] += 1
     expected = ((amplitudes / amplitudes.mean() + 0.05) * ages) ** (1 / temperature)
     assert (counts / 8000).tolist() == pytest.approx((expected / expected.sum()).tolist(), abs=0.02)
 
@@ -140,7 +144,7 @@ def test_the_least_age_holds_back_even_the_largest_block(kernels, least_age, dra
     posterior.energy[0] = 0
     posterior.age[:] = 1
     for step in range(12):
-        drawn = kernels.draw(posterior, 2, step_salt(0, step))
+        drawn = kernels.draw(posterior, 2, step_salt(0, step)).blocks
         posterior.age[drawn] = 0
         draws -= 0 in drawn
     assert draws == 0
@@ -150,6 +154,6 @@ def test_with_no_energy_and_no_temperature_blocks_take_turns():
     posterior = Posterior(6, CPU).configure(2, GsbpOptions(temperature=0))
     turns = []
     for step in range(4):
-        turns.append(cpu.draw(posterior, 2, step).tolist())
+        turns.append(cpu.draw(posterior, 2, step).blocks.tolist())
         posterior.age[turns[-1]] = 0
     assert turns == [[0, 1], [2, 3], [4, 5], [0, 1]]

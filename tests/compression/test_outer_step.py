@@ -57,7 +57,7 @@ def streamed(rank, precision):
     whole = start()
     saved_at = whole.method.every + 1
     whole.train(rank, saved_at).weights()
-    assert whole.pipeline.state_dict()["in_flight"]
+    assert whole.rounds.in_flight
     resumed = start().load(copy.deepcopy(whole.state()))
     ends = [flat(s.train(rank, 120, saved_at).model) for s in (whole, resumed)]
     loss = whole.test_loss()

@@ -132,7 +132,7 @@ def finished(rank):
         with pytest.raises(RuntimeError, match=r"inside shared_weights\(\)"):
             script.optimizer.step()
     assert torch.equal(flat(model), own)
-    with script.optimizer.global_weights():
+    with script.optimizer.global_weights(exact=True):
         shown = torch.cat([flat(model), model[0].running_mean])
     script.optimizer.finish()
     return own, shared, shown, torch.cat([flat(model), model[0].running_mean])

@@ -36,8 +36,9 @@ def in_every_way(rank, every, delay, folder):
     seen = {"calm": ending(calm), "global": calm.weights(), "loss": calm.test_loss()}
     seen["overlap"] = delay > every > 1  # two rounds in flight cannot both have most of the blocks
     seen["stats"] = calm.exchange.stats()
+    seen["exact"] = calm.weights(exact=True)
     calm.optimizer.finish()
-    seen["finished"] = torch.stack([calm.method.state["global_weights"], flat(calm.model)])
+    seen["finished"] = torch.stack([calm.method.state["shared_weights"], flat(calm.model)])
 
     busy, pauses = delayed(delay, every=every), random.Random(rank)
     for step in range(STEPS):
@@ -85,8 +86,8 @@ def test_a_run_saved_with_exchanges_in_flight_resumes_bit_for_bit(ranks):
         assert seen["resumed_bytes"] == seen["stats"].bytes_sent
 
 
-def test_the_global_weights_are_those_that_finishing_leaves(ranks):
-    assert all_equal([ranks[0]["global"], *ranks[0]["finished"]])
+def test_the_exact_global_weights_are_those_that_finishing_leaves(ranks):
+    assert all_equal([ranks[0]["exact"], *ranks[0]["finished"]])
 
 
 def bytes_by_step(rank, every):
@@ -235,7 +236,7 @@ def test_a_dropped_optimizer_leaves_no_thread_or_socket_and_the_group_works_on()
 def blocks_in_flight(rank):
     script = Script("optimizer", ratio=15, delay=3).train(rank, 10)
     script.weights()
-    return torch.cat([each.notes["drawn"] for each in script.pipeline._in_flight]).tolist()
+    return torch.cat([each.notes["drawn"] for each in script.rounds.in_flight]).tolist()
 
 
 def test_no_block_is_sent_again_while_it_is_in_flight():

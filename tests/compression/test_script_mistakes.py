@@ -140,7 +140,7 @@ def load_wrongly(rank, form, mistake):
     if mistake == "step":
         fresh.load(early if rank else states[0])
     elif mistake == "format":
-        (states[rank].get("hook") or states[rank]["optimizer"]["gsbp"])["format"] = 4
+        (states[rank].get("hook") or states[rank]["optimizer"]["gsbp"])["format"] = 5
         fresh.load(states[rank])
     else:
         fresh.load(states[rank])
@@ -152,7 +152,7 @@ def load_wrongly(rank, form, mistake):
     ("mistake", "kind", "message"),
     [
         ("settings", SetupError, "saved with ratio=20, and is being loaded with ratio=30"),
-        ("format", SetupError, "has format 4"),
+        ("format", SetupError, "has format 5"),
         ("step", RankMismatchError, "rank 0 has step 6, rank 1 has step 3"),
     ],
 )

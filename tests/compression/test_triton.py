@@ -25,13 +25,13 @@ def test_the_interpreter_agrees_with_the_oracle():
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles(architecture, tmp_path):
     compiled = run(["compile", architecture], TRITON_CACHE_DIR=str(tmp_path))
+    sampler = "_find_top _add_weights _make_keys _find_threshold _count_drawn _list_drawn _learn"
     assert set(compiled) == {
-        "_keys",
-        "_learn",
+        *sampler.split(),
         "_encode",
         "_reduce",
-        "_feed_back",
-        "_apply",
-        "_absorb",
-        "_add_checksums",
+        "_land",
+        "_show",
+        "_correct",
+        "_sum_spans",
     }

@@ -3,9 +3,9 @@
 import unittest
 
 import torch
+from gsbp_ray.compression.gsbp.codec import Codec
 
 from gsbp_ray import NonFiniteError, Setup
-from gsbp_ray.compression.gsbp.codec import Codec
 from gsbp_ray.compression.gsbp.kernels import kernels_for, wire
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica import checksums, masters
@@ -66,7 +66,7 @@ def train_as_usual(rank, devices, dtype, **settings):
     if device.type == "cuda":
         torch.cuda.set_device(device)
     script = Script("optimizer", mlp(seed=rank).to(device, dtype), **{"ratio": 100} | settings)
-    assert script.method.codec.rule.outer_momentum
+    assert script.method.rule.outer_momentum
     return script.train(rank, 120).weights().cpu(), script.test_loss()
 
 
@@ -90,7 +90,7 @@ def diverge(rank, device="cuda:0"):
     try:
         script.train(rank, 2, loss=lambda *a: loss_of(*a) * (torch.nan if rank else 1))
     except NonFiniteError as error:
-        return str(error), bool(script.method.state["global_weights"].isfinite().all())
+        return str(error), bool(script.method.state["shared_weights"].isfinite().all())
     return "no error", bool(flat(script.model).isfinite().all())
 
 

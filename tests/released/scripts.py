@@ -6,6 +6,7 @@ kernel might fuse with an addition is exact, since one factor is a power of two 
 
 import dataclasses
 import hashlib
+import inspect
 import io
 import warnings
 from dataclasses import dataclass, field
@@ -227,7 +228,9 @@ class Script:
         return torch.cat([p.detach().float().flatten() for p in self.model.parameters()])
 
     def global_weights(self):
-        with self.exchange.global_weights():
+        """The exact mean, which was the only one until there was a choice."""
+        show = self.exchange.global_weights
+        with show(exact=True) if "exact" in inspect.signature(show).parameters else show():
             return self.local_weights()
 
     def _weights(self):

@@ -3,7 +3,6 @@
 import json
 import math
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +18,7 @@ from harness.local_run import create_run
 class Exchange:
     """Only counts, as an optimizer does."""
 
-    _synchronizer = SimpleNamespace(decisions=list)
+    decisions = list
 
     def __init__(self, log, steps=0):
         self.log, self.steps = log, steps

@@ -22,9 +22,9 @@ def join(stop):
     """Starts a site that trains until the test says so, and returns it once it has its number."""
 
     def start(hub, **settings):
-        known = len(hub.folder.read_lives())
+        known = len(hub.folder.read_incarnations())
         site = hub.site(train, until=stop, **{"step_s": 0.005} | settings)
-        wait_until(lambda: len(hub.folder.read_lives()) > known)
+        wait_until(lambda: len(hub.folder.read_incarnations()) > known)
         return site
 
     return start
@@ -99,7 +99,7 @@ def test_a_killed_hub_continues_from_its_folder_with_the_same_code(hub, join, st
     stop.touch()
     results = final_results(hub, sites)
     assert hub.code == code
-    assert len(hub.folder.read_lives()) == 2
+    assert len(hub.folder.read_incarnations()) == 2
     numbers = [entry["number"] for entry in hub.entries()]
     assert numbers == sorted(set(numbers))
     assert results[0].loss < 0.5
@@ -154,7 +154,7 @@ def test_a_late_site_takes_the_runs_weights_and_rate(start_hub, join, stop):
 
 
 def note_global_weights(run, step):
-    shared = run.optimizer._synchronizer.replica.shared[0]
+    shared = run.optimizer._synchronizer.method.shared[0]
     if step == 10 and run.optimizer.site:
         shared[0] += 0.001
     run.notes.append(shared.numpy().tobytes())

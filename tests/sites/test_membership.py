@@ -7,6 +7,7 @@ from itertools import count, pairwise
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
@@ -75,7 +76,7 @@ class Simulation:
     def arrive_at_hub(self, machine, peer, parcel):
         if peer and peer == machine.peer:
             if isinstance(parcel.message, m.Answer):
-                self.given.add((machine.site.life, parcel.message.round))
+                self.given.add((machine.site.incarnation, parcel.message.round))
             self.hub.note_progress(peer, self.now)
             self.hub.hear(peer, parcel, self.now)
             self.hub.advance(self.now)
@@ -84,7 +85,8 @@ class Simulation:
         if isinstance(entry := parcel.message, m.Entry):
             if entry.number not in self.entries:
                 self.closed_at.append(self.now)
-            assert self.entries.setdefault(entry.number, parcel) == parcel
+            whole = replace(entry, omitted_checksum=None)  # a site is spared its own records
+            assert self.entries.setdefault(entry.number, whole) == whole
         machine = next((each for each in self.machines if each.peer == peer), None)
         if machine:
             wait_s = max(machine.latency_s, machine.frozen_until - self.now + machine.latency_s)
@@ -145,16 +147,16 @@ def test_any_faults_cost_at_most_a_grace_period_each_and_all_return(tmp_path, se
     assert world.closed_at[-1] > world.now - usual_s
 
     assert sorted(world.entries) == list(range(1, len(world.entries) + 1))
-    for number, (entry, _) in world.entries.items():
-        assert all((life, number) in world.given for life in entry.parts)
-    last = world.entries[len(world.entries)].message
-    assert sorted(last.parts) == sorted(machine.site.life for machine in world.machines)
+    for number, entry in world.entries.items():
+        assert all((incarnation, number) in world.given for incarnation in entry.parts)
+    last = world.entries[len(world.entries)]
+    assert sorted(last.parts) == sorted(machine.site.incarnation for machine in world.machines)
     assert len(world.hub.status().sites) == len(world.machines)
 
-    world.send_to_hub(world.machines[0], [Parcel(m.Finish(10**6, insists=False))])
+    world.send_to_hub(world.machines[0], [Parcel(m.Finish(10**6, is_for_all=False))])
     world.run_until(world.now + 1)
     assert world.hub.has_ended
-    first, *others = (torch.cat(machine.site.weights.tensors) for machine in world.machines)
+    first, *others = (torch.cat(machine.site.shared.weights) for machine in world.machines)
     assert all(torch.equal(first, other) for other in others)
 
 

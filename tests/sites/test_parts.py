@@ -7,8 +7,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from gsbp_ray import site_loader
+from gsbp_ray.compression.blocks import Blocks
 from gsbp_ray.compression.gsbp.kernels import reference, wire
-from gsbp_ray.compression.gsbp.kernels.blocks import Blocks
+from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.exchange.hub.client.loaders import PLACE
 from gsbp_ray.exchange.hub.server.reduction import FinalWeights, Outliers, Reducer, exact_mean
 from gsbp_ray.exchange.hub.state import name_weights, weights_in
@@ -23,16 +24,16 @@ def test_the_hub_loses_nothing_of_the_weighted_mean(bits):
 
     def encode(weight):
         records = torch.empty(1, blocks.count, wire.record_size(bits), dtype=torch.uint8)
-        blocks.bind(*([torch.randn(n, generator=generator) for n in blocks.sizes] for _ in "xw"))
-        reference.encode(blocks, drawn, records)
+        shared, own = torch.randn(2, blocks.size, generator=generator)
+        reference.encode(blocks, drawn, shared, LocalWeights(own.split(blocks.sizes)), records)
         return records, weight
 
     for _ in range(20):
         terms = encode(0.75), encode(0.25)
         owed += sum(weight * reference.decode(records) for records, weight in terms)
         owed -= reference.decode(reducer.mean(drawn, terms, bits))
-    inside = torch.arange(wire.BLOCK) < torch.tensor([[64], [36], [64], [5]])
-    assert torch.allclose(reducer.error, owed[0] * inside, atol=1e-4)
+    inside = torch.arange(64) < torch.tensor([[64], [36], [64], [5]])
+    assert torch.allclose(reducer.error, owed[0][inside], atol=1e-4)
     assert reducer.error.std() < 1.5
 
 

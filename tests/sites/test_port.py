@@ -128,7 +128,7 @@ def test_sites_listen_nowhere_and_work_through_a_tunnel_that_breaks(hub, tmp_pat
     stop, direct = tmp_path / "stop", hub.code
     with relayed(direct) as tunnel:
         first = hub.site(train, until=stop, step_s=0.005)
-        wait_until(hub.folder.read_lives)
+        wait_until(hub.folder.read_incarnations)
         hub.code = tunnel.address
         second = hub.site(train, until=stop, step_s=0.005)
         hub.await_round_with([0, 1])
@@ -161,8 +161,8 @@ def test_a_folder_in_use_of_a_later_format_or_with_other_weights_is_refused(idle
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(SetupError, match=r"holds weights, but no hub\.json"):
         HubFolder(tmp_path).create()
-    (tmp_path / "hub.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(SetupError, match="has format 2"):
+    (tmp_path / "hub.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(SetupError, match="has format 3"):
         HubFolder(tmp_path).create()
 
 

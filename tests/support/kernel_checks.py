@@ -1,17 +1,29 @@
 """Compares a set of kernels with the torch reference. Needs torch alone."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import torch
 
+from gsbp_ray.compression.blocks import BLOCK, Blocks
+from gsbp_ray.compression.checks.status import EDITED, HEADER_BYTES, Status, fields_of
 from gsbp_ray.compression.gsbp.kernels import reference, wire
-from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
-from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, step_salt
+from gsbp_ray.compression.gsbp.kernels.arguments import (
+    DriftUpdate,
+    Header,
+    Landing,
+    Mean,
+    SharedTensors,
+)
+from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, rate_bytes, step_salt
+from gsbp_ray.compression.gsbp.method import records_in
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.replica.checksums import checksums
-from gsbp_ray.compression.replica.masters import absorb_in_chunks
+from gsbp_ray.compression.replica.checksums import Spans, checksums
+from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.spec.methods import GsbpOptions
 
 AWKWARD_SIZES = [1, 63, 64, 65, 10, 1000, 128, 7, 640, 300]
-GUARD = 12345.0
+GUARD = 12288.0
 RULES = {
     "plain": UpdateRule(),
     "stride": UpdateRule(stride=0.6, overshoot=1.3),
@@ -19,122 +31,149 @@ RULES = {
     "one bit": UpdateRule(overshoot=1.4, outer_momentum=0.8, bits=1),
     "restarts": UpdateRule(overshoot=1.3, outer_momentum=0.8, bits=1, restart_margin=4, cooldown=3),
 }
+FP32, MIXED = (torch.float32,), (torch.float32, torch.bfloat16, torch.float32)
+ALL_TYPES = (*MIXED, torch.float16)
 
 
-def make_replica(sizes, seed, device):
-    """Tensors at odd addresses in one buffer, with a guard value between each two."""
-    generator = torch.Generator().manual_seed(seed)
-    buffer = torch.full((2, sum(sizes) + len(sizes)), GUARD)
-    spans = list(
-        zip(torch.tensor([0, *sizes]).add(1).cumsum(0).sub(1).tolist(), sizes, strict=False)
-    )
-    for index, (start, size) in enumerate(spans):
+def make_replica(sizes, seed, device, types=FP32, has_momentum=True):
+    """Its tensors lie at odd addresses between guard values, and every other one keeps zeros."""
+    generator, device = torch.Generator().manual_seed(seed), torch.empty(0, device=device).device
+    blocks, buffers, shared = Blocks(sizes, device), [], []
+    for index, size in enumerate(sizes):
+        dtype = types[index % len(types)]
         # From below the smallest scale to above the largest; every fourth has no residual.
-        scale = 10 ** float(torch.empty(()).uniform_(-17, 6, generator=generator))
-        x = scale * torch.randn(size, generator=generator)
-        residual = scale * torch.randn(size, generator=generator) * (index % 4 != 3)
-        buffer[:, start : start + size] = torch.stack([x, x - residual])
-    buffer = buffer.to(device)
-    blocks = Blocks(sizes, buffer.device)
-    blocks.bind(*([row[start : start + size] for start, size in spans] for row in buffer))
-    return blocks, buffer
+        powers = (-3, 2) if dtype == torch.float16 else (-17, 6)
+        scale = 10 ** float(torch.empty(()).uniform_(*powers, generator=generator))
+        shared.append(x := scale * torch.randn(size, generator=generator))
+        own = x - scale * torch.randn(size, generator=generator) * (index % 4 != 3)
+        own[size // 2 :: 3] *= index % 2 == 0 or types == FP32
+        buffers.append(torch.nn.functional.pad(own, (1, 1), value=GUARD).to(device, dtype))
+    local = LocalWeights([buffer[1:-1] for buffer in buffers])
+    tensors = SharedTensors.zeros(blocks, has_momentum)
+    tensors.weights.copy_(torch.cat(shared))
+    tensors.velocity.copy_(torch.randn(len(tensors.velocity), generator=generator))
+    drift = torch.randn(blocks.size, generator=generator).to(device, torch.bfloat16)
+    scales = torch.rand(blocks.count, generator=generator).to(device)
+    update = DriftUpdate(drift, scales, 0.01, rate_bytes(0.03, device), 1.25)
+    return SimpleNamespace(blocks=blocks, shared=tensors, local=local, update=update, own=buffers)
 
 
-def strided_records(replicas, share, device, bits=2):
-    """As in a payload, where each row follows a header."""
-    size = wire.record_size(bits)
-    payload = torch.zeros(replicas, 6 + share * size, dtype=torch.uint8, device=device)
-    return payload[:, 6:].unflatten(1, (share, size))
+def blank_rows(replicas, share, device, bits=2):
+    """As in a payload, where each row has a header. Returns the rows and their records."""
+    length = HEADER_BYTES + share * wire.record_size(bits)
+    rows = torch.zeros(replicas, length, dtype=torch.uint8, device=device)
+    return rows, records_in(rows, bits)
 
 
-def check_codec(kernels, device, rule, sizes=AWKWARD_SIZES, replicas=3, seed=0):
-    (ours, our_buffer), (oracle, oracle_buffer) = (
-        make_replica(sizes, seed, place) for place in (device, "cpu")
+def run_round(kernels, device, rule, sizes, replicas, seed, types):
+    """Every kernel in turn. Returns what must agree to the bit, and what only nearly."""
+    replica = make_replica(sizes, seed, device, types, bool(rule.outer_momentum))
+    blocks, shared, local = replica.blocks, replica.shared, replica.local
+    share = blocks.count // replicas
+    order = torch.randperm(blocks.count, generator=torch.Generator().manual_seed(seed))
+    drawn = order[: share * replicas].sort().values.to(device)
+    (rows, sent), checksum = blank_rows(replicas, share, device, rule.bits), drawn[-1:] - 2**40
+    is_edited = torch.zeros(1, dtype=torch.bool, device=device)
+    kernels.encode(
+        blocks, drawn, shared.weights, local, sent, Header(rows, checksum, -300, is_edited)
     )
-    share = ours.count // replicas
-    order = torch.randperm(ours.count, generator=torch.Generator().manual_seed(seed))
-    drawn = order[: share * replicas].sort().values
-
-    sent, expected_sent = (
-        strided_records(replicas, share, place, rule.bits) for place in (device, "cpu")
-    )
-    kernels.encode(ours, drawn.to(device), sent)
-    reference.encode(oracle, drawn, expected_sent)
-    assert torch.equal(sent.cpu(), expected_sent)
 
     # The rows of `sent` are valid records, so they can stand in for the peers' too.
-    reduced = torch.zeros(sent.shape[1:], dtype=torch.uint8, device=device)
-    expected_reduced = torch.zeros(sent.shape[1:], dtype=torch.uint8)
-    kernels.reduce(ours, drawn[-share:].to(device), sent, reduced, rule)
-    reference.reduce(oracle, drawn[-share:], expected_sent, expected_reduced, rule)
-    assert torch.equal(reduced.cpu(), expected_reduced)
-    assert torch.equal(our_buffer.cpu(), make_replica(sizes, seed, "cpu")[1]), "no weight moved yet"
-    kernels.feed_back(ours, drawn[-share:].to(device), sent, reduced, rule)
-    reference.feed_back(oracle, drawn[-share:], expected_sent, expected_reduced, rule)
-
-    expected = Momentum.at_rest(ours.count, "cpu")
-    expected.velocity.normal_(generator=torch.Generator())
-    outer = Momentum(*(tensor.to(device, copy=True) for tensor in expected))
-    # The owners' means, and then the records that two replicas have swapped.
-    both = torch.stack([expected_sent.flip(0), expected_sent.flip(1)])
-    for terms in both[:1], both:
-        kernels.apply(ours, drawn.to(device), sent, terms.to(device), outer, rule)
-        reference.apply(oracle, drawn, expected_sent, terms, expected, rule)
-    assert torch.equal(outer.velocity.cpu(), expected.velocity), "u must agree to the bit"
-    assert torch.equal(outer.cooldown.cpu(), expected.cooldown)
-    assert torch.equal(our_buffer[0].cpu(), oracle_buffer[0]), "x must agree to the bit"
-    torch.testing.assert_close(our_buffer[1].cpu(), oracle_buffer[1], rtol=1e-5, atol=0)
-    assert (our_buffer == GUARD).sum() == 2 * len(sizes)
-
-
-def check_non_finite(kernels, device):
-    shared = [torch.zeros(3 * wire.BLOCK, device=device)]
-    local = [torch.ones(3 * wire.BLOCK, device=device)]
-    local[0][5], local[0][70] = torch.inf, torch.nan
-    blocks, drawn = Blocks([3 * wire.BLOCK], shared[0].device), torch.arange(3, device=device)
-    blocks.bind(shared, local)
-    sent = strided_records(1, 3, device)
-    kernels.encode(blocks, drawn, sent)
-    assert sent[0, :, 0].tolist() == [wire.NON_FINITE, wire.NON_FINITE, wire.UNIT]
-    outer = Momentum.at_rest(3, device)
-    kernels.apply(blocks, drawn, sent, sent[None], outer, RULES["momentum"])
-    assert not outer.velocity[:2].any()
-    assert not shared[0][: 2 * wire.BLOCK].any()
+    before, reduced = [buffer.clone() for buffer in replica.own], torch.zeros_like(sent[0])
+    kernels.reduce(blocks, drawn[-share:], sent, reduced, rule)
+    assert all(map(torch.equal, before, replica.own)), "no weight has moved yet"
+    both = torch.stack([sent.flip(0), sent.flip(1)])
+    landings = [
+        Landing(drawn, Mean(both[:1]), sent, sent, replicas - 1),  # the owners' means
+        Landing(drawn, Mean(both, (0.75, 0.3)), sent),  # records that two replicas have swapped
+        Landing(drawn, Mean(both[1:])),  # a round that this replica had no part in
+    ]
+    for landing in landings:
+        kernels.land(blocks, shared, rule, landing, local, replica.update)
+    kernels.land(blocks, shared, rule, landings[-1])  # at a hub
+    landed = [local.read(index).clone() for index in range(len(sizes))]
+    zeros = [view == 0 for view in local.views]
+    kernels.show(blocks, drawn, shared.weights, Mean(both, (0.5, 0.5)), local)
+    shown = [view.clone() for view in local.views]
+    drift = replica.update.drift.clone()
+    gradients = [None if index == 2 else view for index, view in enumerate(local.views)]
+    kernels.correct(blocks, torch.arange(blocks.size, device=device).bfloat16(), gradients)
+    assert all((buffer[[0, -1]] == GUARD).all() for buffer in replica.own)
+    return [rows, reduced, *shared, *zeros], [landed, drift, shown, list(local.views)]
 
 
-def check_checksums(checksummer, device):
-    """They follow each value, its sign and its place, past the end of any chunk."""
+def check_codec(kernels, device, rule, sizes=AWKWARD_SIZES, replicas=3, seed=0, types=FP32):
+    ours, oracle = (
+        run_round(*each, rule, sizes, replicas, seed, types)
+        for each in ((kernels, device), (reference, "cpu"))
+    )
+    torch.testing.assert_close(ours[0], oracle[0], rtol=0, atol=0, check_device=False)
+    close = partial(
+        torch.testing.assert_close, check_device=False, equal_nan=True
+    )  # fp16 overflows
+    close(ours[1][0], oracle[1][0], rtol=1e-5, atol=0)
+    # A drift is rounded to bf16 twice, and its gain is not the same to the bit.
+    close(ours[1][1], oracle[1][1], rtol=2**-6, atol=0)
+    close(ours[1][2:], oracle[1][2:])
+
+
+def check_headers(kernels, device):
+    """Every row tells of inf and NaN, which never reach x; and of an edit, which is withheld."""
+    own = torch.ones(4 * BLOCK, device=device)
+    own[5], own[70] = torch.inf, torch.nan
+    blocks, local = Blocks([len(own)], own.device), LocalWeights([own])
+    shared, drawn = SharedTensors.zeros(blocks, True), torch.arange(4, device=device)
+    for is_edited in True, False:
+        (rows, sent), flag = blank_rows(2, 2, device), torch.tensor([is_edited], device=device)
+        kernels.encode(
+            blocks, drawn, shared.weights, local, sent, Header(rows, drawn[3:], -7, flag)
+        )
+        headers = [fields_of(row) for row in rows[:, :HEADER_BYTES].tolist()]
+        assert headers == [(3, -7, Status.NON_FINITE | EDITED * is_edited)] * 2
+        assert sent.any() != is_edited
+    assert sent[..., 0].tolist() == [[wire.NON_FINITE] * 2, [wire.UNIT] * 2]
+    kernels.land(blocks, shared, RULES["momentum"], Landing(drawn, Mean(sent[None]), sent), local)
+    assert not shared.velocity[: 2 * BLOCK].any()
+    assert not shared.weights[: 2 * BLOCK].any()
+
+
+def check_rounding(kernels, device):
+    """Half-precision weights that land on a tie, on inf and on NaN are stored as torch would."""
+    for dtype, digits in (torch.bfloat16, 8), (torch.float16, 11):
+        wanted = torch.tensor([1 + 2.0**-digits, 1 + 3 * 2.0**-digits, torch.inf, torch.nan, 0.3])
+        blocks = Blocks([5], torch.empty(0, device=device).device)
+        local = LocalWeights([torch.ones(5, dtype=dtype, device=device)])
+        local.remainders[0].values.copy_(wanted - 1)
+        nothing = Mean(blank_rows(1, 1, device)[1][None])
+        landing = Landing(torch.arange(1, device=device), nothing)
+        kernels.land(blocks, SharedTensors.zeros(blocks, False), RULES["plain"], landing, local)
+        stored = local.views[0].cpu()
+        torch.testing.assert_close(stored, wanted.to(dtype), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(local.read(0)[[0, 1, 4]].cpu(), wanted[[0, 1, 4]])
+
+
+def check_checksums(sum_spans, device):
+    """They follow each value, its sign and its place, past the end of any span."""
     generator = torch.Generator().manual_seed(0)
-    kinds = [(2**18 + 9, torch.float32), (9000, torch.bfloat16), (7, torch.float16)]
+    kinds = [(2**14 + 9, torch.float32), (9000, torch.bfloat16), (7, torch.float16)]
     tensors = [torch.randn(size, generator=generator).to(device, dtype) for size, dtype in kinds]
-    read, seen = checksummer(tensors), []
+    whole, sample, seen = Spans(tensors), Spans(tensors, is_sample=True), []
+    whole._kernel = sample._kernel = sum_spans
     for change in torch.clone, torch.neg, torch.zeros_like:
         for tensor in tensors:
             tensor[-2:] = change(tensor[-2:])
-        seen.append(read().cpu())
+        seen.append(whole.totals().cpu())
         assert torch.equal(seen[-1], checksums([tensor.cpu() for tensor in tensors]))
     for tensor in tensors:
         tensor[:2] = tensor[:2].flip(0)
-    assert len(torch.cat([*seen, read().cpu()]).unique()) == 12
+    assert len(torch.cat([*seen, whole.totals().cpu()]).unique()) == 12
 
-
-def check_masters(absorber, device):
-    """Halves that have stepped, among them to inf and NaN, and masters that lie on a tie."""
-    generator = torch.Generator().manual_seed(0)
-    masters, halves = [], []
-    for size, dtype in [(5000, torch.bfloat16), (7, torch.float16), (65, torch.bfloat16)]:
-        master = torch.randn(size, generator=generator)
-        master[2:4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])
-        half = master.to(dtype) + 0.01 * torch.randn(size, generator=generator).to(dtype)
-        half[:2], half[2:4] = torch.tensor([torch.inf, torch.nan]), master[2:4]
-        masters.append(master)
-        halves.append(half)
-    ours = [[tensor.to(device, copy=True) for tensor in own] for own in (masters, halves)]
-    absorber(*ours)()
-    absorb_in_chunks(masters, halves)
-    torch.testing.assert_close(
-        ours, [masters, halves], rtol=0, atol=0, equal_nan=True, check_device=False
-    )
+    sample.remember()
+    sample.flag_changes(flags := torch.zeros(4, dtype=torch.bool, device=device))
+    assert not flags.any()
+    tensors[1][::2] *= 2
+    sample.flag_changes(flags)
+    assert flags.tolist() == [False, True, False, True]
 
 
 def check_sampler(kernels, device, blocks=1500, count=60, steps=100, options=None, seed=0):
@@ -143,19 +182,32 @@ def check_sampler(kernels, device, blocks=1500, count=60, steps=100, options=Non
         for place in (device, "cpu")
     )
     generator = torch.Generator().manual_seed(seed)
-    scales = torch.randint(100, 200, (blocks,), generator=generator, dtype=torch.uint8)
-    scales[::5] = wire.ZERO
+    scales = torch.randint(100, 200, (2, blocks), generator=generator, dtype=torch.uint8)
+    scales[:, ::5] = wire.ZERO
     for step in range(steps):
         if step == steps // 2:
             ours.age[::3] = oracle.age[::3] = IN_FLIGHT
         drawn = kernels.draw(ours, count, step_salt(seed, step))
         expected = reference.draw(oracle, count, step_salt(seed, step))
-        assert torch.equal(drawn.cpu(), expected), f"step {step}"
-        assert step < steps // 2 or (expected % 3).all(), "no block in flight is drawn"
-        records = torch.zeros(1, count, wire.record_size(1 + step % 2), dtype=torch.uint8)
-        records[0, :, 0] = scales[expected]
-        rate = torch.tensor(-300 + step, dtype=torch.int32)
-        kernels.learn(ours, drawn, records.to(device), rate.to(device))
-        reference.learn(oracle, expected, records, rate)
+        torch.testing.assert_close(drawn, expected, rtol=0, atol=0, check_device=False)
+        assert torch.equal(ours.age.cpu(), oracle.age), f"step {step}"
+        assert step < steps // 2 or (expected.blocks % 3).all(), "no block in flight is drawn"
+        shape = 1 + step % 2, 2, count // 2, wire.record_size(1 + step // 2 % 2)
+        terms = torch.zeros(shape, dtype=torch.uint8)
+        terms[..., 0] = scales[: len(terms), expected.blocks].view(shape[:3])
+        rate = rate_bytes(2 ** (step / 16 - 5), torch.device("cpu"))
+        kernels.learn(ours, drawn, terms.to(device), rate.to(device))
+        reference.learn(oracle, expected, terms, rate)
         assert torch.equal(ours.energy.cpu(), oracle.energy)
         assert torch.equal(ours.age.cpu(), oracle.age)
+
+
+def check_all(kernels, sum_spans, device, steps=100):
+    for replicas, rule in enumerate(RULES.values(), start=1):
+        types = FP32 if replicas % 2 else ALL_TYPES
+        check_codec(kernels, device, rule, replicas=replicas, seed=replicas, types=types)
+    check_headers(kernels, device)
+    check_rounding(kernels, device)
+    check_checksums(sum_spans, device)
+    for options in GsbpOptions(), GsbpOptions(temperature=0, prior=False):
+        check_sampler(kernels, device, 2500, steps=steps, options=options)

@@ -69,11 +69,11 @@ class Script:
             self.optimizer.step()
         return self
 
-    def weights(self):
+    def weights(self, **how):
         """The global ones."""
         if self.form == "ddp":
             return flat(self.model)
-        with self.exchange.global_weights():
+        with self.exchange.global_weights(**how):
             return flat(self.model)
 
     def test_loss(self):
@@ -96,5 +96,5 @@ class Script:
         return self.exchange._synchronizer.method
 
     @property
-    def pipeline(self):
-        return self.exchange._synchronizer.pipeline
+    def rounds(self):
+        return self.exchange._synchronizer.exchange

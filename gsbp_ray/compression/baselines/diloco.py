@@ -34,15 +34,15 @@ class Diloco(AveragingMethod):
         self.options = options
         self.state["velocity"] = setup.zeros()
 
-    def encode(self, round_: Round, weights: Sequence[Tensor], rate: float) -> None:
+    def write_payload(self, round_: Round, weights: Sequence[Tensor]) -> None:
         place, own = self._fragment(round_, weights)
-        self.code.write(round_, self.state["global_weights"][place] - torch.cat(own))
+        self.code.write(round_, self.state["shared_weights"][place] - torch.cat(own))
 
     def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
         options, (place, own) = self.options, self._fragment(round_, weights)
-        shared = self.state["global_weights"][place]
+        shared = self.state["shared_weights"][place]
         change = self.checked(self.code.read(round_, len(shared)))
-        momentum, rate = (options.outer_momentum, options.outer_lr) if self.amplifies else (0, 1)
+        momentum, rate = (options.outer_momentum, options.outer_lr) if self.uses_gain else (0, 1)
         velocity = self.state["velocity"][place].mul_(momentum).add_(change)
         shared.sub_(change.add_(velocity, alpha=momentum), alpha=rate)
         for local, target in zip(own, shared.split([len(view) for view in own]), strict=True):

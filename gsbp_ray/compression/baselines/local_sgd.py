@@ -15,10 +15,10 @@ class LocalSgd(AveragingMethod):
     def __init__(self, setup: Setup, options: PrecisionOptions) -> None:
         super().__init__(setup, setup.size, options.precision)
 
-    def encode(self, round_: Round, weights: Sequence[Tensor], rate: float) -> None:
+    def write_payload(self, round_: Round, weights: Sequence[Tensor]) -> None:
         # The change since the last round loses far less to rounding than the weights would.
-        self.code.write(round_, torch.cat(list(weights)).sub_(self.state["global_weights"]))
+        self.code.write(round_, torch.cat(list(weights)).sub_(self.state["shared_weights"]))
 
     def apply(self, round_: Round, weights: Sequence[Tensor]) -> None:
-        self.state["global_weights"] += self.checked(self.code.read(round_, self.setup.size))
+        self.state["shared_weights"] += self.checked(self.code.read(round_, self.setup.size))
         torch._foreach_copy_(list(weights), self.shared)

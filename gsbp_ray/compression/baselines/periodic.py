@@ -1,19 +1,45 @@
 """What methods share whose replicas train alone for some steps between two exchanges."""
 
 import math
-from abc import ABC
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from gsbp_ray.compression.baselines.rounded_mean import RoundedMean
+from gsbp_ray.compression.checks.status import HEADER_BYTES, withhold_if_edited
 from gsbp_ray.compression.method import Setup, WeightMethod
+from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.compression.rounds.round import Layout, Round
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.spec.decisions import RoundPlan
 
 
 class PeriodicMethod(WeightMethod, ABC):
+    """A method whose rare rounds work on all of a replica's `weights`, flat and in fp32."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.state["shared_weights"] = setup.zeros()
+        self.shared = self.state["shared_weights"].split(setup.sizes)
+
+    @abstractmethod
+    def write_payload(self, round_: Round, weights: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def apply(self, round_: Round, weights: Sequence[Tensor]) -> None: ...
+
+    def encode(
+        self, round_: Round, local: LocalWeights, rate: float, is_edited: Tensor | None
+    ) -> None:
+        self.write_payload(round_, [local.read(index) for index in range(len(self.shared))])
+        withhold_if_edited(round_.sent, is_edited)
+
+    def land(self, round_: Round, local: LocalWeights) -> None:
+        self.apply(round_, weights := [local.read(index) for index in range(len(self.shared))])
+        for index in local.remainders:  # the others were changed in place
+            local.write(index, weights[index])
+
     def steps_to_afford(self, layout: Layout) -> int:
         """The fewest steps whose budget pays for one round."""
         return math.ceil(layout.bytes_sent(self.setup.replicas) / self.setup.budget)
@@ -22,11 +48,11 @@ class PeriodicMethod(WeightMethod, ABC):
         assert self.own_plan
         return 1.0 if self.steps < self.own_plan.every else 1 / self.setup.replicas
 
-    def restart(self, weights: Sequence[Tensor], chosen: Sequence[int]) -> None:
-        super().restart(weights, chosen)
-        for name in self.state.keys() - {"global_weights"}:
+    def restart(self, weights: Mapping[int, Tensor]) -> None:
+        super().restart(weights)
+        for name in self.state.keys() - {"shared_weights"}:
             parts = self.state[name].split(self.setup.sizes)
-            for index in chosen:
+            for index in weights:
                 parts[index].zero_()
 
     def checked(self, mean: Tensor) -> Tensor:
@@ -51,4 +77,4 @@ class AveragingMethod(PeriodicMethod, ABC):
         return self.code.layout
 
     def reduce(self, round_: Round, rows: Tensor) -> Tensor:
-        return self.code.reduce(rows)
+        return self.code.reduce(rows[:, HEADER_BYTES:])

@@ -41,8 +41,8 @@ class Sparseloco(PeriodicMethod):
     def layout(self, plan: RoundPlan, step: int, span: int) -> Layout:
         return self._layout_at(self.count)
 
-    def encode(self, round_: Round, weights: Sequence[Tensor], rate: float) -> None:
-        error = torch.cat(list(weights)).sub_(self.state["global_weights"])
+    def write_payload(self, round_: Round, weights: Sequence[Tensor]) -> None:
+        error = torch.cat(list(weights)).sub_(self.state["shared_weights"])
         error.mul_(-self.options.outer_lr).add_(self.state["error"], alpha=self.options.error_decay)
         round_.payload.copy_(self._encode(error).flatten())
         round_.notes["error"] = error
@@ -54,7 +54,7 @@ class Sparseloco(PeriodicMethod):
             total += sent
             if rank == self.channel.rank:
                 error -= sent
-        self.state["global_weights"].sub_(self.checked(total), alpha=1 / self.setup.replicas)
+        self.state["shared_weights"].sub_(self.checked(total), alpha=1 / self.setup.replicas)
         self.state["error"].copy_(error)
         torch._foreach_copy_(list(weights), self.shared)
 

@@ -1,13 +1,14 @@
 """Checks that the ranks agree, with errors that say which rank differs and in what."""
 
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 
 from torch import Tensor, nn
 
 from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.checksums import checksums
-from gsbp_ray.compression.replica.parameters import describe
+from gsbp_ray.compression.replica.equalizing import differing_weights
+from gsbp_ray.compression.replica.parameters import Parameters, describe
 from gsbp_ray.errors import RankMismatchError
 from gsbp_ray.transport.channel import Channel
 
@@ -48,3 +49,17 @@ def uneven_steps(who: str, steps: int) -> RankMismatchError:
         f"{who} stopped after {steps} steps while others went on. Did it run out of data, or enter "
         "global_weights() alone? All ranks must take the same number of steps."
     )
+
+
+def require_same_weights(
+    channel: Channel, model: nn.Module, parameters: Parameters, weights: Sequence[Tensor]
+) -> None:
+    """But for tables with a `max_norm`, which the first forward pass has edited already."""
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    renormed = {table.weight for table in tables if table.max_norm}
+    named = zip(parameters.names, parameters.tensors, strict=True)
+    for name, tensor in compress(named, differing_weights(channel, weights)):
+        if tensor not in renormed:
+            raise RankMismatchError(
+                f"the ranks have different weights in {name}. Load the same on all of them."
+            )

@@ -5,7 +5,8 @@ loop sends that same message with `STOPPED`, so that one still training gets an 
 hang. A round carries the status in its header, and methods on gradients in an all-reduce of flags.
 """
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import partial
 
@@ -27,7 +28,7 @@ class Status(IntEnum):
 # The header's int16 fields. A rank that has stopped sends its step count in the first two.
 CHECKSUM, RATE, STATUS = range(3)
 HEADER_BYTES = 6
-_EDITED = 0x100  # in the status, as its second byte: the script has edited the weights
+EDITED = 0x100  # in the status, as its second byte: the script has edited the weights
 _FIELD = 2**15
 # The all-reduce has a byte for each status, then one for each parameter.
 _FLAGS = 3
@@ -38,9 +39,9 @@ def flag_bytes(parameters: int, world_size: int) -> float:
     return ring_bytes(_FLAGS + parameters, world_size)
 
 
-def headers_of(rows: Tensor) -> Tensor:
-    """The fields of each row's header."""
-    return rows[:, :HEADER_BYTES].clone(memory_format=torch.contiguous_format).view(torch.int16)
+def fields_of(header: Iterable[int]) -> tuple[int, ...]:
+    """Of one header's bytes."""
+    return struct.unpack("<3h", bytes(header))
 
 
 def write_header(rows: Tensor, *fields: Tensor | int) -> None:
@@ -54,12 +55,15 @@ def write_stop(rows: Tensor, steps: int) -> None:
     write_header(rows, *divmod(steps, _FIELD), Status.STOPPED)
 
 
-def write_edited(rows: Tensor, is_edited: Tensor) -> None:
-    rows[:, HEADER_BYTES - 1] = is_edited
+def withhold_if_edited(rows: Tensor, is_edited: Tensor | None) -> None:
+    """Say so in the headers, and send zeros in place of the edit."""
+    if is_edited is not None:
+        rows[:, HEADER_BYTES - 1] = is_edited
+        rows[:, HEADER_BYTES:].masked_fill_(is_edited, 0)
 
 
-def any_edited(headers: list[list[int]]) -> bool:
-    return any(header[STATUS] & _EDITED for header in headers)
+def any_edited(headers: list[tuple[int, ...]]) -> bool:
+    return any(header[STATUS] & EDITED for header in headers)
 
 
 class FlagExchange:
@@ -111,11 +115,11 @@ class FlagExchange:
         _check(who, steps, "gradient")
 
 
-def check_headers(steps: int, headers: list[list[int]]) -> None:
+def check_headers(steps: int, headers: list[tuple[int, ...]]) -> None:
     """Of a round that started in the step after so many."""
     ranks: dict[Status, list[int]] = {}
     for rank, header in enumerate(headers):
-        ranks.setdefault(Status(header[STATUS] & ~_EDITED), []).append(rank)
+        ranks.setdefault(Status(header[STATUS] & ~EDITED), []).append(rank)
     counts = {r: headers[r][0] * _FIELD + headers[r][1] for r in ranks.get(Status.STOPPED, [])}
     if counts:
         steps = min(counts.values())

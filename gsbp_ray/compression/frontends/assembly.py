@@ -1,9 +1,7 @@
-"""What keeps replicas in step: by their gradients, or by their weights.
-
-`CompressedOptimizer` and the DDP hook are adapters over these two kinds.
-"""
+"""Puts together what keeps a worker in step: its synchronizer, its method and its exchange."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,17 +9,22 @@ from torch import nn
 from gsbp_ray.compression.checks.agreement import describe_model, require_same
 from gsbp_ray.compression.method import GradientMethod, Setup, WeightMethod
 from gsbp_ray.compression.registry import make_method
+from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.replica.sharding import local_part
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
 from gsbp_ray.compression.sync.weights import WeightSynchronizer
-from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.collective.exchange import CollectiveExchange
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.spec.sites import require_fit_for_sites
 from gsbp_ray.transport.base import Transport
 from gsbp_ray.transport.channel import Channel
 from gsbp_ray.transport.links import Links
+
+if TYPE_CHECKING:
+    from gsbp_ray.exchange.hub.client.exchange import HubExchange
 
 
 def make_synchronizer(
@@ -45,11 +48,17 @@ def make_synchronizer(
     links.setup_bytes = first_contact.bytes_sent
     if hub:
         # Only here, since all else needs no more than torch.
-        from gsbp_ray.exchange.hub.client.synchronizer import SiteSynchronizer
+        from gsbp_ray.exchange.hub.client.exchange import HubExchange
 
         setup = _setup(parameters, settings, links, optimizer)
-        return SiteSynchronizer(model, parameters, settings, links, setup, hub)
+        exchange = HubExchange(model, parameters, settings, links, setup, hub)
+        return WeightSynchronizer(model, parameters, settings, links, exchange)
     return _assemble(model, parameters, settings, links, optimizer)
+
+
+def hub_of(synchronizer: Synchronizer) -> "HubExchange | None":
+    exchange: Any = getattr(synchronizer, "exchange", None)
+    return None if isinstance(exchange, CollectiveExchange) else exchange
 
 
 def with_other_parameters(
@@ -59,16 +68,17 @@ def with_other_parameters(
     trained: Collection[int],
 ) -> Synchronizer:
     """The same run, in which these places of `named` are trained. All ranks call it."""
-    links, optimizer = earlier.links, earlier.method.setup.optimizer
-    if earlier.is_site:
-        raise SetupError(
-            "a hub's run cannot take on more parameters: give the optimizer all that it will "
-            "train, with requires_grad set, before you wrap it"
-        )
-    if earlier.steps:
+    links, settings, hub = earlier.links, earlier.settings, hub_of(earlier)
+    if earlier.steps and not hub:
         earlier.finish()
     require_same(links.world, {"trained parameters": [named[place][0] for place in trained]})
-    later = _assemble(model, Parameters(named, trained), earlier.settings, links, optimizer)
+    known, parameters = set(earlier.parameters.tensors), Parameters(named, trained)
+    broadcast_tensors(links.world, [local_part(p) for _, p in named if not (hub and p in known)])
+    if hub:
+        hub.train(parameters)
+        later: Synchronizer = WeightSynchronizer(model, parameters, settings, links, hub)
+    else:
+        later = _assemble(model, parameters, settings, links, earlier.method.setup.optimizer)
     later.take_over(earlier)
     return later
 
@@ -82,7 +92,8 @@ def _assemble(
 ) -> Synchronizer:
     method = make_method(settings, _setup(parameters, settings, links, optimizer))
     if isinstance(method, WeightMethod):
-        return WeightSynchronizer(model, parameters, settings, links, method)
+        exchange = CollectiveExchange(model, parameters, settings, links, method)
+        return WeightSynchronizer(model, parameters, settings, links, exchange)
     assert isinstance(method, GradientMethod)
     return GradientSynchronizer(model, parameters, settings, links, method)
 

@@ -108,7 +108,7 @@ def register_ddp_hook(
         else CompressedBuckets(synchronizer, scaler, ddp.find_unused_parameters)
     )
     handle = HookHandle(synchronizer, buckets, _ddp_bytes_per_step(ddp, synchronizer))
-    ddp.register_comm_hook(handle, _hook)
+    ddp.register_comm_hook(handle, HookHandle._add)
     watch_for_resumed_optimizer(synchronizer)
     reporting.add_exchange(handle, settings)
     return handle
@@ -139,7 +139,6 @@ class HookHandle:
     @contextmanager
     def global_weights(self) -> Iterator[None]:
         """Inside, buffers are the same on all ranks, as weights always are. All ranks enter."""
-        self._synchronizer.parameters.refresh_views()
         with reporting.outside_steps(), self._synchronizer.global_weights():
             yield
 
@@ -168,15 +167,14 @@ class HookHandle:
             self._buckets.load_layout(own["layout"])
         else:
             mean = synchronizer.mean_of_others(states, None)
-            synchronizer.continue_run(mean, mean["steps"])
+            synchronizer.continue_run(mean, [], mean["steps"])
             stop_watching(synchronizer)
 
-
-def _hook(handle: HookHandle, bucket: dist.GradBucket) -> Future[Tensor]:
-    future = handle._buckets.add(bucket)
-    if bucket.is_last():
-        reporting.note_step(handle, handle._synchronizer.steps)
-    return future
+    def _add(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        future = self._buckets.add(bucket)
+        if bucket.is_last():
+            reporting.note_step(self, self._synchronizer.steps)
+        return future
 
 
 def _ddp_bytes_per_step(ddp: DistributedDataParallel, synchronizer: GradientSynchronizer) -> float:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import from_bytes, on_the_host, to_bytes
 from gsbp_ray.errors import SetupError
+from gsbp_ray.transport.membership import Membership
 
 if TYPE_CHECKING:
     from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
@@ -16,13 +17,16 @@ class DistributedState:
     """Each rank's state goes under a key of its own, or torch would keep only one rank's."""
 
     def __init__(
-        self, optimizer: "CompressedOptimizer", saved_at: str | os.PathLike | None
+        self,
+        optimizer: "CompressedOptimizer",
+        mesh: Any,
+        membership: Membership,
+        saved_at: str | os.PathLike | None,
     ) -> None:
-        self._optimizer, mesh = optimizer, optimizer._mesh
+        self._optimizer = optimizer
         self._shard = (
             f"gsbp shard {mesh.get_local_rank()} of {mesh.size()}" if mesh else "gsbp whole"
         )
-        membership = optimizer._synchronizer.links.membership
         self._rank, self._ranks = membership.rank, membership.workers
         self._saved_ranks = None if saved_at is None else self._ranks_saved_at(saved_at)
 

@@ -5,23 +5,28 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
+from gsbp_ray.compression.gsbp.update_rule import overridden
+from gsbp_ray.compression.method import Method
 from gsbp_ray.compression.replica.parameters import Parameters
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import State
-from gsbp_ray.compression.state.resizing import fold_in_unsent, mean_of_portable
+from gsbp_ray.compression.state.resizing import mean_of_portable, with_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S
 from gsbp_ray.transport.lone_transport import LoneTransport
 from gsbp_ray.transport.torch_transport import TorchTransport
+
+if TYPE_CHECKING:
+    from gsbp_ray.exchange.hub.client.exchange import HubExchange
 
 # The arguments of `CompressedOptimizer` that adapters take beside their framework's own.
 OPTIONS = (
@@ -35,9 +40,6 @@ OPTIONS = (
     "timeout_s",
     "join",
 )
-ONE_OPTIMIZER = (
-    "a site has one optimizer: give it parameter groups, or use CompressedOptimizer with a list"
-)
 
 
 class _FrameworkTransport(TorchTransport):
@@ -48,6 +50,46 @@ class _FrameworkTransport(TorchTransport):
 
 
 class FrameworkOptimizer(CompressedOptimizer):
+    """A `CompressedOptimizer` with what the trainers' adapters and a job's loop need besides."""
+
+    @property
+    def wrapped(self) -> Optimizer:
+        return self._inner
+
+    @property
+    def trained_model(self) -> nn.Module:
+        return self._model
+
+    @property
+    def method_in_use(self) -> Method:
+        return self._synchronizer.method
+
+    @property
+    def hub(self) -> "HubExchange | None":
+        return self._hub
+
+    @property
+    def trained_names(self) -> list[str]:
+        return self._synchronizer.parameters.names
+
+    def skip_to(self, step: int) -> None:
+        """Count on from this step, which a hub's run has reached without this site."""
+        self._synchronizer.skip_to(step)
+
+    def continue_run(self, mean: dict[str, Any], steps: int) -> None:
+        self._continue_run(mean, steps)
+
+    def follow_rank_0(self, has_loaded: bool) -> None:
+        """Where rank 0 `has_loaded` weights that the others may lack. All ranks call it."""
+        if self._synchronizer.links.world.gather_json(has_loaded)[0]:
+            self._copy_rank_0()
+
+    def plain_state(self) -> dict[str, Any]:
+        """The inner optimizer's, which needs no peer. A signal may come in the middle of a step."""
+        groups = self.param_groups
+        with overridden(groups, self._settings_outside_step or [{}] * len(groups)):
+            return self._inner.state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also continues from a checkpoint that the framework wrote without compression."""
         if "gsbp" in state_dict or portable_state.is_portable(state_dict):
@@ -65,7 +107,7 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def compress(
     optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, options: Mapping[str, Any]
-) -> CompressedOptimizer:
+) -> FrameworkOptimizer:
     timeout_s = options.get("timeout_s", DEFAULT_TIMEOUT_S)
     is_lone_site = joins_hub(options) and not has_other_ranks()
     transport = LoneTransport() if is_lone_site else _FrameworkTransport(timeout_s=timeout_s)
@@ -95,9 +137,10 @@ def _mean_of_ranks(optimizer: Optimizer, state: State) -> State | None:
     mean = mean_of_portable(portable_state.ranks_of(state), itemgetter("gsbp"))
     own = upgrade(mean.pop("gsbp"))
     if own["weights"]:  # only methods on weights have any that the checkpoint's model lacks
-        fold_in_unsent(own["weights"], own)
         tensors = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
-        Parameters([("a parameter", tensor) for tensor in tensors]).assign(own["weights"])
+        views = Parameters([("a parameter", tensor) for tensor in tensors]).views
+        for view, values in zip(views, with_unsent(own), strict=True):
+            view.copy_(values)
     return mean
 
 
@@ -115,10 +158,10 @@ class Optimizers:
     def __init__(self, candidates: Sequence[object] = (), other_bytes: int = 0) -> None:
         """`other_bytes` are what the framework itself has sent."""
         self._other_bytes = other_bytes
-        self.all = [each for each in candidates if isinstance(each, CompressedOptimizer)]
+        self.all = [each for each in candidates if isinstance(each, FrameworkOptimizer)]
 
-    def global_weights(self) -> AbstractContextManager[None]:
-        return _enter_all(optimizer.global_weights() for optimizer in self.all)
+    def global_weights(self, exact: bool = False) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.global_weights(exact) for optimizer in self.all)
 
     def shared_weights(self) -> AbstractContextManager[None]:
         return _enter_all(optimizer.shared_weights() for optimizer in self.all)
@@ -135,7 +178,7 @@ class Optimizers:
 
     def saving_alone(self) -> AbstractContextManager[None]:
         """In an emergency, no peer may answer. The checkpoint is then like one of stock DDP."""
-        return self._giving([optimizer._plain_state() for optimizer in self.all])
+        return self._giving([optimizer.plain_state() for optimizer in self.all])
 
     @contextmanager
     def _giving(self, states: Sequence[State]) -> Iterator[None]:
@@ -146,10 +189,8 @@ class Optimizers:
             yield
 
     def follow_rank_0(self, has_loaded: bool) -> None:
-        """Where rank 0 `has_loaded` weights that the others may lack. All ranks call it."""
         for optimizer in self.all:
-            if optimizer._synchronizer.links.world.gather_json(has_loaded)[0]:
-                optimizer._copy_rank_0()
+            optimizer.follow_rank_0(has_loaded)
 
     def finish(self) -> None:
         for optimizer in self.all:
@@ -161,13 +202,14 @@ class Optimizers:
 
     def finish_if_site(self) -> None:
         """After the last step, so that the last checkpoint has a hub's final weights."""
-        if any(optimizer._synchronizer.is_site for optimizer in self.all):
+        if any(optimizer.hub for optimizer in self.all):
             self.finish()
 
     def leave(self) -> None:
         """After a failure or a signal, which must not end a hub's run for the other sites."""
         for optimizer in self.all:
-            optimizer._synchronizer.leave()
+            if optimizer.hub:
+                optimizer.hub.leave()
 
     def stats(self) -> Stats:
         each = [dataclasses.asdict(optimizer.stats()) for optimizer in self.all]
@@ -180,9 +222,10 @@ class Optimizers:
     def metrics(self) -> dict[str, float]:
         """For the framework's logger."""
         stats = self.stats()
-        if stats.compression_ratio is None:
+        if stats.compression_ratio is None or stats.overall_ratio is None:
             return {}
         return {
+            "gsbp/overall_ratio": stats.overall_ratio,
             "gsbp/compression_ratio": stats.compression_ratio,
             "gsbp/bytes_sent": stats.bytes_sent,
             "gsbp/other_bytes": stats.other_bytes,

@@ -1,5 +1,6 @@
 """Under torch's `Join`, a rank that has run out of data goes on with the exchanges."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -7,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
 
-from gsbp_ray.compression.gsbp.update_rule import overridden
+from gsbp_ray.compression.gsbp.update_rule import at_rates, rates_of
 
 if TYPE_CHECKING:
     from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
@@ -16,8 +17,15 @@ if TYPE_CHECKING:
 class Joining(JoinHook):
     """A joined rank takes steps that have no gradient of its own."""
 
-    def __init__(self, optimizer: "CompressedOptimizer") -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self,
+        optimizer: "CompressedOptimizer",
+        averages_gradients: bool,
+        step: Callable[[], object],
+        end: Callable[[], None],
+    ) -> None:
+        self._optimizer, self._averages_gradients = optimizer, averages_gradients
+        self._step, self._end = step, end
         self._is_announced = False
 
     def announce_step(self, overlaps: bool) -> None:
@@ -25,7 +33,7 @@ class Joining(JoinHook):
         if not self._is_announced:
             self._is_announced = True
             Join.notify_join_context(self._optimizer)
-            self._share_step([overlaps, *self._rates()])
+            self._share_step([overlaps, *rates_of(self._optimizer)])
 
     def end_step(self) -> None:
         self._is_announced = False
@@ -39,19 +47,15 @@ class Joining(JoinHook):
             with optimizer.overlap_backward():
                 pass
         # It applies the others' gradient, so it needs their rates: its scheduler has stopped.
-        shares = optimizer._synchronizer.averages_gradients
-        with overridden(groups, [{"lr": rate} if shares else {} for rate in rates]):
-            optimizer._step(None, is_idle=not shares)
+        with at_rates(optimizer, rates if self._averages_gradients else []):
+            self._step()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._optimizer._joining = None
-
-    def _rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self._optimizer.param_groups]
+        self._end()
 
     def _share_step(self, values: list[float]) -> Tensor:
         optimizer = self._optimizer
         shared = torch.tensor(values, dtype=torch.float64, device=optimizer.join_device)
-        if optimizer._synchronizer.averages_gradients:
+        if self._averages_gradients:
             dist.all_reduce(shared, dist.ReduceOp.MAX, optimizer.join_process_group)
         return shared

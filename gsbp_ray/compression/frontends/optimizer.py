@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from gsbp_ray.compression.frontends.assembly import make_synchronizer, with_other_parameters
+from gsbp_ray.compression.frontends.assembly import hub_of, make_synchronizer, with_other_parameters
 from gsbp_ray.compression.frontends.distributed_state import DistributedState
 from gsbp_ray.compression.frontends.join import Joining
 from gsbp_ray.compression.frontends.kept_ddp import unwrap, watch_for_wrapper
@@ -23,7 +24,6 @@ from gsbp_ray.compression.frontends.script_checks import (
     is_schedule_free,
     note_exchange,
 )
-from gsbp_ray.compression.gsbp.update_rule import overridden
 from gsbp_ray.compression.method import GradientMethod, WeightMethod
 from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
@@ -37,12 +37,13 @@ from gsbp_ray.compression.replica.sharding import (
 )
 from gsbp_ray.compression.settings import Settings
 from gsbp_ray.compression.state import portable_state
-from gsbp_ray.compression.state.resizing import fold_in_unsent
+from gsbp_ray.compression.state.resizing import with_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.exchange.hub.client.loaders import PLACE
 from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S, Transport
@@ -146,18 +147,23 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self._settings_outside_step: list[dict[str, Any]] | None = None
         allow_late_gradients(optimizer)
         self._copy_rank_0()
-        self._synchronizer.join()
+        # As of the last look, so that a step need not go through all parameters.
+        self._group_sizes: list[int] = []
+        self._frozen: list[nn.Parameter] = []
+        self._hub = hub_of(self._synchronizer)
+        if self._hub:
+            self._hub.join()
         reporting.add_exchange(self, self._synchronizer.settings)
 
     @property
     def site(self) -> int:
         """The number that a hub has given this site, for seeding its samples; otherwise 0."""
-        return self._synchronizer.site
+        return PLACE.site if self._hub else 0
 
     @property
     def finished(self) -> bool:
         """Whether a hub's run has ended. Its final weights are then in the model, and stay."""
-        return self._synchronizer.finished
+        return bool(self._hub and self._hub.finished)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -208,7 +214,6 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             self._joining.announce_step(overlaps=False)
         if places := self._grown_places():
             self._train(places)
-        self._look_at_model()
         synchronizer = self._synchronizer
         if synchronizer.links.membership.workers > 1:
             self._unexchanged.look(synchronizer.steps)
@@ -228,21 +233,25 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _grown_places(self) -> list[int] | None:
         """Of all parameters to train, if the script has added or unfrozen any."""
-        known = self._synchronizer.parameters
+        known, groups = self._synchronizer.parameters, self.param_groups
+        sizes = [len(group["params"]) for group in groups]
+        if sizes == self._group_sizes and not any(tensor.requires_grad for tensor in self._frozen):
+            return None
         # Frozen ones stay, since scripts with several optimizers freeze and thaw in every step.
         earlier, tensors = {known.all[place] for place in known.trained}, _tensors_of(self._inner)
         places = [
             i for i, tensor in enumerate(tensors) if tensor.requires_grad or tensor in earlier
         ]
-        return places if len(places) > len(earlier) else None
+        if len(places) > len(earlier):
+            return places
+        self._group_sizes, self._frozen = sizes, [t for t in tensors if t not in earlier]
+        return None
 
     def _train(self, places: list[int]) -> None:
         """From now on, these of the optimizer's parameters."""
-        self._look_at_model()
         reshard(self._model)
         named = _name_parameters(self._inner, self._model)
         self._synchronizer = with_other_parameters(self._synchronizer, self._model, named, places)
-        broadcast_tensors(self._synchronizer.links.world, [local_part(p) for _, p in named])
         note_exchange(self._synchronizer)
 
     def overlap_backward(self) -> AbstractContextManager[None]:
@@ -261,7 +270,6 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             return nullcontext()
         if self._joining:
             self._joining.announce_step(overlaps=True)
-        self._look_at_model()
         return self._synchronizer.overlap_backward()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -275,8 +283,14 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             super().add_param_group(param_group)
 
     def join_hook(self, **_: Any) -> JoinHook:
-        self._joining = Joining(self)
+        averages = self._synchronizer.averages_gradients
+        self._joining = Joining(
+            self, averages, partial(self._step, None, not averages), self._unjoin
+        )
         return self._joining
+
+    def _unjoin(self) -> None:
+        self._joining = None
 
     @property
     def join_device(self) -> torch.device:
@@ -302,7 +316,6 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         the leading site ends the run for all, and any other waits here until it has.
         """
         self._synchronizer.require_outside_global_weights("finish() was called")
-        self._look_at_model()
         with reporting.outside_steps():
             self._synchronizer.finish()
 
@@ -322,14 +335,17 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         return self._synchronizer.residual_norm()
 
     @contextmanager
-    def global_weights(self) -> Iterator[None]:
+    def global_weights(self, exact: bool = False) -> Iterator[None]:
         """Inside, the model is the same on every rank: evaluate and export it here.
 
-        All ranks enter, which takes one uncompressed exchange. On exit each gets its own weights
-        and buffers back, and training goes on as if it had not.
+        All ranks enter. The model holds their mean at two bits a value, or once that scores no
+        better, the shared weights, which cost nothing. On exit each rank gets its own weights and
+        buffers back, and training goes on as if it had not.
+
+        Args:
+            exact: Take the exact mean, as `finish` does, for one uncompressed exchange.
         """
-        self._look_at_model()
-        with reporting.outside_steps(), self._synchronizer.global_weights():
+        with reporting.outside_steps(), self._synchronizer.global_weights(exact):
             yield
 
     @contextmanager
@@ -340,7 +356,6 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         `global_weights`, it leaves out what is not sent yet, and buffers stay each rank's own. So
         do the tensors that the script has edited.
         """
-        self._synchronizer.parameters.refresh_views()
         with self._synchronizer.shared_weights():
             yield
 
@@ -365,11 +380,12 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         Args:
             saved_at: For `load`: the checkpoint's folder. With it, the number of nodes may differ.
         """
-        return DistributedState(self, saved_at)
+        return DistributedState(self, self._mesh, self._synchronizer.links.membership, saved_at)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. A run resumes from that of any one rank, and exactly from all."""
-        own = self._synchronizer.state_dict() | self._synchronizer.local_state()
+        own = {"weights": [], "buffers": self._synchronizer.buffers_to_save()}
+        own |= self._synchronizer.state_dict()
         return self._inner.state_dict() | {"gsbp": own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -407,12 +423,6 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         if is_other and places[-1] < len(_tensors_of(self._inner)):
             self._train(places)
 
-    def _plain_state(self) -> dict[str, Any]:
-        """The inner optimizer's, which needs no peer. A signal may come in the middle of a step."""
-        groups = self.param_groups
-        with overridden(groups, self._settings_outside_step or [{}] * len(groups)):
-            return self._inner.state_dict()
-
     def _load_inner(self, state: dict[str, Any]) -> None:
         inner = {key: value for key, value in state.items() if key != "gsbp"}
         self._inner.load_state_dict(as_sharded(inner, self._mesh) if self._mesh else inner)
@@ -422,10 +432,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         own = upgrade(mean["gsbp"])
         self._train_as_saved(own)
         self._load_inner(mean)
-        fold_in_unsent(own["weights"], own, share)
-        self._look_at_model()
-        self._synchronizer.load_local_state(own)
-        self._synchronizer.continue_run(own, steps)
+        self._synchronizer.continue_run(own, with_unsent(own, share), steps)
 
     def __del__(self, drop: Callable[[Any], None] = reporting.drop_exchange) -> None:
         drop(self)  # as an argument, since Python may have cleared this module already
@@ -437,10 +444,6 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         parameters = dict.fromkeys([*self._model.parameters(), *_tensors_of(self._inner)])
         everything = [*parameters, *saved_buffers(self._model).values()]
         broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
-
-    def _look_at_model(self) -> None:
-        """Scripts move tensors after making the optimizer."""
-        self._synchronizer.parameters.refresh_views()
 
 
 def _transport_of(
@@ -460,7 +463,7 @@ def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -
             f"{name} cannot work on averaged dense gradients: "
             "use a method on weights, such as 'gsbp', with workers_per_replica=1"
         )
-    keeps_weights = synchronizer.is_site or isinstance(synchronizer.method, WeightMethod)
+    keeps_weights = isinstance(synchronizer.method, WeightMethod)
     if keeps_weights and is_schedule_free(optimizer):
         raise SetupError(
             f"{name} is schedule-free: it keeps weights of its own, which "

@@ -1,43 +1,59 @@
 """What a ratio buys `gsbp`: how many blocks in a round."""
 
 import math
+from dataclasses import dataclass
 
+from gsbp_ray.compression.blocks import BLOCK, blocks_in
 from gsbp_ray.compression.gsbp.kernels import wire
-from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.rounds.round import Layout
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.rounds.auto import Load
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import RoundPlan
 
 
-def opening_layout(setup: Setup) -> Layout:
-    """A byte for each tensor."""
-    return Layout.in_shares(setup.replicas, -(-len(setup.sizes) // setup.replicas))
+@dataclass(frozen=True)
+class Budget:
+    """The bytes of a round on one kind of exchange, against those of dense training there."""
 
+    sizes: list[int]
+    rule: UpdateRule
+    dense_bytes: float  # that a replica would send in a step
+    fixed_bytes: int  # that it sends in a round besides the records
+    owners: int  # of the blocks, each of which has as many
+    copies: float  # how many records it sends, where each owner has one block
+    among: str  # for an error's text
+    # Of a round after the first step, if there is one. The ratio then holds from that step on.
+    opening_bytes: int = 0
 
-def highest_ratio(setup: Setup, bits: int) -> float:
-    """At which a step's bytes still pay for the opening, and for a block of each replica."""
-    layouts = Layout.in_shares(setup.replicas, wire.record_size(bits)), opening_layout(setup)
-    least = max(layout.bytes_sent(setup.replicas) for layout in layouts)
-    return math.floor(10 * setup.ratio_at(least)) / 10
+    @property
+    def lowest_ratio(self) -> float:
+        return self.rule.lowest_ratio
 
+    def highest_ratio(self, every: int, bits: int = 2) -> float:
+        """At which a round's bytes still pay for one block of each owner."""
+        least = max(self.fixed_bytes + self.copies * wire.record_size(bits), self.opening_bytes)
+        return math.floor(10 * (1 if self.opening_bytes else every) * self.dense_bytes / least) / 10
 
-def blocks_per_replica(setup: Setup, blocks: int, bits: int, plan: RoundPlan, span: int) -> int:
-    """How many of the `blocks` each replica owns in a round that has `span` steps' bytes."""
-    replicas = setup.replicas
-    budget = setup.dense_bytes / plan.ratio - setup.reserved_bytes
-    headers = Layout.in_shares(replicas, 0).bytes_sent(replicas)
-    per_block = 2 * (replicas - 1) * wire.record_size(bits)
-    most = blocks // (replicas * plan.in_flight)  # a block in flight is not drawn again
-    if not most:
-        rounds = f" and each of {plan.in_flight} exchanges in flight" * (plan.in_flight > 1)
-        raise SetupError(
-            f"gsbp cannot compress this model: it has {blocks} blocks of {wire.BLOCK} values, "
-            f"and needs one for each of the {replicas} replicas{rounds}. Use method='dense'."
-        )
-    if plan.ratio > (reachable := highest_ratio(setup, bits)):
-        advice = "Lower the ratio" if reachable >= 1 else "Use method='dense'"
-        raise SetupError(
-            f"gsbp cannot reach a ratio of {plan.ratio:g} with {setup.size:,} parameters and "
-            f"{replicas} replicas: the most it can reach is {reachable:g}. {advice}."
-        )
-    return min(max(int((span * budget - headers) // per_block), 1), most)
+    def load_of(self, plan: RoundPlan, span: int | None = None) -> Load:
+        """Of a round that has `span` steps' bytes, or else those of the plan's period."""
+        bits, blocks = self.rule.at(plan).bits, sum(map(blocks_in, self.sizes))
+        most = blocks // (self.owners * plan.in_flight)  # a block in flight is not drawn again
+        if not most:
+            rounds = f" and each of {plan.in_flight} exchanges in flight" * (plan.in_flight > 1)
+            raise SetupError(
+                f"gsbp cannot compress this model: it has {blocks} blocks of {BLOCK} values, "
+                f"and needs one for each of the {self.owners} replicas{rounds}. Use method='dense'."
+            )
+        if plan.ratio > (reachable := self.highest_ratio(plan.every, bits)):
+            advice = (
+                "Lower the ratio" if self.opening_bytes else "Lower the ratio, or raise `every`"
+            )
+            advice = advice if reachable >= 1 else "Use method='dense'"
+            raise SetupError(
+                f"gsbp cannot reach a ratio of {plan.ratio:g} with {sum(self.sizes):,} parameters "
+                f"and {self.among}: the most it can reach is {reachable:g}. {advice}."
+            )
+        per_share = self.copies * wire.record_size(bits)
+        budget = (span or plan.every) * (self.dense_bytes / plan.ratio) - self.fixed_bytes
+        share = min(max(int(budget // per_share), 1), most)
+        return Load(share * self.owners, round(self.fixed_bytes + share * per_share))

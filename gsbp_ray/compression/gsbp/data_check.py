@@ -1,57 +1,79 @@
 """Finds out whether the replicas' data differ, from a few values of their gradients."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.replica.parameters import to_host
-from gsbp_ray.transport.channel import Channel
+from gsbp_ray.compression.replica.gradients import ordered_gradient
+from gsbp_ray.compression.replica.parameters import flat_view, to_host
 
 # A check comes after the first window, and then at four times as many steps.
 WINDOW, LONGEST_GAP = 16, 1024
 # Between what a replica's gradient has beyond the mean, in the two halves of a window. Samples
 # that are drawn alike give about 0, and classes that are divided among the replicas about 0.9.
 LEAST_CORRELATION = 0.3
-_TENSORS, _VALUES = 8, 128
+RESCALE_EVERY = 100
+SAMPLE_SHAPE = 2, (_TENSORS := 8), (_VALUES := 128)
 
 
-class DataCheck:
-    """Its verdict takes two windows running, so that chance seldom decides it."""
+class Survey(NamedTuple):
+    """When the replicas next compare samples of their gradients, and what they have found so far.
 
-    def __init__(self, tensors: int, device: torch.device) -> None:
-        self._watched = sorted({i * (tensors - 1) // (_TENSORS - 1) for i in range(_TENSORS)})
-        self._sums = torch.zeros(2, len(self._watched), _VALUES, dtype=torch.float32, device=device)
-        self.due, self._is_suspected = WINDOW, False
+    Until their data prove to differ, that is the check. From then on it measures the gradients'
+    sizes, by which the drift is learned.
+    """
 
-    def is_watching(self, step: int) -> bool:
-        return 0 <= self.due - step < WINDOW
+    due: int = WINDOW
+    is_suspected: bool = False
+    data_differ: bool = False
 
-    def watch(self, step: int, gradients: Sequence[Tensor | None]) -> None:
-        half = self._sums[int(self.due - step < WINDOW // 2)]
-        for sums, index in zip(half, self._watched, strict=True):
-            if (gradient := gradients[index]) is not None:
-                # An odd stride, or it would keep to one column of a matrix.
-                sample = gradient[:: -(-len(gradient) // _VALUES) | 1]
-                sums[: len(sample)] += sample.nan_to_num(0, 0, 0)
-
-    def finds_difference(self, step: int, channel: Channel) -> bool:
-        """All replicas call it once it is due, and get the same answer."""
-        sums = channel.all_gather(self._sums).cpu().double()
-        self._sums.zero_()
-        early, late = (sums - sums.mean(0)).permute(1, 2, 0, 3).flatten(2)
+    def after_check(self, step: int, samples: Tensor) -> "Survey":
+        """The verdict takes two windows running, so that chance seldom decides it."""
+        samples = samples.cpu().double()
+        early, late = (samples - samples.mean(0)).permute(1, 2, 0, 3).flatten(2)
         correlation = ((early * late).sum(1) / early.norm(dim=1) / late.norm(dim=1)).nanmean()
-        was_suspected, self._is_suspected = (
-            self._is_suspected,
-            bool(correlation > LEAST_CORRELATION),
-        )
-        self.due = step + (WINDOW if self._is_suspected else min(3 * step, LONGEST_GAP))
-        return was_suspected and self._is_suspected
+        if not correlation > LEAST_CORRELATION:
+            return Survey(step + min(3 * step, LONGEST_GAP))
+        return Survey(step + 1, True, True) if self.is_suspected else Survey(step + WINDOW, True)
+
+    def after_measuring(self, step: int, ratio: float) -> "Survey":
+        """Its bytes are a fixed share of the steps' at any ratio."""
+        return self._replace(due=step + min(step, round(RESCALE_EVERY * max(ratio / 100, 1))))
+
+
+class GradientSample:
+    """The mean of a few values of a replica's gradient, in each half of a window of steps."""
+
+    def __init__(self, first_step: int, device: torch.device) -> None:
+        self._first_step, self._counts = first_step, [0, 0]
+        self._sums = torch.zeros(SAMPLE_SHAPE, dtype=torch.float32, device=device)
+        self.is_complete = False
+
+    def add(self, step: int, parameters: Sequence[Tensor]) -> None:
+        place = step - self._first_step
+        half = int(place >= WINDOW // 2)
+        watched = sorted({i * (len(parameters) - 1) // (_TENSORS - 1) for i in range(_TENSORS)})
+        for sums, index in zip(self._sums[half], watched, strict=False):
+            if (gradient := ordered_gradient(parameters[index])) is not None:
+                # An odd stride, or it would keep to one column of a matrix.
+                sample = flat_view(gradient)[:: -(-gradient.numel() // _VALUES) | 1]
+                sums[: len(sample)] += sample.nan_to_num(0, 0, 0)
+        self._counts[half] += 1
+        self.is_complete = place >= WINDOW - 1
+
+    def means(self) -> Tensor:
+        return torch.stack([s / max(n, 1) for s, n in zip(self._sums, self._counts, strict=True)])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": to_host(self._sums), "due": self.due, "is_suspected": self._is_suspected}
+        window = self._first_step, *self._counts, self.is_complete
+        return {"sums": to_host(self._sums), "window": window}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums.copy_(state["sums"])
-        self.due, self._is_suspected = state["due"], state["is_suspected"]
+    @classmethod
+    def load(cls, state: dict[str, Any], device: torch.device) -> "GradientSample":
+        first_step, *counts, is_complete = state["window"]
+        sample = cls(first_step, device)
+        sample._sums.copy_(state["sums"])
+        sample._counts, sample.is_complete = counts, is_complete
+        return sample

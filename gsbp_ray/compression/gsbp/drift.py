@@ -4,119 +4,146 @@ A replica's *drift* is the part of its gradient that the others lack. It is lear
 and taken off each gradient before the optimizer sees that. See docs/algorithm.md.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.optim import Optimizer
 
-from gsbp_ray.compression.gsbp.codec import Codec
-from gsbp_ray.compression.gsbp.data_check import DataCheck
-from gsbp_ray.compression.gsbp.kernels.wire import BLOCK
-from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.replica.gradients import flat_gradient, start_gradient
-from gsbp_ray.compression.replica.parameters import to_host
-from gsbp_ray.compression.rounds.round import Round
-from gsbp_ray.transport.channel import Channel
+from gsbp_ray.compression.blocks import BLOCK
+from gsbp_ray.compression.gsbp.data_check import WINDOW, GradientSample, Survey
+from gsbp_ray.compression.gsbp.kernels.arguments import DriftUpdate
+from gsbp_ray.compression.gsbp.shared_state import SharedState, copy_start
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica.gradients import ordered_gradient, start_gradient
+from gsbp_ray.compression.replica.parameters import flat_view, to_host
 
-GAIN = 0.3  # the share of a block's excess that is learned from one of its landings to the next
+GAIN = 0.45  # the share of a block's excess that is learned from one of its landings to the next
 SHORTEST_CYCLE = 4  # in steps: learning any faster would outrun the optimizer's momentum
-RESCALE_EVERY = 100
+
+
+def scales_from(mean_of_sizes: Tensor) -> Tensor:
+    """For each block, the gradient that would move it by the learning rate in a step.
+
+    Where a replica does not train a block, that is 0, and no drift is learned.
+    """
+    return mean_of_sizes.float().sqrt_().nan_to_num_(0, 0, 0).bfloat16()
 
 
 class Drift:
-    """It holds no buffer and changes nothing until the data prove to differ."""
+    """One replica's drift, which has no buffer and no effect until the data prove to differ."""
 
-    def __init__(self, setup: Setup, codec: Codec) -> None:
-        self._setup, self._codec = setup, codec
-        self._check = DataCheck(len(setup.sizes), setup.device)
-        # For each block: its drift; the gradient that would move it by the learning rate in a
-        # step; and this replica's mean square of its last gradient.
-        self._tensors: dict[str, Tensor] = {}
+    def __init__(self, shared: SharedState, optimizer: Optimizer) -> None:
+        self._shared, self._optimizer, self.survey = shared, optimizer, Survey()
+        self._drift: Tensor | None = None
+        self._scales: Tensor | None = None
         self._corrected: list[int] = []  # the tensors that some replica has a dense gradient for
+        # For the survey that is due: before the verdict the one, and after it the other.
+        self._sample: GradientSample | None = None
+        self._squares: Tensor | None = None
 
     def needs_gradients(self, step: int) -> bool:
-        return bool(self._tensors) or self._check.is_watching(step)
+        is_in_window = step > self.survey.due - WINDOW and not self.has_sample
+        return self.survey.data_differ or is_in_window
 
     def correct(self, step: int, parameters: Sequence[Tensor]) -> None:
-        """Their gradients are free of any loss scale."""
-        if not self._tensors:
-            self._check.watch(step, [flat_gradient(parameter) for parameter in parameters])
+        """Take the drift off the gradients, which are free of any loss scale, and sample them."""
+        blocks = self._shared.blocks
+        if self._drift is None:
+            self._sample = self._sample or GradientSample(step, blocks.device)
+            self._sample.add(step, parameters)
             return
-        drifts = self._by_tensor("drift")
+        gradients: list[Tensor | None] = [None] * len(parameters)
         for index in self._corrected:
             # A replica that has no gradient must apply its drift too, or they would not cancel.
             start_gradient(parameters[index])
-            if (gradient := flat_gradient(parameters[index])) is not None:
-                gradient -= drifts[index].flatten()[: len(gradient)]
-        if self.is_due(step):
-            for squares, parameter in zip(self._by_tensor("squares"), parameters, strict=True):
-                squares.copy_(_mean_squares(flat_gradient(parameter)))
+            gradients[index] = ordered_gradient(parameters[index])
+        self._shared.kernels.correct(blocks, self._drift, gradients)
+        if step >= self.survey.due and self._squares is None:
+            self._squares = self._drift.new_zeros(blocks.count, dtype=torch.float32)
+            for squares, tensor in zip(self._squares.split(blocks.counts), parameters, strict=True):
+                if (gradient := ordered_gradient(tensor)) is not None:
+                    _write_mean_squares(flat_view(gradient), squares)
 
-    def is_due(self, step: int) -> bool:
-        return step >= self._check.due
+    @property
+    def has_sample(self) -> bool:
+        return self._squares is not None or bool(self._sample and self._sample.is_complete)
 
-    def review(self, step: int, parameters: Sequence[Tensor], channel: Channel) -> None:
-        """All replicas call it once it is due."""
-        if self._tensors:
-            self._rescale(parameters, channel)
-            self._check.due = step + min(step, RESCALE_EVERY)
-        elif self._check.finds_difference(step, channel):
-            blocks = torch.zeros(
-                self._codec.blocks.count, BLOCK, dtype=torch.float32, device=self._setup.device
-            )
-            self._tensors = {"drift": blocks} | {
-                n: blocks[:, 0].clone() for n in ("scales", "squares")
-            }
-            self._check.due = step + 1
+    def sample(self, parameters: Sequence[Tensor], rule: UpdateRule) -> Tensor:
+        """This replica's part in the survey. Once the data differ, that is for `scales_from`."""
+        blocks = self._shared.blocks
+        if not self.survey.data_differ:
+            return (self._sample or GradientSample(0, blocks.device)).means()
+        squares = torch.zeros(blocks.count, dtype=torch.float32, device=blocks.device)
+        if self._squares is not None:
+            copy_start(self._squares, squares)
+        sizes = rule.step_sizes(self._optimizer)
+        for part, parameter in zip(squares.split(blocks.counts), parameters, strict=True):
+            size, is_normalized = sizes.get(parameter, (torch.nan, True))
+            part.copy_(part if is_normalized else part.any()).mul_(size and size**-2)
+        return squares.bfloat16()
 
-    def learn(self, round_: Round) -> None:
-        """Every factor is the same on all replicas, so their drifts keep summing to zero."""
-        if not self._corrected:
-            return
-        codec, drawn = self._codec, round_.notes["drawn"]
-        cycle = max(round_.span * codec.blocks.count / len(drawn), SHORTEST_CYCLE)
-        gain = GAIN * codec.rule.overshoot / (cycle + codec.plan.delay) / codec.rate_of(round_)
-        learned = codec.excess(round_).mul_(gain * self._tensors["scales"][drawn, None])
-        self._tensors["drift"].index_add_(0, drawn, learned)
+    def adopt(self, survey: Survey, scales: Tensor | None = None) -> None:
+        """What the replicas have found together."""
+        blocks = self._shared.blocks
+        if survey != self.survey:
+            self.survey, self._sample, self._squares = survey, None, None
+        if survey.data_differ and self._drift is None:
+            self._drift = torch.zeros(blocks.size, dtype=torch.bfloat16, device=blocks.device)
+        if scales is not None:
+            self._scales = copy_start(scales, torch.zeros(blocks.count, device=blocks.device))
+            used = torch.stack([part.any() for part in self._scales.split(blocks.counts)])
+            self._corrected = sorted({*self._corrected, *used.nonzero().flatten().tolist()})
 
-    def forget(self) -> None:
-        """For replicas that have all loaded the drift of one."""
-        if self._tensors:
-            self._tensors["drift"].zero_()
+    def update(
+        self, rule: UpdateRule, blocks: int, span: int, delay: int, rate: Tensor, weight: float = 1
+    ) -> DriftUpdate | None:
+        """How to learn from a round of so many blocks, which has `span` steps' bytes."""
+        if self._drift is None or self._scales is None:
+            return None
+        cycle = max(span * self._shared.blocks.count / blocks, SHORTEST_CYCLE)
+        # A round's rate has the root of its span in it.
+        gain = GAIN * rule.overshoot / (cycle + delay) * span**0.5
+        return DriftUpdate(self._drift, self._scales, gain, rate, float(weight))
+
+    def forget(self, indices: Iterable[int] | None = None) -> None:
+        """That of these tensors, or of all. All replicas must, so that the sum stays zero."""
+        if self._drift is not None:
+            parts = self._drift.split(self._shared.blocks.sizes)
+            for part in [self._drift] if indices is None else map(parts.__getitem__, indices):
+                part.zero_()
+
+    def resize(self) -> None:
+        """After the shared state has gained tensors."""
+        blocks = self._shared.blocks
+        if self._drift is not None:
+            self._drift = copy_start(self._drift, self._drift.new_zeros(blocks.size))
+        self.adopt(self.survey, self._scales)
 
     def state_dict(self) -> dict[str, Any]:
+        tensors = {"drift": self._drift, "scales": self._scales, "squares": self._squares}
         return {
-            "check": self._check.state_dict(),
-            "tensors": {name: to_host(tensor) for name, tensor in self._tensors.items()},
+            "survey": tuple(self.survey),
+            "sample": self._sample and self._sample.state_dict(),
             "corrected": tuple(self._corrected),
+            **{name: None if t is None else to_host(t) for name, t in tensors.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._check.load_state_dict(state["check"])
-        device = self._setup.device
-        self._tensors = {name: t.to(device, copy=True) for name, t in state["tensors"].items()}
+        device = self._shared.blocks.device
+        self._drift = self._scales = None
         self._corrected = list(state["corrected"])
-
-    def _rescale(self, parameters: Sequence[Tensor], channel: Channel) -> None:
-        assert self._setup.optimizer is not None
-        sizes = self._codec.rule.step_sizes(self._setup.optimizer)
-        for squares, parameter in zip(self._by_tensor("squares"), parameters, strict=True):
-            size, is_normalized = sizes[parameter]
-            squares.copy_(squares if is_normalized else squares.any()).mul_(size and size**-2)
-        mean = channel.all_reduce(self._tensors["squares"]).div_(channel.world_size)
-        torch.sqrt(mean, out=self._tensors["scales"])
-        used = torch.stack([scales.any() for scales in self._by_tensor("scales")])
-        self._corrected = sorted({*self._corrected, *used.nonzero().flatten().tolist()})
-        mean.zero_()
-
-    def _by_tensor(self, name: str) -> Sequence[Tensor]:
-        return self._tensors[name].split(self._codec.blocks.counts)
+        self.adopt(Survey(*state["survey"]), state["scales"])
+        if self._drift is not None:
+            self._drift.copy_(state["drift"])
+        self._sample = state["sample"] and GradientSample.load(state["sample"], device)
+        self._squares = None if state["squares"] is None else state["squares"].to(device)
 
 
-def _mean_squares(gradient: Tensor | None) -> Tensor:
-    if gradient is None:
-        return torch.zeros(())
-    blocks = pad(gradient.float(), (0, -len(gradient) % BLOCK)).view(-1, BLOCK)
-    return blocks.square().mean(1).nan_to_num(0, 0, 0)
+def _write_mean_squares(gradient: Tensor, squares: Tensor) -> None:
+    """Of each block, without a temporary of the gradient's size."""
+    whole = len(gradient) // BLOCK
+    squares[:whole] = gradient[: whole * BLOCK].view(-1, BLOCK).norm(dim=1)
+    squares[whole:] = gradient[whole * BLOCK :].norm()
+    squares.square_().div_(BLOCK).nan_to_num_(0, 0, 0)

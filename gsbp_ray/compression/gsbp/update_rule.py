@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +24,18 @@ BUILD_UP_STEPS = 10
 
 _LEAST_MOMENTUM = 0.01  # at 0, SGD would leave its buffer stale
 _NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
+# Keys of a group that looks like Adam's or SGD's, but whose step is scaled by the layer (LAMB and
+# LARS), or whose rate is estimated from the path of its own weights (Prodigy and D-Adaptation).
+_OF_OTHER_STEPS = "trust_coeff", "trust_coefficient", "trust_clip", "max_grad_norm", "use_muon"
+_OF_OWN_RATES = "d", "d0", "train_mode"
+_SAYS_DECOUPLED = "decoupled_weight_decay", "decoupled_decay", "weight_decouple"
 
 Group = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """The defaults are plain error feedback."""
+    """The constants of a local step and of a landing. The defaults are plain error feedback."""
 
     stride: float = 1.0  # the share of its own step that a replica takes at once
     overshoot: float = 1.0  # how many times over an exchange delivers a residual
@@ -69,11 +74,9 @@ class UpdateRule:
         """`lowest_ratio` is the lowest that the run is bound to use."""
         if not options.restraint:
             return cls()
-        if options.shared_momentum and _has_momentum_to_share(optimizer):
-            if isinstance(optimizer, torch.optim.SGD):
-                rule = _SGD
-            else:
-                rule = _ADAM_ON_FEW if replicas <= FEW_REPLICAS else _ADAM_ON_MANY
+        if options.shared_momentum and (kind := _kind_of_momentum(optimizer)):
+            for_adam = _ADAM_ON_FEW if replicas <= FEW_REPLICAS else _ADAM_ON_MANY
+            rule = _SGD if kind == "momentum" else for_adam
             if lowest_ratio >= rule.lowest_ratio:
                 return rule
         strength = min(max(replicas - FEW_REPLICAS, 0) / (MANY_REPLICAS - FEW_REPLICAS), 1)
@@ -119,7 +122,7 @@ class UpdateRule:
             return {"lr": self.stride * group["lr"]} if self.stride < 1 else {}
         # The exchange multiplies each step by 1 / (1 - outer momentum).
         share = 1 - self.outer_momentum
-        if isinstance(optimizer, torch.optim.SGD):
+        if "betas" not in group:
             # Rate / (1 - momentum) is the user's in all. A higher rate could make the local steps
             # diverge, so it falls further if a scheduler leaves too little momentum to hand over.
             kept = (1 - group["momentum"]) / share
@@ -131,7 +134,7 @@ class UpdateRule:
             "lr": (missing + (1 - missing) * share * self.adam_gain) * group["lr"],
             "betas": (beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2),
         }
-        if group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
+        if "weight_decay" in group and _decays_apart_from_gradient(optimizer, group):
             # That decay has no noise to make up for.
             settings["weight_decay"] = group["weight_decay"] / self.adam_gain
         return settings
@@ -166,14 +169,42 @@ def overridden(groups: Sequence[Group], settings: Sequence[Group]) -> Iterator[N
             group.update(old)
 
 
-def _has_momentum_to_share(optimizer: Optimizer | None) -> bool:
-    if isinstance(optimizer, torch.optim.SGD):
-        momenta = [0 if g["dampening"] else g["momentum"] for g in optimizer.param_groups]
-    elif isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
-        momenta = [float(group["betas"][0]) for group in optimizer.param_groups]
+def at_rates(optimizer: Optimizer, rates: Sequence[float]) -> AbstractContextManager[None]:
+    """The optimizer's first groups have these learning rates, until the exit."""
+    pairs = zip(optimizer.param_groups, rates, strict=False)
+    given = [(group, rate) for group, rate in pairs if group.get("lr") is not None]
+    return overridden([group for group, _ in given], [{"lr": rate} for _, rate in given])
+
+
+def rates_of(optimizer: Optimizer, key: str = "lr") -> list[float]:
+    return [float(group.get(key) or 0) for group in optimizer.param_groups]
+
+
+def _kind_of_momentum(optimizer: Optimizer | None) -> str | None:
+    """The key under which every group holds a momentum to share: as SGD's, or as Adam's."""
+    if optimizer is None or not follows_its_rate(optimizer):
+        return None
+    kinds = {_momentum_of(group) for group in optimizer.param_groups}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _momentum_of(group: Group) -> str | None:
+    """Whoever wrote the optimizer, its step must be its rate times an average of gradients."""
+    if any(group.get(key) for key in _OF_OTHER_STEPS) or not group.keys().isdisjoint(_OF_OWN_RATES):
+        return None
+    if len(group.get("betas") or ()) == 2 and "eps" in group:
+        key, momentum = "betas", group["betas"][0]
+    elif group.keys() >= {"momentum", "dampening"} and group.keys().isdisjoint(("betas", "eps")):
+        key, momentum = "momentum", 0 if group["dampening"] else group["momentum"]
     else:
-        return False
-    return all(LEAST_MOMENTUM_TO_SHARE <= momentum < 1 for momentum in momenta)
+        return None
+    return key if LEAST_MOMENTUM_TO_SHARE <= float(momentum) < 1 else None
+
+
+def _decays_apart_from_gradient(optimizer: Optimizer, group: Group) -> bool:
+    is_adamw = any("adamw" in kind.__name__.lower() for kind in type(optimizer).__mro__)
+    said = (group[key] for key in _SAYS_DECOUPLED if key in group)
+    return next(said, is_adamw)
 
 
 def follows_its_rate(optimizer: Optimizer | None) -> bool:

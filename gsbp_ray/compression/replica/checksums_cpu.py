@@ -1,46 +1,42 @@
-"""`checksums.checksums`, as one Numba call for all tensors."""
+"""`checksums.sum_spans`, as one Numba call."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numba
 import numpy as np
-import torch
-from numba import types
-from numba.extending import intrinsic
+from numba import carray
 from torch import Tensor
 
-
-def checksummer(tensors: Sequence[Tensor]) -> Callable[[], Tensor]:
-    table = np.array([(t.data_ptr(), len(t), t.itemsize) for t in tensors], dtype=np.int64)
-    return lambda: torch.from_numpy(_checksums(table))
+from gsbp_ray.compression.replica.addresses import compiled, inlined, pointer
+from gsbp_ray.compression.replica.checksums import COLUMNS, Spans
 
 
-@intrinsic
-def _pointer(context: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), emit
+def sum_spans(spans: Spans, flags: Tensor | None) -> None:
+    outputs = spans.sums.data_ptr(), 0 if flags is None else flags.data_ptr(), len(spans.tensors)
+    _sum_spans(spans.table.data_ptr(), spans.sums.numel(), *outputs)
 
 
-@numba.njit(forceinline=True)
-def _checksum(words: np.ndarray) -> np.uint32:
+@inlined
+def _checksum(words: np.ndarray, first: int) -> np.int32:
     """Numba widens every result, so the casts keep this in 32-bit vector lanes."""
-    total, place = np.uint32(0), np.uint32(1)
+    total, place = np.uint32(0), np.uint32(2 * (first % 2**29) + 1)
     for index in range(len(words)):
         word = np.uint32(np.int32(words[index]))
         total = np.uint32(total + np.uint32(word ^ word >> np.uint32(16)) * place)
         place = np.uint32(place + np.uint32(2))
-    return total
+    return np.int32(total)
 
 
-@numba.njit("i4[::1](i8[:, ::1])", cache=True, nogil=True)
-def _checksums(table: np.ndarray) -> np.ndarray:
-    found = np.empty(len(table), np.int32)
-    for index, (address, count, itemsize) in enumerate(table):
+@compiled("void(i8, i8, i8, i8, i8)")
+def _sum_spans(table_at: int, spans: int, sums_at: int, flags_at: int, tensors: int) -> None:
+    table = carray(pointer(table_at), (spans, COLUMNS), np.int64)
+    sums = carray(pointer(sums_at), spans, np.int32)
+    flags = carray(pointer(flags_at), tensors + 1, np.bool_)
+    for span in range(spans):
+        address, start, stop, itemsize, tensor = table[span]
+        words = pointer(address + start * itemsize)
         if itemsize == 2:
-            found[index] = _checksum(numba.carray(_pointer(address), count, np.int16))
+            found = _checksum(carray(words, stop - start, np.int16), start)
         else:
-            found[index] = _checksum(numba.carray(_pointer(address), count, np.int32))
-    return found
+            found = _checksum(carray(words, stop - start, np.int32), start)
+        if not flags_at:
+            sums[span] = found
+        elif found != sums[span]:
+            flags[tensor] = flags[tensors] = True

@@ -1,45 +1,40 @@
-"""`checksums.checksums`, as one Triton kernel for all tensors."""
+"""`checksums.sum_spans`, as one Triton kernel."""
 
 # Triton reads annotations as its own types, so the kernels' arguments have none.
 # mypy: allow-untyped-defs
 
-from collections.abc import Callable, Sequence
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gsbp_ray.compression.replica import checksums as c
 from gsbp_ray.compression.replica.triton_launch import launch
 
-SPAN = tl.constexpr(8192)  # values for each program
+ADDRESS, START, STOP = tl.constexpr(c.ADDRESS), tl.constexpr(c.START), tl.constexpr(c.STOP)
+ITEMSIZE, TENSOR = tl.constexpr(c.ITEMSIZE), tl.constexpr(c.TENSOR)
+COLUMNS, LONGEST_SPAN = tl.constexpr(c.COLUMNS), tl.constexpr(c.LONGEST_SPAN)
 
 
-def checksummer(tensors: Sequence[Tensor]) -> Callable[[], Tensor]:
-    rows = [
-        (tensor.data_ptr(), at, len(tensor), tensor.itemsize, index)
-        for index, tensor in enumerate(tensors)
-        for at in range(0, len(tensor), SPAN.value)
-    ]
-    table = torch.tensor(rows, dtype=torch.int64, device=tensors[0].device)
-
-    def checksums() -> Tensor:
-        found = torch.zeros(len(tensors), dtype=torch.int32, device=table.device)
-        launch(_add_checksums, len(rows), table, found)
-        return found
-
-    return checksums
+def sum_spans(spans: c.Spans, flags: Tensor | None) -> None:
+    launch(_sum_spans, spans.sums.numel(), spans.table, spans.sums, flags, len(spans.tensors))
 
 
 @triton.jit
-def _add_checksums(table, found):
-    row = table + 5 * tl.program_id(0)
-    place = tl.load(row + 1) + tl.arange(0, SPAN)
-    live = place < tl.load(row + 2)
-    if tl.load(row + 3) == 2:
-        word = tl.load(tl.load(row).to(tl.pointer_type(tl.int16)) + place, live, 0).to(tl.int32)
+def _sum_spans(table, sums, flags, tensors):
+    span = tl.program_id(0)
+    row = table + COLUMNS * span
+    address, place = tl.load(row + ADDRESS), tl.load(row + START) + tl.arange(0, LONGEST_SPAN)
+    live = place < tl.load(row + STOP)
+    if tl.load(row + ITEMSIZE) == 2:
+        word = tl.load(address.to(tl.pointer_type(tl.int16)) + place, live, 0).to(tl.int32)
     else:
-        word = tl.load(tl.load(row).to(tl.pointer_type(tl.int32)) + place, live, 0)
+        word = tl.load(address.to(tl.pointer_type(tl.int32)) + place, live, 0)
     odd = 2 * (place % 2**29).to(tl.int32) + 1
     terms = ((word ^ word >> 16 & 0xFFFF) * odd).to(tl.int64)  # the interpreter's sums cannot wrap
-    tl.atomic_add(found + tl.load(row + 4), tl.sum(terms).to(tl.int32))
+    found = tl.sum(terms).to(tl.int32)
+    if flags is None:
+        tl.store(sums + span, found)
+    else:
+        differs = found != tl.load(sums + span)
+        tl.store(flags + tl.load(row + TENSOR), differs, differs)
+        tl.store(flags + tensors, differs, differs)

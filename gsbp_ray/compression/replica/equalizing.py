@@ -1,11 +1,11 @@
 """Makes tensors equal on all ranks, exactly. Those that are equal already cost a checksum."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.replica.checksums import checksums
+from gsbp_ray.compression.replica.checksums import checksums, weight_checksums
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.transport.channel import Channel
 from gsbp_ray.transport.links import Links
@@ -13,12 +13,32 @@ from gsbp_ray.transport.links import Links
 _BUCKET = 2**23  # values in one call: few round trips, and little memory
 
 
-def differing(channel: Channel, tensors: Sequence[Tensor]) -> list[bool]:
+def differing(
+    channel: Channel,
+    tensors: Sequence[Tensor],
+    read: Callable[[Sequence[Tensor]], Tensor] = checksums,
+) -> list[bool]:
     """Which of them are not the same on all ranks."""
     if not tensors or channel.world_size == 1:
         return [False] * len(tensors)
-    sums = channel.all_gather(checksums(tensors).to(channel.device))
+    sums = channel.all_gather(read(tensors).to(channel.device))
     return (sums != sums[0]).any(0).tolist()
+
+
+def differing_weights(channel: Channel, weights: Sequence[Tensor]) -> list[bool]:
+    """As `differing`, in one pass over flat weights."""
+    return differing(channel, weights, weight_checksums)
+
+
+def diverged() -> NonFiniteError:
+    return NonFiniteError(
+        "the weights of a rank hold inf or NaN: training has diverged. A lower learning rate "
+        "usually helps."
+    )
+
+
+def are_finite(tensors: Sequence[Tensor]) -> bool:
+    return bool(torch.nn.utils.get_total_norm(tensors, torch.inf).isfinite())
 
 
 def on_any_rank(channel: Channel, flags: Sequence[bool]) -> list[bool]:
@@ -33,7 +53,7 @@ def broadcast_tensors(channel: Channel, tensors: Iterable[Tensor]) -> None:
         if differs:
             values = tensor.detach().to(channel.device).contiguous()
             channel.broadcast(values.view(-1).view(torch.uint8))
-            tensor.data.copy_(values)
+            tensor.detach().copy_(values)
 
 
 def average_tensors(channel: Channel, tensors: Sequence[Tensor]) -> None:
@@ -51,24 +71,21 @@ def equalize_weights(links: Links, weights: Sequence[Tensor], edited: Sequence[b
     A mask is no such constraint: the mean of two masked tensors has fewer zeros than either. So
     a tensor that any rank has `edited`, and whose zeros differ between them, becomes rank 0's.
     """
-    unequal = [index for index, differs in enumerate(differing(links.world, weights)) if differs]
+    unequal = [i for i, differs in enumerate(differing_weights(links.world, weights)) if differs]
     masked = [index for index in unequal if edited[index]]
     other_masks = differing(links.world, [weights[index] == 0 for index in masked])
     copied = {index for index, differs in zip(masked, other_masks, strict=True) if differs}
     for index in sorted(copied):
         links.control.broadcast(weights[index])
     average_tensors(links.control, [weights[index] for index in unequal if index not in copied])
-    if not torch.nn.utils.get_total_norm([weights[i] for i in unequal], torch.inf).isfinite():
-        raise NonFiniteError(
-            "the weights of a rank hold inf or NaN: training has diverged. A lower learning rate "
-            "usually helps."
-        )
+    if not are_finite([weights[index] for index in unequal]):
+        raise diverged()
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     filled = 0
-    for part in (part for tensor in tensors for part in tensor.data.view(-1).split(_BUCKET)):
+    for part in (part for tensor in tensors for part in tensor.detach().view(-1).split(_BUCKET)):
         if filled + len(part) > _BUCKET:
             yield bucket
             bucket, filled = [], 0

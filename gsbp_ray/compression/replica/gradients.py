@@ -32,13 +32,14 @@ def average_gradients(
     return any(used_anywhere)
 
 
-def flat_gradient(parameter: Tensor) -> Tensor | None:
-    """A view in the parameter's own order, or None where it has no dense gradient."""
-    if parameter.grad is None or parameter.grad.is_sparse:
+def ordered_gradient(parameter: Tensor) -> Tensor | None:
+    """This rank's part, in the parameter's order in memory. None unless it is there and dense."""
+    gradient = parameter.grad
+    if gradient is None or gradient.is_sparse:
         return None
-    if local_part(parameter.grad).stride() != local_part(parameter).stride():
-        parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
-    return flat_view(parameter.grad)
+    if local_part(gradient).stride() != local_part(parameter).stride():
+        gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    return local_part(gradient)
 
 
 def start_gradient(parameter: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The trained parameters as methods see them: flat, fp32, and in the order they have in memory."""
+"""The trained parameters as methods see them: flat, and in the order they have in memory."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.compression.replica.checksums import checksummer
-from gsbp_ray.compression.replica.masters import absorber
-from gsbp_ray.compression.replica.sharding import local_part
+from gsbp_ray.compression.replica.sharding import is_sharded, local_part
 from gsbp_ray.errors import SetupError
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHUNK = 2**20
 
 
@@ -54,11 +52,6 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([torch.dist(*pair) for pair in chunks]).norm()
 
 
-def total_distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    distances = [distance(x, w) for x, w in zip(first, second, strict=True)]
-    return float(torch.stack(distances).norm())
-
-
 def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A cast that keeps finite values finite."""
     if dtype != torch.float16:
@@ -72,12 +65,28 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
+def start_copy_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Returns what waits for a GPU's tensor. Any other is not copied."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    copy.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+    return lambda: copied.synchronize() or copy
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host's tensor on that device, without making a GPU's host wait."""
+    is_upload = device.type == "cuda" and tensor.is_cpu
+    return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
+
+
 def needing_gradients(parameters: Sequence[Tensor]) -> list[int]:
     return [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
 
 
 class Parameters:
-    """The user's tensors stay where they are; only half-precision ones get an fp32 master."""
+    """The user's tensors that are trained, and a flat view of each."""
 
     def __init__(
         self, named: Sequence[tuple[str, nn.Parameter]], trained: Collection[int] | None = None
@@ -93,14 +102,13 @@ class Parameters:
         self.layouts = [layout_of(p) for p in self.tensors]
         self._addresses: list[int] = []
         self.views: list[Tensor] = []
-        self._masters: dict[int, Tensor] = {}
-        self._absorb: Callable[[], None] | None = None
-        self._checksums: Callable[[], Tensor] | None = None
+        self._has_shards = any(map(is_sharded, self.tensors))
         self.refresh_views()
 
     def refresh_views(self) -> None:
         """Keep up with storage that has moved, as cuDNN's `flatten_parameters` moves it."""
-        addresses = [local_part(parameter).data_ptr() for parameter in self.tensors]
+        parts = map(local_part, self.tensors) if self._has_shards else self.tensors
+        addresses = list(map(Tensor.data_ptr, parts))
         if addresses == self._addresses:
             return
         for name, parameter, layout in zip(self.names, self.tensors, self.layouts, strict=True):
@@ -109,56 +117,17 @@ class Parameters:
                     f"{name} was {spell_layout(layout)} on {self.device} at set-up, and is now "
                     f"{describe(parameter)} on {parameter.device}. Convert or move the model first."
                 )
-        self._addresses, self._absorb, self._checksums = addresses, None, None
-        self.views = [flat_view(parameter) for parameter in self.tensors]
-
-    def checksums(self) -> Tensor:
-        """Of the model's own values."""
-        self._checksums = self._checksums or checksummer(self.views)
-        return self._checksums()
-
-    def make_masters(self) -> None:
-        halves = (i for i, view in enumerate(self.views) if view.dtype != torch.float32)
-        self._masters = {index: self.views[index].float() for index in halves}
-        self._absorb = None
-
-    def weights(self) -> list[Tensor]:
-        """The fp32 weights. After changing them, call `copy_masters_to_model`."""
-        if not self._masters:
-            return self.views
-        return [self._masters.get(index, view) for index, view in enumerate(self.views)]
-
-    def absorb_steps(self) -> None:
-        """Add to the masters what the optimizer did to their parameters, and round those anew."""
-        if self._masters:
-            halves = [self.views[index] for index in self._masters]
-            self._absorb = self._absorb or absorber(list(self._masters.values()), halves)
-            self._absorb()
-
-    def take_from_model(self, chosen: Sequence[bool]) -> None:
-        """Drop the finer digits of these masters, which would turn a masked value from zero."""
-        for index, master in self._masters.items():
-            if chosen[index]:
-                master.copy_(self.views[index])
-
-    def copy_masters_to_model(self) -> None:
-        if self._masters:
-            torch._foreach_copy_([self.views[i] for i in self._masters], [*self._masters.values()])
-
-    def assign(self, weights: Sequence[Tensor]) -> None:
-        for target, source in zip(self.weights(), weights, strict=True):
-            target.copy_(source)
-        self.copy_masters_to_model()
+        self._addresses, self.views = addresses, [flat_view(tensor) for tensor in self.tensors]
 
 
 def _require_supported(names: Sequence[str], tensors: Sequence[Tensor]) -> None:
     if not tensors:
         raise SetupError("no parameter requires a gradient, so there is nothing to train")
     for name, tensor in zip(names, tensors, strict=True):
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in DTYPES:
             raise SetupError(f"{name} is {tensor.dtype}; parameters must be fp32, bf16 or fp16")
-        if type(tensor.data) is not Tensor:
-            raise SetupError(f"{name} is a {type(tensor.data).__name__}; it must be a plain tensor")
+        if (kind := type(tensor.detach())) is not Tensor:
+            raise SetupError(f"{name} is a {kind.__name__}; it must be a plain tensor")
         if tensor.device != tensors[0].device:
             raise SetupError(
                 f"{name} is on {tensor.device} and {names[0]} on {tensors[0].device}; "

@@ -40,7 +40,6 @@ class Load(NamedTuple):
 
     blocks: int
     bytes: int
-    row_bytes: int
 
 
 class Measurement(NamedTuple):

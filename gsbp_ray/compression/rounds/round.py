@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,8 @@ class Layout(NamedTuple):
 
 @dataclass
 class Round:
+    """A round as one replica of a process group has it."""
+
     step: int  # at whose end it starts, counted from 1
     span: int  # the steps whose bytes it carries
     lands_at: int
@@ -61,13 +64,13 @@ class Round:
     def start(
         self, link: RoundLink, counted_on: Channel, reduce: Callable[["Round", Tensor], Tensor]
     ) -> None:
-        layout, replicas = Layout(*self.payload.shape), counted_on.world_size
-        counted_on.group_bytes += replicas * layout.bytes_sent(replicas)
+        (rows, length), replicas = self.sent.shape, counted_on.world_size
+        counted_on.group_bytes += replicas * Layout(rows, length - HEADER_BYTES).bytes_sent(
+            replicas
+        )
         # Not `self`, whose buffers would then be freed only by the collector of cycles.
         own = Round(self.step, self.span, self.lands_at, self.sent, self.notes)
-        reduce_rows = (
-            (lambda rows: reduce(own, rows[:, HEADER_BYTES:])) if layout.rows > 1 else None
-        )
+        reduce_rows = partial(reduce, own) if rows > 1 else None
         self.wait = link.start(self.sent, reduce_rows, at_once=self.lands_at == self.step)
 
     def state_dict(self) -> dict[str, Any]:

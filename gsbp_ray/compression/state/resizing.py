@@ -1,41 +1,48 @@
 """Carries a run over to another number of replicas, with all that they had not sent yet."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gsbp_ray.compression.checks.agreement import digest
-from gsbp_ray.compression.gsbp.kernels.wire import BLOCK
 from gsbp_ray.compression.state.portable_state import State, on_the_host
 from gsbp_ray.compression.state.upgrades import upgrade
 
 
-def fold_in_unsent(weights: Sequence[Tensor], saved: dict[str, Any], share: float = 1) -> None:
-    """Turn the local weights of a `saved` state into where they would take the global ones.
+def own_weights(saved: dict[str, Any]) -> list[Tensor]:
+    """The local weights of a `saved` state, as copies in fp32."""
+    weights = [tensor.to(torch.float32, copy=True) for tensor in saved["weights"]]
+    for index, remainder in saved.get("remainders", {}).items():
+        part = weights[index][remainder["start"] :][: len(remainder["values"])]
+        part += remainder["values"] * (part != 0)
+    return weights
 
-    Under `gsbp`'s rule, a residual and the outer momentum both move the global weights further
+
+def with_unsent(saved: dict[str, Any], share: float = 1) -> list[Tensor]:
+    """Where the local weights of a `saved` state would take the shared ones.
+
+    Under `gsbp`'s rule, a residual and the outer momentum both move the shared weights further
     than their own size. A round in flight has taken nothing from either yet. `sparseloco` keeps
     what it has not sent apart from the weights. Only a `share` of the residual counts.
     """
-    state, notes, sizes = saved["method"], saved.get("notes", {}), [len(w) for w in weights]
+    state, notes, weights = saved["method"], saved.get("notes", {}), own_weights(saved)
+    sizes = [len(tensor) for tensor in weights]
     if weights and "error" in state:
-        for local, error in zip(weights, state["error"].split(sizes), strict=True):
-            local -= error.to(local.device)
+        torch._foreach_sub_(weights, state["error"].split(sizes))
     if "outer_momentum" not in notes or not saved["exchanges"]:
-        return
+        return weights
     momentum = notes["outer_momentum"]
     gain = 1 / (notes["stride"] * (1 - momentum))
-    tensors = zip(weights, state["global_weights"].split(sizes), saved["edited"], strict=True)
+    tensors = zip(weights, state["shared_weights"].split(sizes), saved["edited"], strict=True)
     for local, shared, is_edited in tensors:
         if not is_edited:
-            local += (gain * share - 1) * (local - shared.to(local.device))
+            local += (gain * share - 1) * (local - shared)
     if momentum:
-        rows = state["velocity"].split([-(-size // BLOCK) for size in sizes])
-        for local, velocity in zip(weights, rows, strict=True):
-            local -= (
-                momentum**2 / (1 - momentum) * velocity.flatten()[: len(local)].to(local.device)
-            )
+        for local, velocity in zip(weights, state["velocity"].split(sizes), strict=True):
+            local -= momentum**2 / (1 - momentum) * velocity.float()
+    return weights
 
 
 def mean_of_portable(states: list[State], our_part: Callable[[State], State]) -> State:
@@ -80,5 +87,6 @@ def _moved_towards(mean: Any, value: Any, share: float) -> Any:
     if isinstance(mean, list):
         return [_moved_towards(*pair, share) for pair in zip(mean, value, strict=True)]
     if isinstance(mean, Tensor) and mean.is_floating_point():
-        return mean.lerp(value, share)
+        precise = torch.promote_types(mean.dtype, torch.float32)
+        return mean.to(precise).lerp(value.to(precise), share)
     return mean

@@ -8,9 +8,11 @@ import ast
 import re
 from typing import Any
 
+import torch
+
 from gsbp_ray.errors import SetupError
 
-FORMAT = 3
+FORMAT = 4
 
 State = dict[str, Any]
 
@@ -83,6 +85,63 @@ def _from_2(state: State) -> State:
     return state | edits | {"rounds": rounds, "notes": notes, "own_share": 1.0, "zeros": {}}
 
 
+def _from_3(state: State) -> State:
+    """Format 3 had fp32 copies of half-precision weights, and its momentum and drift in fp32."""
+    if not state.get("weights"):  # only a method on weights has any, and not at a site
+        return state
+    layouts = state["identity"]["parameters"]
+    state, tensors, notes = dict(state), dict(state["method"]), dict(state["notes"])
+    sizes = [len(tensor) for tensor in state["weights"]]
+    tensors["shared_weights"] = tensors.pop("global_weights")
+    if state["identity"]["settings"]["method"] == "gsbp" and "velocity" in tensors:
+        tensors["velocity"] = without_padding(tensors["velocity"], sizes).bfloat16()
+    if notes.get("drift"):
+        notes["drift"] = _drift_from_3(notes["drift"], sizes)
+    in_flight = [_round_from_3(saved, tensors) for saved in state["rounds"]["in_flight"]]
+    state["rounds"] = state["rounds"] | {"in_flight": in_flight}
+
+    weights, remainders, hidden = [], {}, state.pop("zeros")
+    for index, (whole, layout) in enumerate(zip(state["weights"], layouts, strict=True)):
+        weights.append(whole.to(getattr(torch, layout["dtype"])))
+        start, values = hidden.get(index, (0, whole[:0]))
+        if layout["dtype"] != "float32":
+            finer = whole - weights[-1]
+            finer[start : start + len(values)] += values
+            remainders[index] = {"start": 0, "values": finer}
+        elif len(values):
+            remainders[index] = {"start": start, "values": values}
+    state |= {"weights": weights, "remainders": remainders, "keeping_zeros": tuple(hidden)}
+    state["uses_gain"] = state.pop("amplifies")
+    return state | {"method": tensors, "notes": notes}
+
+
+def without_padding(rows: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+    """A row for each block of 64 values, as one flat tensor of the values that exist."""
+    parts = zip(rows.split([-(-size // 64) for size in sizes]), sizes, strict=True)
+    return torch.cat([part.flatten()[:size] for part, size in parts])
+
+
+def _drift_from_3(saved: State, sizes: list[int]) -> State:
+    """A sample of the gradients that was under way starts again."""
+    check, tensors = saved["check"], saved["tensors"]
+    return {
+        "survey": (check["due"], check["is_suspected"], bool(tensors)),
+        "sample": None,
+        "squares": None,
+        "drift": without_padding(tensors["drift"], sizes).bfloat16() if tensors else None,
+        "scales": tensors.get("scales"),
+        "corrected": saved["corrected"],
+    }
+
+
+def _round_from_3(saved: State, tensors: State) -> State:
+    """Where only one round could be in flight, its blocks kept their ages."""
+    notes = saved["notes"]
+    if "drawn" not in notes or notes.get("ages") is not None:
+        return saved
+    return saved | {"notes": notes | {"ages": tensors["age"][notes["drawn"]]}}
+
+
 def _round_from_2(saved: State, delay: int) -> State:
     return {
         "step": saved["step"] + 1,
@@ -144,4 +203,4 @@ def _layout_from_text(line: str) -> State:
     return {"shape": ast.literal_eval(found[1]), "dtype": found[2], "order": order}
 
 
-_UPGRADES = {1: _from_1, 2: _from_2}
+_UPGRADES = {1: _from_1, 2: _from_2, 3: _from_3}

@@ -1,9 +1,8 @@
-"""What both kinds of synchroniser have: the average inside a replica, totals and a saved state."""
+"""What both kinds of synchronizer have: the average inside a replica, totals and a saved state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from gsbp_ray.compression.checks.agreement import require_same
 from gsbp_ray.compression.method import Method
 from gsbp_ray.compression.replica.buffers import saved_buffers, share_buffers
-from gsbp_ray.compression.replica.equalizing import differing
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.replica.sharding import reshard
 from gsbp_ray.compression.settings import Settings
@@ -22,7 +20,7 @@ from gsbp_ray.compression.state.resizing import mean_of_portable
 from gsbp_ray.compression.state.upgrades import FORMAT, upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.node_average import NodeAverage
-from gsbp_ray.errors import RankMismatchError, SetupError
+from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.transport.links import Links
 from gsbp_ray.transport.stopwatch import Stopwatch
@@ -40,7 +38,7 @@ def _ours(state: State, key: str | None) -> State:
     return state[key] if key else state
 
 
-class Update(Protocol):
+class OptimizerStep(Protocol):
     """An adapter's part in one step."""
 
     def average_gradients(self, average: Average) -> bool:
@@ -54,55 +52,41 @@ class Update(Protocol):
 
 
 class Synchronizer(ABC):
-    method: Method
-    is_site = False
-    site = 0  # the number that a hub has given this replica
+    """Keeps one worker's model in step with the others'. The frontends are adapters over it."""
 
     def __init__(
-        self, model: nn.Module, parameters: Parameters, settings: Settings, links: Links
+        self,
+        model: nn.Module,
+        parameters: Parameters,
+        settings: Settings,
+        links: Links,
+        method: Method,
     ) -> None:
-        self._model, self.parameters, self.settings, self.links = model, parameters, settings, links
+        self._model, self.parameters, self.settings = model, parameters, settings
+        self.links, self.method = links, method
         self.intra_replica = links.intra_replica and NodeAverage(links.intra_replica, parameters)
         self.steps = 0
+        self.codec_time = Stopwatch(parameters.device)  # with the waiting in it
+        self._size = sum(shape.numel() for shape in parameters.shapes)
         self._spared_values = 0  # summed over the steps in which fewer parameters were trained
         self._agreed = False
-        self._busy = Stopwatch(parameters.device)
         self._earlier_seconds = {"busy": 0.0, "wait": 0.0}
-        # This rank's own weights and buffers, while the model holds the global ones.
-        self._set_aside: dict[str, Any] | None = None
+        self._own_buffers: list[Tensor] | None = None  # while the model holds the global ones
         self._shows_shared = False
 
     @property
     def averages_gradients(self) -> bool:
         return self.intra_replica is not None
 
-    @property
-    def finished(self) -> bool:
-        """Whether a hub has ended the run."""
-        return False
-
-    def join(self) -> None:  # noqa: B027
-        """Once the ranks have equal weights. All call it."""
-
-    def leave(self) -> None:  # noqa: B027
-        """Let a hub's run go on without this replica."""
-
-    def step(self, update: Update) -> None:
+    def step(self, update: OptimizerStep) -> None:
         """One training step, with its exchange. All ranks take the same number."""
         with self.stepping(update) as has_gradients:
             if has_gradients:
                 update.apply()
 
-    @contextmanager
-    def stepping(self, update: Update) -> Iterator[bool]:
+    @abstractmethod
+    def stepping(self, update: OptimizerStep) -> AbstractContextManager[bool]:
         """As `step`, around the optimizer's own step. Yields whether there is one to take."""
-        has_gradients = True
-        if self.averages_gradients:
-            with self.exchanging():
-                has_gradients = update.average_gradients(self._average)
-        with self.method.around_optimizer_step():
-            yield has_gradients
-        self.steps += 1
 
     def drain(self) -> None:  # noqa: B027
         """Land every round that is in flight."""
@@ -114,35 +98,39 @@ class Synchronizer(ABC):
     def residual_norm(self) -> float: ...
 
     @abstractmethod
-    def continue_run(self, mean: dict[str, Any], steps: int) -> None:
+    def continue_run(self, mean: dict[str, Any], weights: list[Tensor], steps: int) -> None:
         """Before the first step, take over the mean state of another set of ranks.
 
-        The model already holds the mean of their local weights.
+        It has no `weights` where those were the same on all ranks, as the script saves them.
         """
 
     def take_over(self, earlier: "Synchronizer") -> None:
-        """Go on with a run that trained fewer parameters, and has finished."""
-        self.steps, self._agreed = earlier.steps, False
-        added = self.method.setup.size - earlier.method.setup.size
-        self._spared_values = earlier._spared_values + self.steps * added
-        self._busy, self._earlier_seconds = earlier._busy, earlier._earlier_seconds
+        """Go on with a run that trained fewer parameters."""
+        self.steps = earlier.steps
+        self._spared_values = self.steps * self._size - earlier._trained_values
+        self.codec_time, self._earlier_seconds = earlier.codec_time, earlier._earlier_seconds
+
+    def skip_to(self, step: int) -> None:
+        """Count on from this step, which the run has reached without this replica."""
+        self._spared_values += (step - self.steps) * self._size
+        self.steps = step
 
     @contextmanager
-    def global_weights(self) -> Iterator[None]:
+    def global_weights(self, is_exact: bool = False) -> Iterator[None]:
         """Inside, the model is the same on every rank. All ranks enter."""
-        if self._set_aside is not None:
+        if self._own_buffers is not None:
             yield
             return
         self._meet("global_weights() was entered")
-        self._set_aside = local = self.local_state()
+        self._own_buffers = own = [b.detach().clone() for b in saved_buffers(self._model).values()]
         try:
-            with self._showing_global_weights(local):
+            with self._showing_global_weights(is_exact):
                 share_buffers(self._model, self.links.world)
                 reshard(self._model)
                 yield
         finally:
-            self._set_aside = None
-            self._load_buffers(local)
+            self._own_buffers = None
+            self._load_buffers(own)
             reshard(self._model)
 
     @contextmanager
@@ -182,7 +170,7 @@ class Synchronizer(ABC):
         self._announce_stop()
 
     def require_outside_global_weights(self, action: str) -> None:
-        if self._set_aside is not None:
+        if self._own_buffers is not None:
             raise RuntimeError(f"{action} inside global_weights(); leave that block first")
         if self._shows_shared:
             raise RuntimeError(f"{action} inside shared_weights(); leave that block first")
@@ -196,17 +184,16 @@ class Synchronizer(ABC):
     @contextmanager
     def exchanging(self) -> Iterator[None]:
         full_precision = torch.autocast(self.parameters.device.type, enabled=False)
-        with self._busy.running(), torch.no_grad(), full_precision:
+        with self.codec_time.running(), torch.no_grad(), full_precision:
             yield
 
     def stats(self) -> Stats:
         links, seconds = self.links, self._seconds()
         replicas = links.membership.replicas
-        values = self.steps * self.method.setup.size - self._spared_values
         return Stats(
             steps=self.steps,
             bytes_sent=links.exchange.bytes_sent,
-            dense_bytes=8 * (replicas - 1) * values // replicas,
+            dense_bytes=8 * (replicas - 1) * self._trained_values // replicas,
             other_bytes=links.setup_bytes + links.world.bytes_sent + links.control.bytes_sent,
             codec_seconds=max(seconds["busy"] - seconds["wait"], 0.0),
             wait_seconds=seconds["wait"],
@@ -221,8 +208,6 @@ class Synchronizer(ABC):
             "identity": self._identity(),
             "steps": self.steps,
             "spared_values": self._spared_values,
-            "exchanges": self.method.steps,
-            "method": {name: to_host(tensor) for name, tensor in self.method.state.items()},
             "bytes": {
                 key: getattr(self.links, name).group_bytes
                 for key, name in saved_state.BYTE_COUNTS.items()
@@ -230,20 +215,13 @@ class Synchronizer(ABC):
             "seconds": self._seconds(),
         }
 
-    def local_state(self) -> dict[str, Any]:
-        """What differs between the ranks' models."""
-        buffers = saved_buffers(self._model).values()
-        return self._set_aside or {"weights": [], "buffers": [to_host(b) for b in buffers]}
-
-    def load_local_state(self, state: dict[str, Any]) -> None:
-        """It has no weights where those are the same on all ranks, as the script saves them."""
-        if state["weights"]:
-            self.parameters.assign(state["weights"])
-        self._load_buffers(state)
+    def buffers_to_save(self) -> list[Tensor]:
+        """This rank's own."""
+        return [to_host(b) for b in self._own_buffers or saved_buffers(self._model).values()]
 
     def gather_states(self, own: Callable[[], State], everywhere: bool) -> State:
         """The portable state. All ranks call it."""
-        if self._set_aside is None:
+        if self._own_buffers is None:
             self._meet("portable_state_dict() was called")
         return portable_state.gather(own(), self.links.world, everywhere)
 
@@ -276,17 +254,13 @@ class Synchronizer(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes what `read_state` returned."""
         self._agreed = False
-        self.steps, self.method.steps = state["steps"], state["exchanges"]
-        self._spared_values = state["spared_values"]
-        for name, tensor in self.method.state.items():
-            if name in state["method"]:  # an earlier format may lack one, which then starts afresh
-                tensor.copy_(state["method"][name])
+        self.steps, self._spared_values = state["steps"], state["spared_values"]
         for key, name in saved_state.BYTE_COUNTS.items():
             getattr(self.links, name).group_bytes = state["bytes"][key]
         for name, seconds in self._seconds().items():
             self._earlier_seconds[name] += state["seconds"][name] - seconds
         if "buffers" in state:
-            self._load_buffers(state)
+            self._load_buffers(state["buffers"])
 
     @abstractmethod
     def _announce_stop(self) -> None:
@@ -296,26 +270,21 @@ class Synchronizer(ABC):
     def _keep_global_weights(self) -> None: ...
 
     @abstractmethod
-    def _showing_global_weights(self, local: dict[str, Any]) -> AbstractContextManager[None]: ...
+    def _showing_global_weights(self, is_exact: bool) -> AbstractContextManager[None]: ...
 
     def _agree(self) -> None:
         require_same(self.links.world, {"states": [f"step {self.steps}"]})
 
-    def _require_same_weights(self, weights: Sequence[Tensor]) -> None:
-        """But for tables with a `max_norm`, which the first forward pass has edited already."""
-        tables = (m for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        renormed = {table.weight for table in tables if table.max_norm}
-        named = zip(self.parameters.names, self.parameters.tensors, strict=True)
-        for name, tensor in compress(named, differing(self.links.world, weights)):
-            if tensor not in renormed:
-                raise RankMismatchError(
-                    f"the ranks have different weights in {name}. Load the same on all of them."
-                )
+    def _load_buffers(self, values: Sequence[Tensor]) -> None:
+        for buffer, own in zip(saved_buffers(self._model).values(), values, strict=True):
+            buffer.data.copy_(own)
 
-    def _load_buffers(self, state: dict[str, Any]) -> None:
-        buffers = saved_buffers(self._model).values()
-        for buffer, values in zip(buffers, state["buffers"], strict=True):
-            buffer.data.copy_(values)
+    def _average_gradients(self, update: OptimizerStep) -> bool:
+        """Returns whether there is anything to apply."""
+        if not self.averages_gradients:
+            return True
+        with self.exchanging():
+            return update.average_gradients(self._average)
 
     def _average(
         self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool
@@ -326,9 +295,14 @@ class Synchronizer(ABC):
                 torch._foreach_mul_(list(gradients), weight)
         return used
 
+    @property
+    def _trained_values(self) -> int:
+        """Summed over the steps."""
+        return self.steps * self._size - self._spared_values
+
     def _seconds(self) -> dict[str, float]:
         return {
-            "busy": self._earlier_seconds["busy"] + self._busy.seconds(),
+            "busy": self._earlier_seconds["busy"] + self.codec_time.seconds(),
             "wait": self._earlier_seconds["wait"] + self.links.wait_seconds(),
         }
 

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from gsbp_ray.compression.baselines.cast import Dense
+from gsbp_ray.compression.checks.agreement import require_same_weights
 from gsbp_ray.compression.method import GradientMethod
-from gsbp_ray.compression.replica.equalizing import differing, equalize_weights
+from gsbp_ray.compression.replica.equalizing import differing_weights, equalize_weights
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.settings import Settings
-from gsbp_ray.compression.sync.base import Synchronizer
+from gsbp_ray.compression.sync.base import OptimizerStep, Synchronizer
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
 from gsbp_ray.transport.links import Links
 
 
 class GradientSynchronizer(Synchronizer):
+    """A worker's steps under a method on gradients."""
+
     method: GradientMethod
 
     def __init__(
@@ -29,8 +32,7 @@ class GradientSynchronizer(Synchronizer):
         links: Links,
         method: GradientMethod,
     ) -> None:
-        super().__init__(model, parameters, settings, links)
-        self.method = method
+        super().__init__(model, parameters, settings, links, method)
         self._exchange = GradientExchange(method)
         self._has_peers = links.membership.replicas > 1
         # In DDP, a plain all-reduce starts with the first bucket, before any status could.
@@ -41,18 +43,32 @@ class GradientSynchronizer(Synchronizer):
     def averages_gradients(self) -> bool:
         return self._has_peers or super().averages_gradients
 
+    @contextmanager
+    def stepping(self, update: OptimizerStep) -> Iterator[bool]:
+        self.parameters.refresh_views()
+        has_gradients = self._average_gradients(update)
+        with self.method.around_optimizer_step():
+            yield has_gradients
+        self.steps += 1
+
     def residual_norm(self) -> float:
         return self.method.residual_norm()
 
     def state_dict(self) -> dict[str, Any]:
         held = {index: to_host(tensor) for index, tensor in self._exchange.held.items()}
-        return super().state_dict() | {"held": held}
+        return super().state_dict() | self.method.tensors_to_save() | {"held": held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self.method.load_tensors(state)
         self._load_held(state)
 
-    def continue_run(self, mean: dict[str, Any], steps: int) -> None:
+    def continue_run(self, mean: dict[str, Any], weights: list[Tensor], steps: int) -> None:
+        self.parameters.refresh_views()
+        for view, values in zip(self.parameters.views, weights, strict=False):
+            view.copy_(values)
+        if "buffers" in mean:
+            self._load_buffers(mean["buffers"])
         self._load_held(mean)
         for name, tensor in self.method.state.items():
             if name in mean["method"] and mean["method"][name].shape == tensor.shape:
@@ -85,13 +101,15 @@ class GradientSynchronizer(Synchronizer):
 
     def _keep_global_weights(self) -> None:
         """Weights differ only where the ranks' scripts have edited them differently."""
+        self.parameters.refresh_views()
         views = self.parameters.views
         equalize_weights(self.links, views, edited=[True] * len(views))
 
     @contextmanager
-    def _showing_global_weights(self, local: dict[str, Any]) -> Iterator[None]:
+    def _showing_global_weights(self, is_exact: bool) -> Iterator[None]:
+        self.parameters.refresh_views()
         views = self.parameters.views
-        unequal = list(compress(views, differing(self.links.world, views)))
+        unequal = list(compress(views, differing_weights(self.links.world, views)))
         own = [view.clone() for view in unequal]
         try:
             equalize_weights(self.links, unequal, edited=[True] * len(unequal))
@@ -103,7 +121,9 @@ class GradientSynchronizer(Synchronizer):
     def _agree(self) -> None:
         super()._agree()
         if self.method.setup.optimizer is not None:  # DDP sees to this itself
-            self._require_same_weights(self.parameters.views)
+            parameters = self.parameters
+            parameters.refresh_views()
+            require_same_weights(self.links.world, self._model, parameters, parameters.views)
 
     def _average(
         self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool

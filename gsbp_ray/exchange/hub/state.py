@@ -1,4 +1,4 @@
-"""What the hub and all sites hold alike, by applying the same entries in the same order."""
+"""How a hub and its sites follow the same entries: the open rounds, and the tensors in messages."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,35 +7,41 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.gsbp.kernels import kernels_for, wire
-from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
-from gsbp_ray.compression.gsbp.kernels.posterior import IN_FLIGHT, Posterior, log_rate, step_salt
+from gsbp_ray.compression.blocks import BLOCK, blocks_in
+from gsbp_ray.compression.gsbp.kernels import wire
+from gsbp_ray.compression.gsbp.kernels.arguments import CHECKSUM_BITS, CHECKSUM_LIMIT, Draw, Mean
+from gsbp_ray.compression.gsbp.kernels.posterior import rate_bytes
+from gsbp_ray.compression.gsbp.shared_state import Sampler, SharedState, rate_of_round
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.replica.checksums import checksummer
-from gsbp_ray.compression.sync.weights import RATE_FLOOR
-from gsbp_ray.exchange.hub.protocol.messages import Entry, Plan, Progress, RunSetup, Snapshot
+from gsbp_ray.compression.replica.checksums import weight_checksums
+from gsbp_ray.exchange.hub.protocol.messages import Entry, Plan, Progress, RunDescription, Snapshot
 from gsbp_ray.spec.decisions import RoundPlan
-from gsbp_ray.spec.methods import GsbpOptions
 
 Tensors = dict[str, Tensor]
 
+SCALES = "drift's scales"
 _WEIGHTS, _BUFFER = "weights/", "buffer/"
 # Blocks start out overdue, so each is drawn once before any is judged by its energy.
 _NEVER_DRAWN = 2**24
 
 
-def sizes_of(setup: RunSetup) -> list[int]:
-    return [math.prod(layout["shape"]) for layout in setup.layouts]
+def sizes_of(run: RunDescription) -> list[int]:
+    return [math.prod(layout["shape"]) for layout in run.layouts]
 
 
-def most_bytes(setup: RunSetup, buffer_bytes: int = 2**28) -> int:
-    """Of a message's body. A snapshot takes a little over 8 for each value of whole blocks."""
-    return 9 * sum(size + wire.BLOCK for size in sizes_of(setup)) + buffer_bytes
+def most_bytes(run: RunDescription, buffer_bytes: int = 2**28) -> int:
+    """Of a message's body. A snapshot takes under 7 for each value of whole blocks."""
+    return 7 * max(sum(size + BLOCK for size in sizes_of(run)), run.most_values) + buffer_bytes
 
 
-def rule_of(setup: RunSetup, plan: Plan, progress: Progress) -> UpdateRule:
-    rule = UpdateRule(**setup.rule).at(RoundPlan(plan.ratio, plan.every, plan.delay))
-    return rule if progress.amplifies else rule.without_gain()
+def plan_of(plan: Plan) -> RoundPlan:
+    return RoundPlan(plan.ratio, plan.every, plan.delay)
+
+
+def rate_of(plan: Plan, progress: Progress, device: torch.device) -> Tensor:
+    """A round's learning rate, as the kernels take it."""
+    rate = rate_of_round(max(progress.rates, default=0), progress.peak_rate, plan.every)
+    return rate_bytes(rate, device)
 
 
 def name_weights(weights: Mapping[int, Tensor], buffers: Mapping[str, Tensor] = {}) -> Tensors:
@@ -56,128 +62,89 @@ def _under(prefix: str, tensors: Tensors) -> Tensors:
     return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
 
 
-def records_in(body: bytes, blocks: int) -> Tensor:
-    """Shaped as the kernels take one owner's."""
-    return torch.frombuffer(bytearray(body), dtype=torch.uint8).view(1, blocks, -1)
+def mean_in(entry: Entry, body: bytes, plan: Plan, rule: UpdateRule) -> Mean:
+    """A round's update, on the host. The kernels follow its size without a check of their own."""
+    shares, size = tuple(entry.shares) or (1.0,), wire.record_size(rule.at(plan_of(plan)).bits)
+    if len(shares) > 2 or len(body) != len(shares) * plan.blocks * size:
+        raise ValueError(f"entry {entry.number} does not fit its round")
+    terms = torch.frombuffer(bytearray(body), dtype=torch.uint8)
+    return Mean(terms.view(len(shares), 1, plan.blocks, size), shares)
+
+
+def checksum_of(shared: SharedState) -> int:
+    return int(weight_checksums(shared.weights).sum())
+
+
+def load_snapshot(shared: SharedState, tensors: Tensors) -> None:
+    """It may lack weights that are the same already, and a momentum that is at rest."""
+    shared.restart(weights_in(tensors))
+    for name, tensor in shared.momentum().items():
+        tensor.copy_(tensors[name]) if name in tensors else tensor.zero_()
 
 
 class OpenRound(NamedTuple):
     plan: Plan
-    drawn: Tensor
-    ages: Tensor
+    draw: Draw
 
     @property
-    def checksum(self) -> int:
-        return int(self.drawn.square().sum()) % 32749
+    def header_checksum(self) -> int:
+        assert self.draw.checksum is not None
+        return (int(self.draw.checksum) & CHECKSUM_BITS) % CHECKSUM_LIMIT
 
 
-class Draws:
-    """Which blocks each round has. Rounds count from 1, and close in order."""
+class OpenRounds(dict[int, OpenRound]):
+    """The rounds that have been drawn and have not closed, by their numbers from 1."""
 
-    def __init__(self, setup: RunSetup, device: torch.device) -> None:
-        self._setup, self._kernels, self._device = setup, kernels_for(device), device
-        self._posterior = Posterior(Blocks(sizes_of(setup), device).count, device)
-        self._posterior.age.fill_(_NEVER_DRAWN)
-        self._configured: Plan | None = None
-        self.closed = 0
-        self.open: dict[int, OpenRound] = {}
+    def __init__(self, sampler: Sampler, run: RunDescription) -> None:
+        self._sampler, self.rule, self.closed = sampler, UpdateRule(**run.rule), 0
+        self._device = sampler.posterior.age.device
+        sampler.posterior.age.fill_(_NEVER_DRAWN)
+        self.resize(run)
 
-    def close_oldest(self, records: Tensor, progress: Progress) -> OpenRound:
-        self.closed += 1
-        closed, posterior = self.open.pop(self.closed), self._posterior
-        posterior.age.index_copy_(0, closed.drawn, closed.ages.clamp(max=self.closed))
-        self._configure(closed.plan)
-        # Ages count rounds, and noise grows with the root of the steps in each.
-        rate = log_rate(
-            max(*progress.rates, RATE_FLOOR * progress.peak_rate) * closed.plan.every**0.5
-        )
-        scales = records[..., :1].to(self._device).contiguous()
-        self._kernels.learn(
-            posterior, closed.drawn, scales, scales.new_tensor(rate, dtype=torch.int)
-        )
-        return closed
+    @property
+    def oldest(self) -> OpenRound:
+        return self[self.closed + 1]
+
+    def resize(self, run: RunDescription) -> None:
+        self._blocks = sum(map(blocks_in, sizes_of(run)))
+        self._sampler.resize(self._blocks, _NEVER_DRAWN)
 
     def open_next(self, plans: Sequence[Plan]) -> None:
         for plan in plans:
-            number, age = self.closed + len(self.open) + 1, self._posterior.age
             self._configure(plan)
-            salt = step_salt(self._setup.seed, number)
-            drawn = self._kernels.draw(self._posterior, plan.blocks, salt)
-            self.open[number] = OpenRound(plan, drawn, age[drawn])
-            age.index_fill_(0, drawn, IN_FLIGHT)
+            number = self.closed + len(self) + 1
+            self[number] = OpenRound(plan, self._sampler.open(number, plan.blocks))
+
+    def close_oldest(self, terms: Tensor, progress: Progress) -> OpenRound:
+        """The mean's `terms` are on the sampler's device."""
+        self.closed += 1
+        plan, draw = closed = self.pop(self.closed)
+        self._configure(plan)
+        draw = draw._replace(ages=draw.ages.clamp(max=self.closed))
+        self._sampler.close(draw, terms, rate_of(plan, progress, self._device))
+        return closed
 
     def tensors(self) -> Tensors:
-        tensors = {"energy": self._posterior.energy, "age": self._posterior.age}
-        for number, each in self.open.items():
-            tensors |= {f"drawn/{number}": each.drawn, f"ages/{number}": each.ages}
+        tensors = {"energy": self._sampler.posterior.energy, "age": self._sampler.posterior.age}
+        for number, (_, draw) in self.items():
+            tensors |= {f"drawn/{number}": draw.blocks, f"ages/{number}": draw.ages}
         return tensors
 
     def load(self, snapshot: Snapshot, tensors: Tensors) -> None:
-        self._posterior.energy.copy_(tensors["energy"])
-        self._posterior.age.copy_(tensors["age"])
-        self.closed, self.open = snapshot.closed, {}
+        self._sampler.posterior.energy.copy_(tensors["energy"])
+        self._sampler.posterior.age.copy_(tensors["age"])
+        self.closed = snapshot.closed
+        self.clear()
         for number, plan in enumerate(snapshot.open, start=self.closed + 1):
             drawn = tensors[f"drawn/{number}"].to(self._device, torch.int64)
+            ages = tensors[f"ages/{number}"].to(self._device, torch.int32)
             # The kernels follow these without a check of their own.
-            if drawn.shape != (plan.blocks,) or not 0 <= drawn.min() <= drawn.max() < self.blocks:
+            fits = drawn.shape == ages.shape == (plan.blocks,)
+            if not (fits and 0 <= drawn.min() <= drawn.max() < self._blocks):
                 raise ValueError(f"round {number} has blocks that this model lacks")
-            self.open[number] = OpenRound(plan, drawn, tensors[f"ages/{number}"].to(self._device))
-
-    @property
-    def blocks(self) -> int:
-        return len(self._posterior.age)
+            self[number] = OpenRound(plan, self._sampler.draw_of(number, drawn, ages))
 
     def _configure(self, plan: Plan) -> None:
-        if not 0 < plan.blocks <= self.blocks:
+        if not 0 < plan.blocks <= self._blocks:
             raise ValueError(f"a round of {plan.blocks} blocks does not fit this model")
-        if plan != self._configured:
-            least_age = -(-self._setup.rule["least_age"] // plan.every)
-            self._posterior.configure(plan.blocks, GsbpOptions(**self._setup.options), least_age)
-            self._configured = plan
-
-
-class GlobalWeights:
-    """x, and the outer momentum that moves it."""
-
-    def __init__(self, setup: RunSetup, device: torch.device) -> None:
-        self._setup, self._kernels, sizes = setup, kernels_for(device), sizes_of(setup)
-        self.blocks = Blocks(sizes, device)
-        self.tensors = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
-        self._has_momentum = bool(setup.rule["outer_momentum"])
-        self._outer = Momentum.at_rest(self.blocks.count * self._has_momentum, device)
-        self.checksums = checksummer(self.tensors)
-
-    def checksum(self) -> int:
-        return int(self.checksums().sum())
-
-    def land(
-        self, entry: Entry, plan: Plan, drawn: Tensor, records: Tensor, sent: Tensor | None
-    ) -> None:
-        """Apply a round to x, and to the local weights that `blocks` is bound to.
-
-        `sent` is what those gave to it, if anything.
-        """
-        rule, records = rule_of(self._setup, plan, entry.progress), records.to(drawn.device)
-        if records.shape != (1, len(drawn), wire.record_size(rule.bits)):
-            raise ValueError(f"entry {entry.number} does not fit its round")
-        sent = torch.zeros_like(records) if sent is None else sent.to(drawn.device)
-        self._kernels.apply(self.blocks, drawn, sent, records[None], self._outer, rule)
-
-    def replace(self, weights: Mapping[int, Tensor]) -> None:
-        """These tensors start again, at rest."""
-        for index, tensor in weights.items():
-            self.tensors[index].copy_(tensor)
-        for each in self._outer if self._has_momentum else ():
-            parts = each.split(self.blocks.counts)
-            for index in weights:
-                parts[index].zero_()
-
-    def momentum(self) -> Tensors:
-        """Nothing while it is at rest."""
-        return self._outer._asdict() if self._outer.velocity.any() else {}
-
-    def load(self, tensors: Tensors) -> None:
-        """A snapshot's."""
-        self.replace(weights_in(tensors))
-        for name, tensor in self._outer._asdict().items():
-            tensor.copy_(tensors[name]) if name in tensors else tensor.zero_()
+        self._sampler.configure(self.rule, plan.every, plan.blocks)

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 import zmq
 from pyarrow import fs
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode, reachable_at
@@ -18,7 +18,7 @@ from gsbp_ray.runs.store.files import DamagedFileError, Files
 from gsbp_ray.runs.store.home_lock import HomeLock
 from gsbp_ray.spec.sites import Address
 
-HUB_FORMAT = 1
+HUB_FORMAT = 2
 STATE_FILE, MODEL_FILE, CODE_FILE = "state.safetensors", "model.safetensors", "join-code"
 SiteState = Literal["waiting", "catching up", "training", "absent", "left", "refused", "removed"]
 
@@ -29,10 +29,12 @@ class Keys(BaseModel):
     site_secret: str = ""
 
 
-class Life(BaseModel):
-    """One process's time as a site. One that is started again has a new life, and the same site."""
+class Incarnation(BaseModel):
+    """One process as a site. One that is started again is a new incarnation of the same site."""
 
-    life: int
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    incarnation: int = Field(alias="life")
     site: int
     name: str
     token: str
@@ -40,7 +42,7 @@ class Life(BaseModel):
 
 
 class SiteStatus(BaseModel):
-    """A site's latest life. Its counts are of all its lives, since the hub was started."""
+    """A site's latest incarnation. Its counts are of all of them, since the hub was started."""
 
     site: int
     name: str
@@ -66,7 +68,7 @@ class HubStatus(BaseModel):
     sites: list[SiteStatus] = []
 
 
-_LIVES = TypeAdapter(list[Life])
+_INCARNATIONS = TypeAdapter(list[Incarnation])
 
 
 class HubFolder:
@@ -76,14 +78,26 @@ class HubFolder:
         self._lock: HomeLock | None = None
 
     def create(self) -> None:
-        """With new keys, unless it has them."""
-        if self.read_keys():
+        """With new keys, unless it has them. An earlier format is marked as today's."""
+        if keys := self.read_keys():
+            if keys.format < HUB_FORMAT:
+                marked = keys.model_copy(update={"format": HUB_FORMAT})
+                self._write_secret("hub.json", marked.model_dump_json())
             return
         if (self.path / STATE_FILE).exists() or (self.path / MODEL_FILE).exists():
             raise SetupError(f"{self.path} holds weights, but no hub.json: choose another --home")
         self._files.create()
         hub, site = (zmq.curve_keypair()[1].decode() for _ in range(2))
         self._write_secret("hub.json", Keys(hub_secret=hub, site_secret=site).model_dump_json())
+
+    def of_optimizer(self, place: int) -> "HubFolder":
+        """The folder of the run of the sites' second optimizer, or of a later one."""
+        folder = HubFolder(self.path / "optimizers" / str(place))
+        folder._files.create()
+        return folder
+
+    def further_optimizers(self) -> list[int]:
+        return [int(each.parent.name) for each in self.path.glob(f"optimizers/*/{STATE_FILE}")]
 
     def hold(self) -> None:
         """For as long as this process lives."""
@@ -126,11 +140,13 @@ class HubFolder:
     def read_status(self) -> HubStatus | None:
         return self._files.read_record("status.json", HubStatus)
 
-    def write_lives(self, lives: Sequence[Life]) -> None:
-        self._files.write("lives.json", _LIVES.dump_json(list(lives), indent=2), durable=True)
+    def write_incarnations(self, incarnations: Sequence[Incarnation]) -> None:
+        self._files.write(
+            "lives.json", _INCARNATIONS.dump_json(list(incarnations), indent=2), durable=True
+        )
 
-    def read_lives(self) -> list[Life]:
-        return self._files.read_parsed("lives.json", _LIVES.validate_json) or []
+    def read_incarnations(self) -> list[Incarnation]:
+        return self._files.read_parsed("lives.json", _INCARNATIONS.validate_json) or []
 
     def request_removal(self, site: int) -> None:
         self._files.write(f"removals/{site}", b"")

@@ -1,7 +1,7 @@
 """The sampler and the codec of `gsbp`, once for each kind of device.
 
 `reference` defines what they compute. `cpu` (Numba) and `cuda` (Triton) do the same, fused, and
-touch only the drawn blocks.
+touch only the drawn blocks. `arguments` says what they take.
 """
 
 from importlib import import_module

@@ -3,6 +3,8 @@
 # Triton reads annotations as its own types, so the kernels' arguments have none.
 # mypy: allow-untyped-defs
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,152 +12,208 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gsbp_ray.compression.gsbp.kernels import blocks as layout
-from gsbp_ray.compression.gsbp.kernels import posterior as p
-from gsbp_ray.compression.gsbp.kernels import reference, wire
-from gsbp_ray.compression.gsbp.kernels.blocks import Blocks, Momentum
-from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
+from gsbp_ray.compression import blocks as b
+from gsbp_ray.compression.blocks import Blocks
+from gsbp_ray.compression.checks import status
+from gsbp_ray.compression.gsbp.kernels import arguments as a
+from gsbp_ray.compression.gsbp.kernels import posterior, wire
+from gsbp_ray.compression.gsbp.kernels.cuda_sampler import draw, learn, load_log_rate, record_at
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica import local_weights as w
+from gsbp_ray.compression.replica.local_weights import LocalWeights
+from gsbp_ray.compression.replica.parameters import to_device
 from gsbp_ray.compression.replica.triton_launch import launch
 
+__all__ = ["correct", "draw", "encode", "land", "learn", "reduce", "show"]
+
 # A kernel sees only the globals that are marked as constant.
-ROWS = tl.constexpr(16)  # blocks for each program of the codec
-SPAN = tl.constexpr(1024)  # blocks for each program of the sampler
-BLOCK, ONE_BIT_LEVEL = tl.constexpr(wire.BLOCK), tl.constexpr(wire.ONE_BIT_LEVEL)
-SIGNS_AT, LARGE_AT = tl.constexpr(wire.SIGNS_AT), tl.constexpr(wire.LARGE_AT)
-LARGEST, NON_FINITE = tl.constexpr(wire.LARGEST), tl.constexpr(wire.NON_FINITE)
-EXPONENT_OFFSET, TINY = tl.constexpr(wire.EXPONENT_OFFSET), tl.constexpr(wire.TINY)
-CUT_LEVELS = tl.constexpr(wire.CUT_LEVELS)
-FIRST_MANTISSA = tl.constexpr(wire.FIRST_MANTISSA)
-SECOND_MANTISSA = tl.constexpr(wire.SECOND_MANTISSA)
-SHARED_ADDRESS = tl.constexpr(layout.SHARED_ADDRESS)
-LOCAL_ADDRESS = tl.constexpr(layout.LOCAL_ADDRESS)
-FIRST_BLOCK, SIZE = tl.constexpr(layout.FIRST_BLOCK), tl.constexpr(layout.SIZE)
-MIX_1, MIX_2, LOW_32 = tl.constexpr(p.MIX_1), tl.constexpr(p.MIX_2), tl.constexpr(p.LOW_32)
-NOISE_BITS, NO_ENERGY = tl.constexpr(p.NOISE_BITS), tl.constexpr(p.NO_ENERGY)
-KEPT, LEARNED = tl.constexpr(p.KEPT), tl.constexpr(p.LEARNED)
+_constant = tl.constexpr
+ROWS, BLOCK = _constant(16), _constant(b.BLOCK)  # a program has so many blocks
+FIRST_BLOCK, SIZE, OFFSET = map(_constant, (b.FIRST_BLOCK, b.SIZE, b.OFFSET))
+BLOCKS_COLUMNS, LOCAL_COLUMNS = _constant(b.COLUMNS), _constant(w.COLUMNS)
+ADDRESS, TYPE, KEEPS_ZEROS = map(_constant, (w.ADDRESS, w.TYPE, w.KEEPS_ZEROS))
+REMAINDER_ADDRESS, REMAINDER_START = _constant(w.REMAINDER_ADDRESS), _constant(w.REMAINDER_START)
+REMAINDER_STOP, FP32, BF16, FP16 = map(_constant, (w.REMAINDER_STOP, w.FP32, w.BF16, w.FP16))
+SIGNS_AT, LARGE_AT, ONE_BIT_LEVEL = map(
+    _constant, (wire.SIGNS_AT, wire.LARGE_AT, wire.ONE_BIT_LEVEL)
+)
+LARGEST, NON_FINITE, TINY = map(_constant, (wire.LARGEST, wire.NON_FINITE, wire.TINY))
+EXPONENT_OFFSET, CUT_LEVELS = _constant(wire.EXPONENT_OFFSET), _constant(wire.CUT_LEVELS)
+FIRST_MANTISSA, SECOND_MANTISSA = _constant(wire.FIRST_MANTISSA), _constant(wire.SECOND_MANTISSA)
+CHECKSUM, RATE, STATUS = map(_constant, (status.CHECKSUM, status.RATE, status.STATUS))
+HAS_DIVERGED, OCTAVE = _constant(int(status.Status.NON_FINITE)), _constant(posterior.OCTAVE)
+CHECKSUM_BITS, CHECKSUM_LIMIT = _constant(a.CHECKSUM_BITS), _constant(a.CHECKSUM_LIMIT)
+KEPT_DRIFT = _constant(1 - a.DRIFT_DECAY)
+HAS_FP32, HAS_BF16, HAS_FP16 = (_constant(1 << kind) for kind in (w.FP32, w.BF16, w.FP16))
 
 
-def draw(posterior: Posterior, count: int, salt: int) -> Tensor:
-    tables, age = posterior.tables, posterior.age
-    keys = torch.empty(len(age), dtype=torch.int64, device=age.device)
-    state = posterior.energy, age, keys, len(age), reference.likelihood_origin(posterior)
-    lookups = tables.likelihood, len(tables.likelihood), tables.prior, len(tables.prior)
-    limits = posterior.overdue_age, posterior.overdue_key
-    _launch(_keys, len(age), SPAN, *state, *lookups, tables.noise, *limits, salt)
-    return keys.topk(count, sorted=False).indices.sort().values
-
-
-def learn(posterior: Posterior, drawn: Tensor, records: Tensor, rate: Tensor) -> None:
-    tables = posterior.tables
-    state = posterior.energy, posterior.age, drawn, len(drawn), *_rows(records), rate
-    lookups = tables.log_age, len(tables.log_age), tables.log_add, len(tables.log_add)
-    _launch(_learn, len(drawn), SPAN, *state, *lookups, tables.scale_energy)
-
-
-def encode(blocks: Blocks, drawn: Tensor, records: Tensor) -> None:
-    _launch(_encode, len(drawn), ROWS, *_places(blocks, drawn), *_rows(records))
+def encode(
+    blocks: Blocks,
+    drawn: Tensor,
+    shared: Tensor,
+    local: LocalWeights,
+    records: Tensor,
+    header: a.Header | None = None,
+) -> None:
+    arguments = shared, *_local(local), *_rows(records), *(header or (None, None, 0, None))
+    _launch(_encode, blocks, drawn, *arguments)
 
 
 def reduce(
     blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
-    _launch(_reduce, len(owned), ROWS, *_places(blocks, owned), *_owned(received, reduced, rule))
+    arguments = *_received(received), received.shape[-1], reduced, rule.shared_gain, rule.stride
+    _launch(_reduce, blocks, owned, *arguments)
 
 
-def feed_back(
-    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
+def land(
+    blocks: Blocks,
+    shared: a.SharedTensors,
+    rule: UpdateRule,
+    landing: a.Landing,
+    local: LocalWeights | None = None,
+    update: a.DriftUpdate | None = None,
 ) -> None:
-    arguments = *_places(blocks, owned), *_owned(received, reduced, rule), rule.overshoot
-    _launch(_feed_back, len(owned), ROWS, *arguments)
+    sent = landing.sent
+    own = sent, 0 if sent is None else sent.stride(0), *_received(landing.received), landing.owner
+    outer = (shared.velocity, shared.cooldown) if rule.outer_momentum else (None, None)
+    gains = rule.outer_momentum, rule.overshoot, rule.shared_gain, rule.stride
+    learning = update if update and sent is not None else (None, None, 0.0, None, 1.0)
+    arguments = *_mean(landing.mean), *own, shared.weights, *outer, *_local(local), *gains
+    _launch(_land, blocks, landing.drawn, *arguments, rule.restart_margin, rule.cooldown, *learning)
 
 
-def apply(
-    blocks: Blocks, drawn: Tensor, sent: Tensor, terms: Tensor, outer: Momentum, rule: UpdateRule
-) -> None:
-    payloads = *_rows(sent), terms, len(terms), *terms.stride()[:2], *outer, rule.outer_momentum
-    gains = rule.overshoot, rule.shared_gain, rule.restart_margin, rule.cooldown
-    _launch(_apply, len(drawn), ROWS, *_places(blocks, drawn), *payloads, *gains)
+def show(blocks: Blocks, drawn: Tensor, shared: Tensor, mean: a.Mean, local: LocalWeights) -> None:
+    _launch(_show, blocks, drawn, *_mean(mean), shared, *_local(local))
 
 
-def _owned(received: Tensor, reduced: Tensor, rule: UpdateRule) -> tuple[Any, ...]:
-    replicas, _, size = received.shape
-    return received, received.stride(0), replicas, size, reduced, rule.shared_gain, rule.stride
+def correct(blocks: Blocks, drift: Tensor, gradients: Sequence[Tensor | None]) -> None:
+    table, types = _table_of_gradients(w.rows_of_gradients(gradients), drift.device)
+    programs = triton.cdiv(blocks.count, ROWS.value)
+    launch(_correct, programs, blocks.table, blocks.tensor_of, blocks.count, drift, table, types)
 
 
-def _places(blocks: Blocks, chosen: Tensor) -> tuple[Any, ...]:
-    return blocks.table, blocks.tensor_of, chosen, len(chosen), wire.step_table(chosen.device)
+@lru_cache(maxsize=8)  # the allocator tends to give the gradients the same addresses again
+def _table_of_gradients(rows: tuple[Any, ...], device: torch.device) -> tuple[Tensor, int]:
+    types = {row[w.TYPE] for row in rows}
+    return to_device(torch.tensor(rows, device="cpu"), device), sum(1 << kind for kind in types)
+
+
+def _launch(kernel: Any, blocks: Blocks, chosen: Tensor, *arguments: Any) -> None:
+    places = blocks.table, blocks.tensor_of, chosen, chosen.numel(), wire.step_table(chosen.device)
+    launch(kernel, triton.cdiv(chosen.numel(), ROWS.value), *places, *arguments)
+
+
+def _local(local: LocalWeights | None) -> tuple[Any, ...]:
+    """Its table, a bit for each of its types, and whether it has remainders."""
+    if not local:
+        return None, 0, False
+    return local.table, sum(1 << kind for kind in local.types), bool(local.remainders)
 
 
 def _rows(records: Tensor) -> tuple[Any, ...]:
-    return records, records.stride(0), *records.shape[1:]
+    return records, records.stride(-3), *records.shape[-2:]
 
 
-def _launch(kernel: Any, items: int, per_program: Any, *arguments: Any) -> None:
-    launch(kernel, triton.cdiv(items, per_program.value), *arguments)
+def _received(received: Tensor | None) -> tuple[Any, ...]:
+    return (None, 0, 0) if received is None else (received, received.stride(0), len(received))
 
 
-@triton.jit
-def _look_up(table, length, index):
-    return tl.load(table + tl.minimum(tl.maximum(index, 0), length - 1))
-
-
-# Triton would compile again for each kind of salt: odd, a multiple of 16, and so on.
-@triton.jit(do_not_specialize=["salt"])
-def _keys(
-    energy, age, keys, blocks, origin, likelihood, likelihoods, prior, ages, noise,
-    overdue_age, overdue_key, salt,
-):  # fmt: skip
-    block = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
-    live = block < blocks
-    waited = tl.load(age + block, live, 0) + 1
-    tl.store(age + block, waited, live)
-    mixed = (block + salt) * MIX_1 & LOW_32
-    mixed = (mixed ^ mixed >> 15) * MIX_2 & LOW_32
-    key = _look_up(likelihood, likelihoods, tl.load(origin) + tl.load(energy + block, live, 0))
-    key += _look_up(prior, ages, waited) + tl.load(noise + (mixed >> 32 - NOISE_BITS))
-    key = tl.where(waited >= overdue_age, overdue_key + tl.minimum(waited, ages - 1), key)
-    key = tl.where(waited > 0, key, 0)
-    tl.store(keys + block, key.to(tl.int64) * blocks - block, live)
+def _mean(mean: a.Mean) -> tuple[Any, ...]:
+    terms, shares = mean
+    return *_rows(terms), len(shares), terms.stride(0), float(shares[0]), float(shares[-1])
 
 
 @triton.jit
-def _learn(
-    energy, age, drawn, count, records, stride, share, size: tl.constexpr, rate,
-    log_age, ages, log_add, distances, scale_energy,
-):  # fmt: skip
-    position = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    live = position < count
-    block = tl.load(drawn + position, live, 0)
-    scale = tl.load(_record(records, stride, share, size, position), live, 0).to(tl.int32)
-    kept = tl.load(energy + block, live, 0).to(tl.int32) + KEPT
-    learned = tl.load(scale_energy + scale) + LEARNED - tl.load(rate)
-    learned -= _look_up(log_age, ages, tl.load(age + block, live, 0))
-    combined = tl.maximum(kept, learned) + _look_up(log_add, distances, tl.abs(kept - learned))
-    tl.store(energy + block, tl.maximum(combined, NO_ENERGY).to(tl.int16), live)
-    tl.debug_barrier()  # every age has been read
-    tl.store(age + block, 0, live)
-
-
-@triton.jit
-def _record(records, stride, share, size, position):
-    return records + (position // share).to(tl.int64) * stride + position % share * size
-
-
-@triton.jit
-def _locate(table, tensor_of, chosen, count):
-    """For this program's blocks: pointers into x and w, which lanes exist, and how many."""
+def _positions(count):
     position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = position < count
-    block = tl.load(chosen + position, live, 0)
-    row = table + 4 * tl.load(tensor_of + block)
+    return position, position < count
+
+
+@triton.jit
+def _locate(table, tensor_of, block, live):
+    """For each block: its tensor, its values' places in that and in the model, and which exist."""
+    tensor = tl.load(tensor_of + block, live, 0)
+    row = table + BLOCKS_COLUMNS * tensor
     start = (block - tl.load(row + FIRST_BLOCK)) * BLOCK
     length = tl.minimum(tl.load(row + SIZE) - start, BLOCK)
     lane = tl.arange(0, BLOCK)[None, :]
-    x = tl.load(row + SHARED_ADDRESS).to(tl.pointer_type(tl.float32)) + start
-    w = tl.load(row + LOCAL_ADDRESS).to(tl.pointer_type(tl.float32)) + start
-    inside = live[:, None] & (lane < length[:, None])
-    return position, live, x[:, None] + lane, w[:, None] + lane, inside, length
+    place, inside = start[:, None] + lane, live[:, None] & (lane < length[:, None])
+    return tensor, place, tl.load(row + OFFSET)[:, None] + place, inside, length
+
+
+@triton.jit
+def _bf16_bits(values):
+    """Those of the nearest bf16. Triton's interpreter would cut off, and not round."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).to(tl.int16)
+
+
+@triton.jit
+def _widened(bits):
+    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _as_bits(bf16):
+    return bf16.to(tl.pointer_type(tl.int16))
+
+
+@triton.jit
+def _load_values(row, types: tl.constexpr, place, inside):
+    """Of the tensors whose addresses and types are in these rows of a table."""
+    address, kind = tl.load(row + ADDRESS), tl.load(row + TYPE)[:, None]
+    values = tl.zeros((ROWS, BLOCK), tl.float32)
+    if HAS_FP32 & types:
+        at = address.to(tl.pointer_type(tl.float32))[:, None] + place
+        values = tl.load(at, inside & (kind == FP32), 0.0)
+    if HAS_BF16 & types:
+        bits = tl.load(_as_bits(address)[:, None] + place, inside & (kind == BF16), 0)
+        values = tl.where(kind == BF16, _widened(bits), values)
+    if HAS_FP16 & types:
+        halves = address.to(tl.pointer_type(tl.float16))[:, None] + place
+        loaded = tl.load(halves, inside & (kind == FP16), 0.0).to(tl.float32)
+        values = tl.where(kind == FP16, loaded, values)
+    return values
+
+
+@triton.jit
+def _store_values(row, types: tl.constexpr, place, inside, values):
+    """Returns them as they are stored."""
+    address, kind = tl.load(row + ADDRESS), tl.load(row + TYPE)[:, None]
+    stored = values
+    if HAS_FP32 & types:
+        at = address.to(tl.pointer_type(tl.float32))[:, None] + place
+        tl.store(at, values, inside & (kind == FP32))
+    if HAS_BF16 & types:
+        bits = _bf16_bits(values)
+        tl.store(_as_bits(address)[:, None] + place, bits, inside & (kind == BF16))
+        stored = tl.where(kind == BF16, _widened(bits), stored)
+    if HAS_FP16 & types:
+        halves = address.to(tl.pointer_type(tl.float16))[:, None] + place
+        tl.store(halves, values.to(tl.float16), inside & (kind == FP16))
+        stored = tl.where(kind == FP16, values.to(tl.float16).to(tl.float32), stored)
+    return stored
+
+
+@triton.jit
+def _remainders(row, place, inside):
+    """Their addresses, and which values have one."""
+    at = tl.load(row + REMAINDER_ADDRESS).to(tl.pointer_type(tl.float32))[:, None] + place
+    start, stop = tl.load(row + REMAINDER_START)[:, None], tl.load(row + REMAINDER_STOP)[:, None]
+    return at, inside & (start <= place) & (place < stop)
+
+
+@triton.jit
+def _load_local(row, types: tl.constexpr, has_remainders: tl.constexpr, place, inside):
+    """The weights, and which of them are kept zeros."""
+    weights, kept = _load_values(row, types, place, inside), tl.zeros((ROWS, BLOCK), tl.int1)
+    if has_remainders:
+        at, has_remainder = _remainders(row, place, inside)
+        keeps = (tl.load(row + KEEPS_ZEROS) != 0) & (tl.sum((weights != 0).to(tl.int32), 1) > 0)
+        kept = has_remainder & keeps[:, None] & (weights == 0)
+        weights += tl.load(at, has_remainder, 0.0)
+    return weights, kept
 
 
 @triton.jit
@@ -172,12 +230,16 @@ def _load_bits(at, live):
 
 
 @triton.jit
-def _write(record, size: tl.constexpr, live, values, length, steps):
+def _scale(values, length):
     bits = (tl.sum(values * values, 1) / length.to(tl.float32)).to(tl.int32, bitcast=True)
     exponent, mantissa = bits >> 23 & 0xFF, bits & 0x7FFFFF
     scale = 2 * exponent + EXPONENT_OFFSET + (mantissa >= FIRST_MANTISSA).to(tl.int32)
     scale += (mantissa >= SECOND_MANTISSA).to(tl.int32)
-    scale = tl.where(exponent == 0xFF, NON_FINITE, tl.minimum(tl.maximum(scale, 0), LARGEST))
+    return tl.where(exponent == 0xFF, NON_FINITE, tl.minimum(tl.maximum(scale, 0), LARGEST))
+
+
+@triton.jit
+def _write(record, size: tl.constexpr, live, values, scale, steps):
     tl.store(record, scale.to(tl.uint8), live)
     _store_bits(record + SIGNS_AT, live, values < 0)
     if size > LARGE_AT:
@@ -196,6 +258,14 @@ def _read(record, size: tl.constexpr, live, steps):
 
 
 @triton.jit
+def _read_mean(record, size: tl.constexpr, terms: tl.constexpr, apart, first, second, live, steps):
+    mean = first * _read(record, size, live, steps)
+    if terms == 2:
+        mean += second * _read(record + apart, size, live, steps)
+    return mean
+
+
+@triton.jit
 def _total(
     record, stride, replicas: tl.constexpr, size: tl.constexpr, live, inside, steps,
     shared_gain, least_cut,
@@ -210,37 +280,7 @@ def _total(
     allowed = replicas * tl.sum(squares, 1) / (shared_gain * shared_gain)
     cut = tl.sqrt(allowed / tl.maximum(tl.sum(total * total, 1), TINY))
     cut = tl.floor(cut * CUT_LEVELS) / CUT_LEVELS
-    return total * tl.minimum(tl.maximum(cut, least_cut), 1.0)[:, None]
-
-
-@triton.jit
-def _encode(table, tensor_of, drawn, count, steps, records, stride, share, size: tl.constexpr):
-    position, live, x, w, inside, length = _locate(table, tensor_of, drawn, count)
-    residual = tl.load(x, inside, 0.0) - tl.load(w, inside, 0.0)
-    _write(_record(records, stride, share, size, position), size, live, residual, length, steps)
-
-
-@triton.jit
-def _reduce(
-    table, tensor_of, owned, count, steps, received, stride, replicas: tl.constexpr,
-    size: tl.constexpr, reduced, shared_gain, least_cut,
-):  # fmt: skip
-    position, live, _, _, inside, length = _locate(table, tensor_of, owned, count)
-    record = received + position * size
-    total = _total(record, stride, replicas, size, live, inside, steps, shared_gain, least_cut)
-    _write(reduced + position * size, size, live, total * (1.0 / replicas), length, steps)
-
-
-@triton.jit
-def _feed_back(
-    table, tensor_of, owned, count, steps, received, stride, replicas: tl.constexpr,
-    size: tl.constexpr, reduced, shared_gain, least_cut, overshoot,
-):  # fmt: skip
-    position, live, _, w, inside, _ = _locate(table, tensor_of, owned, count)
-    record = received + position * size
-    total = _total(record, stride, replicas, size, live, inside, steps, shared_gain, least_cut)
-    r = _read(reduced + position * size, size, live, steps)
-    tl.store(w, tl.load(w, inside, 0.0) - overshoot * (total - r * replicas), inside)
+    return total, tl.minimum(tl.maximum(cut, least_cut), 1.0)[:, None]
 
 
 @triton.jit
@@ -249,30 +289,139 @@ def _sign(values):
 
 
 @triton.jit
-def _apply(
-    table, tensor_of, drawn, count, steps, sent, stride, share, size: tl.constexpr,
-    means, terms: tl.constexpr, term_stride, mean_stride, velocity, cooldown, momentum,
-    overshoot, shared_gain, margin, full_cooldown,
+def _store_field(header, field: tl.constexpr, value, live):
+    """As two bytes, since a header may lie at an odd address."""
+    tl.store(header + 2 * field, (value & 0xFF).to(tl.uint8), live)
+    tl.store(header + 2 * field + 1, (value >> 8 & 0xFF).to(tl.uint8), live)
+
+
+@triton.jit(do_not_specialize=["rate"])
+def _encode(
+    table, tensor_of, drawn, count, steps, shared,
+    local, types: tl.constexpr, has_remainders: tl.constexpr,
+    records, stride, share, size: tl.constexpr, headers, checksum, rate, is_edited,
 ):  # fmt: skip
-    position, live, x, w, inside, _ = _locate(table, tensor_of, drawn, count)
-    record = _record(means, mean_stride, share, size, position)
-    mean = _read(record, size, live, steps)
-    if terms == 2:
-        mean = (mean + _read(record + term_stride, size, live, steps)) * 0.5
-    block, has_momentum = tl.load(drawn + position, live, 0), tl.where(live, momentum, 0.0) > 0
-    at = velocity + block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    u = tl.load(at, has_momentum[:, None], 0.0)
-    left = tl.maximum(tl.load(cooldown + block, has_momentum, 0).to(tl.int32) - 1, 0)
-    agreement = tl.sum(tl.where(inside, _sign(u + 2 * mean) * _sign(u), 0), 1)
-    left = tl.where(agreement <= -margin, full_cooldown, left)
-    tl.debug_barrier()  # every cooldown has been read
-    tl.store(cooldown + block, left.to(tl.int8), has_momentum)
-    is_plain = (left > 0)[:, None]
-    move, kept = tl.where(is_plain, 1.0, shared_gain) * mean, tl.where(is_plain, 0.0, momentum)
-    u = kept * u + move
-    tl.store(at, u, has_momentum[:, None])
-    move += kept * u
-    q = _read(_record(sent, stride, share, size, position), size, live, steps)
-    q *= tl.where(is_plain, 1.0, overshoot)
-    tl.store(x, tl.load(x, inside, 0.0) - move, inside)
-    tl.store(w, tl.load(w, inside, 0.0) + (q - move), inside)
+    position, live = _positions(count)
+    block = tl.load(drawn + position, live, 0)
+    tensor, place, offset, inside, length = _locate(table, tensor_of, block, live)
+    weights, _ = _load_local(local + LOCAL_COLUMNS * tensor, types, has_remainders, place, inside)
+    residual = tl.load(shared + offset, inside, 0.0) - weights
+    scale = _scale(residual, length)
+    if headers is not None:
+        # Each row's first block writes that row's header.
+        header, is_first = (
+            headers + (position // share).to(tl.int64) * stride,
+            position % share == 0,
+        )
+        draw_field = (tl.load(checksum) & CHECKSUM_BITS) % CHECKSUM_LIMIT
+        _store_field(header, CHECKSUM, draw_field, live & is_first)
+        _store_field(header, RATE, rate, live & is_first)
+        if tl.max(tl.where(live, scale, 0)) == NON_FINITE:
+            row = count * 0
+            while row * share < count:
+                tl.store(headers + row.to(tl.int64) * stride + 2 * STATUS, HAS_DIVERGED)
+                row += 1
+        if is_edited is not None:
+            withholds = tl.load(is_edited) != 0
+            tl.store(header + 2 * STATUS + 1, 1, live & is_first & withholds)
+            live &= withholds == 0
+    _write(record_at(records, stride, share, size, position), size, live, residual, scale, steps)
+
+
+@triton.jit
+def _reduce(
+    table, tensor_of, owned, count, steps, received, stride, replicas: tl.constexpr,
+    size: tl.constexpr, reduced, shared_gain, least_cut,
+):  # fmt: skip
+    position, live = _positions(count)
+    _, _, _, inside, length = _locate(table, tensor_of, tl.load(owned + position, live, 0), live)
+    record = received + position * size
+    total, cut = _total(record, stride, replicas, size, live, inside, steps, shared_gain, least_cut)
+    mean = total * cut * (1.0 / replicas)
+    _write(reduced + position * size, size, live, mean, _scale(mean, length), steps)
+
+
+@triton.jit
+def _land(
+    table, tensor_of, drawn, count, steps,
+    means, stride, share, size: tl.constexpr, terms: tl.constexpr, apart, first, second,
+    sent, sent_stride, received, received_stride, replicas: tl.constexpr, owner,
+    shared, velocity, cooldown, local, types: tl.constexpr, has_remainders: tl.constexpr,
+    momentum, overshoot, shared_gain, least_cut, margin, full_cooldown,
+    drift, scales, drift_gain, rate, own_weight,
+):  # fmt: skip
+    position, live = _positions(count)
+    block = tl.load(drawn + position, live, 0)
+    tensor, place, offset, inside, _ = _locate(table, tensor_of, block, live)
+    record = record_at(means, stride, share, size, position)
+    mean = tl.where(inside, _read_mean(record, size, terms, apart, first, second, live, steps), 0.0)
+    move, own_gain = shared_gain * mean, tl.full((ROWS, 1), overshoot, tl.float32)
+    if velocity is not None:
+        u = _widened(tl.load(_as_bits(velocity) + offset, inside, 0))
+        left = tl.maximum(tl.load(cooldown + block, live, 0).to(tl.int32) - 1, 0)
+        agreement = tl.sum(_sign(u + 2 * mean) * _sign(u), 1)
+        left = tl.where(agreement <= -margin, full_cooldown, left)
+        tl.debug_barrier()  # every cooldown has been read
+        tl.store(cooldown + block, left.to(tl.int8), live)
+        is_plain = (left > 0)[:, None]
+        move, own_gain = tl.where(is_plain, mean, move), tl.where(is_plain, 1.0, own_gain)
+        kept_share = tl.where(is_plain, 0.0, momentum)
+        u = kept_share * u + move
+        tl.store(_as_bits(velocity) + offset, _bf16_bits(u), inside)
+        move += kept_share * u
+    tl.store(shared + offset, tl.load(shared + offset, inside, 0.0) - move, inside)
+
+    if local is not None:
+        row, q = local + LOCAL_COLUMNS * tensor, tl.zeros((ROWS, BLOCK), tl.float32)
+        weights, kept = _load_local(row, types, has_remainders, place, inside)
+        if sent is not None:
+            q = _read(record_at(sent, sent_stride, share, size, position), size, live, steps)
+        if received is not None:
+            owns = live & (position // share == owner)
+            if tl.max(owns.to(tl.int32)) > 0:
+                total, cut = _total(
+                    received + position % share * size, received_stride, replicas, size, owns,
+                    inside, steps, shared_gain, least_cut,
+                )  # fmt: skip
+                sent_on = tl.where(owns[:, None], mean * replicas, 0.0)
+                weights -= overshoot * (total * cut - sent_on)
+                mean += total - sent_on
+        weights += own_gain * q - move
+        tl.debug_barrier()  # every weight has been read
+        stored = _store_values(row, types, place, inside, tl.where(kept, 0.0, weights))
+        if has_remainders:
+            at, has_remainder = _remainders(row, place, inside)
+            tl.store(at, weights - stored, has_remainder)
+        if drift is not None:
+            gain = drift_gain * tl.exp2(-load_log_rate(rate).to(tl.float32) / OCTAVE)
+            excess = tl.where(kept, 0.0, own_weight * q - mean)
+            learned = KEPT_DRIFT * _widened(tl.load(_as_bits(drift) + offset, inside, 0))
+            learned += (gain * tl.load(scales + block, live, 0.0))[:, None] * excess
+            tl.store(_as_bits(drift) + offset, _bf16_bits(learned), inside)
+
+
+@triton.jit
+def _show(
+    table, tensor_of, drawn, count, steps,
+    means, stride, share, size: tl.constexpr, terms: tl.constexpr, apart, first, second,
+    shared, local, types: tl.constexpr, has_remainders: tl.constexpr,
+):  # fmt: skip
+    position, live = _positions(count)
+    block = tl.load(drawn + position, live, 0)
+    tensor, place, offset, inside, _ = _locate(table, tensor_of, block, live)
+    record, row = record_at(means, stride, share, size, position), local + LOCAL_COLUMNS * tensor
+    mean = _read_mean(record, size, terms, apart, first, second, live, steps)
+    _, kept = _load_local(row, types, has_remainders, place, inside)
+    shown = tl.where(kept, 0.0, tl.load(shared + offset, inside, 0.0) - mean)
+    tl.debug_barrier()  # every weight has been read
+    _store_values(row, types, place, inside, shown)
+
+
+@triton.jit
+def _correct(table, tensor_of, count, drift, gradients, types: tl.constexpr):
+    block, live = _positions(count)
+    tensor, place, offset, inside, _ = _locate(table, tensor_of, block.to(tl.int64), live)
+    row = gradients + 2 * tensor
+    inside &= (tl.load(row + ADDRESS) != 0)[:, None]
+    own = _widened(tl.load(_as_bits(drift) + offset, inside, 0))
+    _store_values(row, types, place, inside, _load_values(row, types, place, inside) - own)

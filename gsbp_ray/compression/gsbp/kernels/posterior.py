@@ -8,7 +8,7 @@ every function of them is a table.
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,7 @@ OVERDUE_CYCLES = 3
 IN_FLIGHT = -(2**20)  # as an age: the block is not drawn again until its exchange has landed
 
 NOISE_BITS = 12
+WEIGHTS = 32 * OCTAVE  # the length of `Tables.weight`
 BELOW_MEAN = 16 * OCTAVE  # where `Tables.likelihood` starts
 MIX_1, MIX_2 = 0x21F0AAAD, 0x735A2D97  # low-bias multipliers from the hash-prospector project
 LOW_32 = 0xFFFFFFFF
@@ -45,6 +46,7 @@ class Posterior:
     def __init__(self, blocks: int, device: torch.device) -> None:
         self.energy = torch.full((blocks,), NO_ENERGY, dtype=torch.int16, device=device)
         self.age = torch.zeros(blocks, dtype=torch.int32, device=device)
+        self.workspace: list[Any] = []  # what the kernels keep for as long as the tables stay
 
     def configure(self, per_step: int, options: GsbpOptions, least_age: int = 1) -> "Posterior":
         """Make the tables for drawing that many blocks in a step. Energies and ages stay.
@@ -66,13 +68,18 @@ class Posterior:
             tables = tables._replace(prior=prior)
         self.overdue_key = sum(int(t.max()) for t in tables[1:4]) + 1
         self.key_limit = self.overdue_key + ages
-        self.tables = Tables(*(table.to(device) for table in tables))
+        self.tables, self.workspace = Tables(*(table.to(device) for table in tables)), []
         return self
 
 
 def log_rate(rate: float) -> int:
     """A learning rate in the units of `Posterior.energy`."""
     return round(OCTAVE * math.log2(min(max(rate, 2.0**-40), 2.0**20)))
+
+
+def rate_bytes(rate: float, device: torch.device) -> torch.Tensor:
+    """Its `log_rate`, as a header holds it."""
+    return torch.full((1,), log_rate(rate), dtype=torch.int16, device=device).view(torch.uint8)
 
 
 def step_salt(seed: int, step: int) -> int:
@@ -94,7 +101,7 @@ def _make_tables(ages: int, options: GsbpOptions) -> Tables:
         return -OCTAVE * math.log2(-math.log((index + 0.5) / 2**NOISE_BITS))
 
     return Tables(
-        weight=table(32 * OCTAVE, lambda distance: 2 ** (30 - distance / OCTAVE)),
+        weight=table(WEIGHTS, lambda distance: 2 ** (30 - distance / OCTAVE)),
         likelihood=table(BELOW_MEAN + 32 * OCTAVE, lambda i: options.likelihood * likelihood(i)),
         prior=table(ages, lambda age: options.prior * OCTAVE * math.log2(max(age, 1))),
         noise=table(2**NOISE_BITS, lambda i: options.temperature * (gumbel(i) - gumbel(0))) + 1,

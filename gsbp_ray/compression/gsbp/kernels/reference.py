@@ -1,8 +1,7 @@
 """The kernels in plain torch: their definition, their test oracle, and the path for other devices.
 
-`drawn` lists block numbers in rising order. `records` is uint8 (owners, share, 17 or 9): owner
-i has the blocks `drawn[i * share : (i + 1) * share]`. `draw` and `learn` never wait for the
-device, and `reduce` touches no weights, so it can run beside a step.
+`draw` and `learn` never wait for the device, and `reduce` touches no weights, so it can run beside
+a step. `arguments` says how records are shaped.
 """
 
 from collections.abc import Sequence
@@ -11,52 +10,74 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gsbp_ray.compression.blocks import BLOCK, FIRST_BLOCK, SIZE, Blocks
+from gsbp_ray.compression.checks.status import Status, withhold_if_edited, write_header
 from gsbp_ray.compression.gsbp.kernels import posterior as p
 from gsbp_ray.compression.gsbp.kernels import wire
-from gsbp_ray.compression.gsbp.kernels.blocks import FIRST_BLOCK, SIZE, Blocks, Momentum
+from gsbp_ray.compression.gsbp.kernels.arguments import (
+    CHECKSUM_BITS,
+    CHECKSUM_LIMIT,
+    DRIFT_DECAY,
+    Draw,
+    DriftUpdate,
+    Header,
+    Landing,
+    Mean,
+    SharedTensors,
+)
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica.local_weights import LocalWeights
 
 
-def draw(posterior: Posterior, count: int, salt: int) -> Tensor:
+def draw(posterior: Posterior, count: int, salt: int) -> Draw:
     """Age every block, and take the `count` largest keys. Of equal keys the first wins."""
     tables, age = posterior.tables, posterior.age.add_(1)
     block = torch.arange(len(age), device=age.device)
     mixed = (block + salt) * p.MIX_1 & p.LOW_32
     mixed = (mixed ^ mixed >> 15) * p.MIX_2 & p.LOW_32
     keys = (
-        _look_up(tables.likelihood, likelihood_origin(posterior) + posterior.energy.int())
+        _look_up(tables.likelihood, _likelihood_origin(posterior) + posterior.energy.int())
         + _look_up(tables.prior, age)
         + tables.noise[mixed >> 32 - p.NOISE_BITS]
     )
     overdue = posterior.overdue_key + age.clamp(max=len(tables.prior) - 1)
     keys = torch.where(age >= posterior.overdue_age, overdue, keys) * (age > 0)
-    return (keys.long() * len(keys) - block).topk(count, sorted=False).indices.sort().values
+    drawn = (keys.long() * len(keys) - block).topk(count, sorted=False).indices.sort().values
+    ages = age[drawn]
+    age.index_fill_(0, drawn, p.IN_FLIGHT)
+    return Draw(drawn, ages, drawn.square().sum(0, keepdim=True) + salt)
 
 
-def likelihood_origin(posterior: Posterior) -> Tensor:
-    """What to add to a block's energy to get its place in the likelihood table."""
-    weight, energy = posterior.tables.weight, posterior.energy.int()
-    top = energy.max()
-    mean = _look_up(weight, top - energy).sum() // len(energy)
-    return (weight > mean).sum() + p.BELOW_MEAN - top
+def learn(posterior: Posterior, drawn: Draw, terms: Tensor, rate: Tensor) -> None:
+    """energy = 0.7 energy + 0.3 (RMS / rate)^2 / age; then age = 0.
 
-
-def learn(posterior: Posterior, drawn: Tensor, records: Tensor, rate: Tensor) -> None:
-    """energy = 0.7 energy + 0.3 (RMS / rate)^2 / age; then age = 0."""
+    Of two terms the larger scale counts, since that of their mean would take a floating-point sum.
+    """
     tables = posterior.tables
-    kept = posterior.energy[drawn].int() + p.KEPT
-    learned = tables.scale_energy[records[..., 0].flatten().long()] + p.LEARNED
-    learned -= rate + _look_up(tables.log_age, posterior.age[drawn])
+    kept = posterior.energy[drawn.blocks].int() + p.KEPT
+    learned = tables.scale_energy[terms[..., 0].amax(0).flatten().long()] + p.LEARNED
+    learned -= log_rate_in(rate) + _look_up(tables.log_age, drawn.ages)
     energy = torch.maximum(kept, learned) + _look_up(tables.log_add, (kept - learned).abs())
-    posterior.energy.index_copy_(0, drawn, energy.clamp(min=p.NO_ENERGY).short())
-    posterior.age.index_fill_(0, drawn, 0)
+    posterior.energy.index_copy_(0, drawn.blocks, energy.clamp(min=p.NO_ENERGY).short())
+    posterior.age.index_fill_(0, drawn.blocks, 0)
 
 
-def encode(blocks: Blocks, drawn: Tensor, records: Tensor) -> None:
+def encode(
+    blocks: Blocks,
+    drawn: Tensor,
+    shared: Tensor,
+    local: LocalWeights,
+    records: Tensor,
+    header: Header | None = None,
+) -> None:
     """Write x - w of the drawn blocks into `records`."""
-    residual = _stack(blocks.shared)[drawn] - _stack(blocks.local)[drawn]
+    residual = _stack(shared.split(blocks.sizes))[drawn] - _read(local)[drawn]
     records.copy_(_encode(residual, _lengths(blocks, drawn), records).view_as(records))
+    if header:
+        checksum = (header.checksum[0] & CHECKSUM_BITS) % CHECKSUM_LIMIT
+        write_header(header.rows, checksum, header.rate, status_of(records[..., 0]))
+        withhold_if_edited(header.rows, header.is_edited)
 
 
 def reduce(
@@ -64,43 +85,84 @@ def reduce(
 ) -> None:
     """Encode the replicas' mean m as r, into `reduced`."""
     lengths = _lengths(blocks, owned)
-    reduced.copy_(_encode(_total(received, lengths, rule) / len(received), lengths, reduced))
+    total, cut = _total(received, lengths, rule)
+    reduced.copy_(_encode(total * cut / len(received), lengths, reduced))
 
 
-def feed_back(
-    blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
-) -> None:
-    """The owner keeps what `reduce` lost, as error feedback: w -= β N (m - r)."""
-    total = _total(received, _lengths(blocks, owned), rule)
-    _add(blocks.local, owned, rule.overshoot * (len(received) * decode(reduced) - total))
-
-
-def apply(
-    blocks: Blocks, drawn: Tensor, sent: Tensor, terms: Tensor, outer: Momentum, rule: UpdateRule
+def land(
+    blocks: Blocks,
+    shared: SharedTensors,
+    rule: UpdateRule,
+    landing: Landing,
+    local: LocalWeights | None = None,
+    update: DriftUpdate | None = None,
 ) -> None:
     """u = μ u + k r, move = k r + μ u, x -= move and w += β q - move.
 
-    r is the mean of the one or two `terms`, each of which is shaped like `sent`. β is the
-    overshoot, k the shared gain, and μ the outer momentum; where that is 0, `outer` is left alone.
-    A block that is cooling down after a restart has μ = 0 and β = k = 1.
+    β is the overshoot, k the shared gain, and μ the outer momentum; where that is 0, u is left
+    alone. A block that is cooling down after a restart has μ = 0 and β = k = 1. The owner first
+    keeps what `reduce` lost, as error feedback: w -= β N (m - r). The drift learns from q - m.
     """
-    mean = decode(terms).flatten(1, 2).sum(0) / len(terms)
+    drawn, lengths = landing.drawn, _lengths(blocks, landing.drawn)
+    mean = decode_mean(landing.mean) * _inside(lengths)
     is_plain = torch.zeros(len(drawn), 1, dtype=torch.bool, device=drawn.device)
+    if rule.outer_momentum:
+        u = _stack(shared.velocity.split(blocks.sizes))[drawn].float()
     if rule.cooldown:
         # A count of signs is the same on any processor.
-        u = outer.velocity[drawn]
-        agreement = (u + 2 * mean).sign() * u.sign() * _inside(_lengths(blocks, drawn))
-        restarts = agreement.sum(1) <= -rule.restart_margin
-        left = torch.where(restarts, rule.cooldown, (outer.cooldown[drawn] - 1).clamp(min=0))
-        outer.cooldown[drawn], is_plain = left, left[:, None] > 0
-    q = torch.where(is_plain, 1, rule.overshoot) * decode(sent).flatten(0, 1)
+        restarts = ((u + 2 * mean).sign() * u.sign()).sum(1) <= -rule.restart_margin
+        left = torch.where(restarts, rule.cooldown, (shared.cooldown[drawn] - 1).clamp(min=0))
+        shared.cooldown[drawn], is_plain = left, left[:, None] > 0
     move = torch.where(is_plain, 1, rule.shared_gain) * mean
     if rule.outer_momentum:
         momentum = torch.where(is_plain, 0, rule.outer_momentum)
-        outer.velocity[drawn] = momentum * outer.velocity[drawn] + move
-        move += momentum * outer.velocity[drawn]
-    _add(blocks.shared, drawn, -move)
-    _add(blocks.local, drawn, q - move)
+        u = momentum * u + move
+        move += momentum * u
+        _put(blocks, shared.velocity, drawn, u)
+    _put(blocks, shared.weights, drawn, _stack(shared.weights.split(blocks.sizes))[drawn] - move)
+    if local is None:
+        return
+
+    q = torch.zeros_like(mean) if landing.sent is None else decode(landing.sent).flatten(0, 1)
+    weights, excess = _read(local), (update.weight if update else 1) * q - mean
+    if (received := landing.received) is not None:
+        owned = slice(landing.owner * received.shape[1], (landing.owner + 1) * received.shape[1])
+        total, cut = _total(received, lengths[owned], rule)
+        weights[drawn[owned]] -= rule.overshoot * (total * cut - len(received) * mean[owned])
+        excess[owned] -= total - len(received) * mean[owned]
+    weights[drawn] += torch.where(is_plain, 1, rule.overshoot) * q - move
+    if update and landing.sent is not None:
+        # A drift would give a kept zero the gradient that it lacks.
+        excess *= ~_stack([local.kept_zeros(index) for index in range(len(local.views))])[drawn]
+        gain = (
+            update.gain * 2 ** (-log_rate_in(update.rate) / p.OCTAVE) * update.scales[drawn, None]
+        )
+        drift = _stack(update.drift.split(blocks.sizes))[drawn].float()
+        _put(blocks, update.drift, drawn, (1 - DRIFT_DECAY) * drift + gain * excess)
+    is_drawn = torch.zeros_like(weights, dtype=torch.bool).index_fill_(0, drawn, True)
+    parts = zip(_unstack(blocks, weights), _unstack(blocks, is_drawn), strict=True)
+    for index, (values, where) in enumerate(parts):
+        local.write(index, values, where)
+
+
+def show(blocks: Blocks, drawn: Tensor, shared: Tensor, mean: Mean, local: LocalWeights) -> None:
+    """Put x - r into the model's drawn blocks, but for its kept zeros. The remainders stay."""
+    shown = _stack(local.views).float()
+    shown[drawn] = _stack(shared.split(blocks.sizes))[drawn] - decode_mean(mean)
+    for index, values in enumerate(_unstack(blocks, shown)):
+        local.copy_zeros(index, values)
+        local.views[index].copy_(values)
+
+
+def correct(blocks: Blocks, drift: Tensor, gradients: Sequence[Tensor | None]) -> None:
+    """Take the drift off each flat gradient."""
+    for gradient, own in zip(gradients, drift.split(blocks.sizes), strict=True):
+        if gradient is not None:
+            gradient.copy_(gradient.float() - own)
+
+
+def status_of(scales: Tensor) -> Tensor:
+    return torch.where(scales.amax() == wire.NON_FINITE, Status.NON_FINITE, Status.STEPPING)
 
 
 def scale_of(mean_square: Tensor) -> Tensor:
@@ -120,6 +182,12 @@ def decode(records: Tensor) -> Tensor:
     return torch.where(negative, -magnitude, magnitude)
 
 
+def decode_mean(mean: Mean) -> Tensor:
+    """A row for each block."""
+    first, *others = (s * decode(term) for term, s in zip(mean.terms, mean.shares, strict=True))
+    return sum(others, first).flatten(0, 1)
+
+
 def pack_bits(bits: Tensor) -> Tensor:
     """Eight of the last dimension's truth values to a byte, the first in the lowest bit."""
     shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
@@ -131,10 +199,22 @@ def unpack_bits(packed: Tensor) -> Tensor:
     return (packed.unsqueeze(-1) >> shifts & 1).flatten(-2).bool()
 
 
-def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> Tensor:
-    """N times the replicas' mean.
+def _likelihood_origin(posterior: Posterior) -> Tensor:
+    """What to add to a block's energy to get its place in the likelihood table."""
+    weight, energy = posterior.tables.weight, posterior.energy.int()
+    top = energy.max()
+    mean = _look_up(weight, top - energy).sum() // len(energy)
+    return (weight > mean).sum() + p.BELOW_MEAN - top
 
-    Under a short stride it is cut back, by at most the stride, until x would move no further than
+
+def log_rate_in(two_bytes: Tensor) -> Tensor:
+    return two_bytes.clone().view(torch.int16).int()
+
+
+def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> tuple[Tensor, Tensor]:
+    """N times the replicas' mean, and the factor by which the owner cuts it back.
+
+    Under a short stride that is at least the stride, and such that x would move no further than
     the RMS of the replicas' own codes.
     """
     codes = decode(received) * _inside(lengths)
@@ -142,7 +222,7 @@ def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> Tensor:
     allowed = len(received) * codes.square().sum((0, 2)) / rule.shared_gain**2
     cut = (allowed / total.square().sum(1).clamp(min=wire.TINY)).sqrt()
     cut = (cut * wire.CUT_LEVELS).floor() / wire.CUT_LEVELS
-    return total * cut.clamp(rule.stride, 1).unsqueeze(1)
+    return total, cut.clamp(rule.stride, 1).unsqueeze(1)
 
 
 def _encode(values: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
@@ -158,19 +238,27 @@ def _look_up(table: Tensor, index: Tensor) -> Tensor:
 
 def _lengths(blocks: Blocks, chosen: Tensor) -> Tensor:
     rows = blocks.table[blocks.tensor_of[chosen]]
-    return (rows[:, SIZE] - (chosen - rows[:, FIRST_BLOCK]) * wire.BLOCK).clamp(max=wire.BLOCK)
+    return (rows[:, SIZE] - (chosen - rows[:, FIRST_BLOCK]) * BLOCK).clamp(max=BLOCK)
 
 
 def _inside(lengths: Tensor) -> Tensor:
-    return torch.arange(wire.BLOCK, device=lengths.device) < lengths.unsqueeze(1)
+    return torch.arange(BLOCK, device=lengths.device) < lengths.unsqueeze(1)
+
+
+def _read(local: LocalWeights) -> Tensor:
+    return _stack([local.read(index) for index in range(len(local.views))])
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([pad(t, (0, -len(t) % wire.BLOCK)) for t in tensors]).view(-1, wire.BLOCK)
+    """A row for each block."""
+    return torch.cat([pad(t, (0, -len(t) % BLOCK)) for t in tensors]).view(-1, BLOCK)
 
 
-def _add(tensors: Sequence[Tensor], chosen: Tensor, values: Tensor) -> None:
-    stacked = _stack(tensors).index_add_(0, chosen, values)
-    parts = stacked.split([-(-len(tensor) // wire.BLOCK) for tensor in tensors])
-    for tensor, part in zip(tensors, parts, strict=True):
-        tensor.copy_(part.flatten()[: len(tensor)])
+def _unstack(blocks: Blocks, rows: Tensor) -> list[Tensor]:
+    parts = zip(rows.split(blocks.counts), blocks.sizes, strict=True)
+    return [part.flatten()[:size] for part, size in parts]
+
+
+def _put(blocks: Blocks, flat: Tensor, chosen: Tensor, values: Tensor) -> None:
+    rows = _stack(flat.split(blocks.sizes)).index_copy_(0, chosen, values.to(flat.dtype))
+    torch.cat(_unstack(blocks, rows), out=flat)

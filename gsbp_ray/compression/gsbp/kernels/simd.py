@@ -15,10 +15,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from gsbp_ray.compression.gsbp.kernels.wire import BLOCK
+from gsbp_ray.compression.blocks import BLOCK
 
 _FLOAT, _INT32, _BITS = ir.FloatType(), ir.IntType(32), ir.IntType(BLOCK)
 _VECTOR = ir.VectorType(_FLOAT, BLOCK)
+_WORDS, _HALF_WORDS = ir.VectorType(_INT32, BLOCK), ir.VectorType(ir.IntType(16), BLOCK)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
@@ -63,45 +64,97 @@ def _pointer(builder: Any, at: Any, kind: Any) -> Any:
     return builder.inttoptr(at, kind.as_pointer())
 
 
-def _copy_floats(builder: Any, target: Any, source: Any, count: Any) -> None:
-    floats = (builder.bitcast(pointer, _FLOAT.as_pointer()) for pointer in (target, source))
-    cgutils.raw_memcpy(builder, *floats, count, 4)
+def _copy(builder: Any, target: Any, source: Any, count: Any, width: int) -> None:
+    pointers = (builder.bitcast(pointer, _BYTE_POINTER) for pointer in (target, source))
+    cgutils.raw_memcpy(builder, *pointers, count, width)
+
+
+def _load(builder: Any, at: Any, count: Any, kind: Any, width: int) -> Any:
+    source, padded = _pointer(builder, at, kind), cgutils.alloca_once(builder, kind)
+    short = builder.icmp_signed("<", count, count.type(BLOCK))
+    with builder.if_then(short, likely=False):
+        builder.store(kind(None), padded)
+        _copy(builder, padded, source, count, width)
+    return builder.load(builder.select(short, padded, source), align=width)
+
+
+def _store(builder: Any, at: Any, count: Any, values: Any, width: int) -> None:
+    target, padded = _pointer(builder, at, values.type), cgutils.alloca_once(builder, values.type)
+    short = builder.icmp_signed("<", count, count.type(BLOCK))
+    builder.store(values, builder.select(short, padded, target), align=width)
+    with builder.if_then(short, likely=False):
+        _copy(builder, target, padded, count, width)
+
+
+def _prefetch(builder: Any, at: Any, width: int) -> None:
+    # Last line first: in rising order, the processor would guess a stream and fetch too much.
+    for offset in reversed(range(0, width * BLOCK, 64)):
+        line = builder.inttoptr(builder.add(at, at.type(offset)), _BYTE_POINTER)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(3), _INT32(1))
+
+
+def _each(word: int) -> Any:
+    return _WORDS([word] * BLOCK)
 
 
 @_generated(block(address, length))
 def load(builder: Any, at: Any, count: Any) -> Any:
     """The `count` floats at an address, padded with zeros."""
-    source = _pointer(builder, at, _VECTOR)
-    padded = cgutils.alloca_once(builder, _VECTOR)
-    short = builder.icmp_signed("<", count, count.type(BLOCK))
-    with builder.if_then(short, likely=False):
-        builder.store(_VECTOR(None), padded)
-        _copy_floats(builder, padded, source, count)
-    return builder.load(builder.select(short, padded, source), align=4)
+    return _load(builder, at, count, _VECTOR, 4)
 
 
 @_generated(types.void(address, length, block))
 def store(builder: Any, at: Any, count: Any, values: Any) -> None:
-    target = _pointer(builder, at, _VECTOR)
-    padded = cgutils.alloca_once(builder, _VECTOR)
-    short = builder.icmp_signed("<", count, count.type(BLOCK))
-    builder.store(values, builder.select(short, padded, target), align=4)
-    with builder.if_then(short, likely=False):
-        _copy_floats(builder, target, padded, count)
+    _store(builder, at, count, values, 4)
+
+
+@_generated(block(address, length))
+def load_bf16(builder: Any, at: Any, count: Any) -> Any:
+    words = builder.zext(_load(builder, at, count, _HALF_WORDS, 2), _WORDS)
+    return builder.bitcast(builder.shl(words, _each(16)), _VECTOR)
+
+
+@_generated(types.void(address, length, block))
+def store_bf16(builder: Any, at: Any, count: Any, values: Any) -> None:
+    """It cuts off what `round_to_bf16` would round."""
+    words = builder.lshr(builder.bitcast(values, _WORDS), _each(16))
+    _store(builder, at, count, builder.trunc(words, _HALF_WORDS), 2)
+
+
+@_generated(block(block))
+def round_to_bf16(builder: Any, values: Any) -> Any:
+    """To the nearest. Ties go to the even one."""
+    words = builder.bitcast(values, _WORDS)
+    is_odd = builder.and_(builder.lshr(words, _each(16)), _each(1))
+    nearest = builder.and_(builder.add(builder.add(words, _each(0x7FFF)), is_odd), _each(-(2**16)))
+    is_number = builder.fcmp_ordered("==", values, values)
+    return builder.bitcast(builder.select(is_number, nearest, _each(0x7FC00000)), _VECTOR)
 
 
 @_generated(types.void(address))
 def prefetch(builder: Any, at: Any) -> None:
     """Ask for the cache lines of a block. Harmless past the end of a tensor."""
-    # Last line first: in rising order, the processor would guess a stream and fetch too much.
-    for offset in reversed(range(0, 4 * BLOCK, 64)):
-        line = builder.inttoptr(builder.add(at, at.type(offset)), _BYTE_POINTER)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(3), _INT32(1))
+    _prefetch(builder, at, 4)
+
+
+@_generated(types.void(address))
+def prefetch_bf16(builder: Any, at: Any) -> None:
+    _prefetch(builder, at, 2)
 
 
 @_generated(types.int64(address))
 def load_byte(builder: Any, at: Any) -> Any:
     return builder.zext(builder.load(_pointer(builder, at, ir.IntType(8))), ir.IntType(64))
+
+
+@_generated(types.int64(address))
+def load_int32(builder: Any, at: Any) -> Any:
+    return builder.sext(builder.load(_pointer(builder, at, _INT32)), ir.IntType(64))
+
+
+@_generated(types.int64(address))
+def load_int64(builder: Any, at: Any) -> Any:
+    return builder.load(_pointer(builder, at, ir.IntType(64)))
 
 
 @_generated(types.void(address, types.uint8))
@@ -139,6 +192,11 @@ def select(builder: Any, mask: Any, where_set: Any, elsewhere: Any) -> Any:
 @_generated(bits(block, block))
 def less(builder: Any, left: Any, right: Any) -> Any:
     return builder.bitcast(builder.fcmp_ordered("<", left, right), _BITS)
+
+
+@_generated(bits(block, block))
+def equal(builder: Any, left: Any, right: Any) -> Any:
+    return builder.bitcast(builder.fcmp_ordered("==", left, right), _BITS)
 
 
 @_generated(types.int64(bits))

@@ -14,7 +14,8 @@ from functools import cache
 
 import torch
 
-BLOCK = 64
+from gsbp_ray.compression.blocks import BLOCK
+
 SIGNS_AT = 1
 LARGE_AT = 9
 ONE_BIT_LEVEL = 0.75

@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from gsbp_ray.compression.blocks import BLOCK
 from gsbp_ray.compression.checks.agreement import describe_model, digest
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.parameters import Parameters
 from gsbp_ray.compression.settings import Settings
-from gsbp_ray.exchange.hub.protocol.messages import RunSetup
+from gsbp_ray.exchange.hub.protocol.messages import FROZEN, UNTRAINED, RunDescription
 from gsbp_ray.spec.methods import parse_options
 
 # These follow the device or torch's version, and do not change what a step computes.
@@ -19,37 +20,42 @@ _IMPLEMENTATION = "foreach", "fused", "capturable", "differentiable", "decoupled
 
 def describe_run(
     model: nn.Module, parameters: Parameters, settings: Settings, optimizer: Optimizer
-) -> RunSetup:
+) -> RunDescription:
     """Its rule is left empty, since that depends on the number of sites."""
     trained = set(parameters.tensors)
-    frozen = [(name, p) for name, p in model.named_parameters() if p not in trained]
     facts = {
         "settings": settings.describe(),
         "models": describe_model(model),
         "trained parameters": parameters.names,
         "optimizers": _describe_optimizer(optimizer),
-        "frozen weights": [f"{name} with the checksum {digest([p])}" for name, p in frozen],
+        FROZEN: [],
+        UNTRAINED: [],
     }
+    for name, tensor in model.named_parameters():
+        if tensor not in trained:
+            topic = UNTRAINED if tensor.requires_grad else FROZEN
+            facts[topic].append(f"{name} with the checksum {digest([tensor])}")
     decisions: Any = settings.known_decisions()
-    return RunSetup(
+    return RunDescription(
         facts,
         parameters.names,
         parameters.layouts,
-        len(optimizer.param_groups),
         rule={},
         options=dataclasses.asdict(parse_options(settings.name, settings.options)),
         seed=settings.seed,
         decisions=decisions,
         every=settings.every,
         delay=settings.delay,
+        groups=len(optimizer.param_groups),
+        most_values=sum(tensor.numel() + BLOCK for tensor in model.parameters()),
     )
 
 
-def choose_rule(sites: int, settings: Settings, optimizer: Optimizer) -> dict[str, Any]:
+def choose_rule(sites: int, settings: Settings, optimizer: Optimizer) -> UpdateRule:
     options = parse_options(settings.name, settings.options)
     rule = UpdateRule.choose(sites, optimizer, options, settings.lowest_ratio)
     # A short stride counts on many replicas, and sites may leave.
-    return dataclasses.asdict(rule if rule.outer_momentum else UpdateRule())
+    return rule if rule.outer_momentum else UpdateRule()
 
 
 def _describe_optimizer(optimizer: Optimizer) -> list[str]:

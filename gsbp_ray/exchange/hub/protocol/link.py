@@ -28,7 +28,7 @@ _HANDSHAKES_TO_GIVE_UP = 5
 _ERRORS = {"setup": SetupError, "non-finite": NonFiniteError, "exchange": ExchangeError}
 
 
-class Event(Enum):
+class LinkEvent(Enum):
     DISCONNECTED = auto()
     PIECE = auto()  # of a parcel that is not whole yet
 
@@ -54,7 +54,7 @@ class HubLink:
             sent += bytes_on_the_wire(piece)
         return sent
 
-    def receive(self, timeout_s: float, wake: int | None = None) -> Iterator[Parcel | Event]:
+    def receive(self, timeout_s: float, wake: int | None = None) -> Iterator[Parcel | LinkEvent]:
         """What has come, once something has. Data in the file descriptor `wake` ends the wait."""
         watched: list[Any] = [self._socket, self._monitor, *([] if wake is None else [wake])]
         ready = zmq.zmq_poll(
@@ -62,10 +62,10 @@ class HubLink:
         )
         has_closed = any(each is self._monitor for each, _ in ready) and self._follow_monitor()
         while self._socket.poll(0):
-            yield self._assembler.add(self._socket.recv(), self._most_bytes) or Event.PIECE
+            yield self._assembler.add(self._socket.recv(), self._most_bytes) or LinkEvent.PIECE
         if has_closed:
             self.close()
-            yield Event.DISCONNECTED
+            yield LinkEvent.DISCONNECTED
             time.sleep(_RETRY_S)
             self._open()  # a new socket, so that nothing that was queued for the old one goes out
 

@@ -12,22 +12,27 @@ Count = Annotated[int, Meta(ge=0)]
 Rate = Annotated[float, Meta(ge=0, le=1e30)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
+# Two topics of a run's facts, whose lines begin with a tensor's name.
+FROZEN, UNTRAINED = "frozen weights", "weights that no optimizer trains"
+
 
 class _Compact(Struct, array_like=True):
     pass
 
 
 class Message(Struct, tag=True, array_like=True):
-    pass
+    """What is checked on arrival. Its class's name travels with it."""
 
 
 class Parcel(NamedTuple):
+    """A message with its body."""
+
     message: Message
     body: bytes = b""
 
 
 class Plan(_Compact):
-    """A round's. The hub tells each one's, and all sites draw its blocks for themselves."""
+    """The plan of one round, which the hub tells. All sites draw its blocks for themselves."""
 
     ratio: float
     every: Annotated[int, Meta(ge=1)]
@@ -35,36 +40,44 @@ class Plan(_Compact):
     blocks: int
 
 
-class RunSetup(Struct):
+class RunDescription(Struct):
     """All that a hub knows of a run's model and optimizer."""
 
     facts: dict[str, list[str]]  # every site must have the same lines under each topic
     names: list[str]
     layouts: list[dict[str, Any]]
-    groups: int  # of the optimizer's parameters
     rule: dict[str, Any]
     options: dict[str, Any]
     seed: int
     decisions: list[dict[str, Any]] | None  # None where the hub is to make them
     every: int | None
     delay: int | None
+    groups: Count = 1  # of the optimizer's parameters
+    most_values: Count = 0  # if all of the model's parameters came to be trained
+    later_facts: list[dict[str, list[str]]] = []  # of the sites that added tensors to the run
+
+
+def lines_by_name(run: "RunDescription", topic: str) -> dict[str, str]:
+    return {line.partition(" with the checksum ")[0]: line for line in run.facts.get(topic, [])}
 
 
 class Progress(_Compact):
-    """Of the run, which is as far as its leading site."""
+    """How far the run has come, which is as far as its leading site."""
 
     step: int = 0
     rates: list[Rate] = []
     peak_rate: float = 0
     edited_at: int = -1  # the step of the last edit of the weights; 0 for a load before any step
-    amplifies: bool = True
+    uses_gain: bool = True
     sites: int = 0
     pace_s: float = 0  # a step of the fastest site, once that is known
     trip_s: float = 0  # a payload's way up and down, on the worst link
+    survey: tuple[int, bool, bool] = (16, False, False)  # a `Survey`, which starts so
+    drift_resets: int = 0  # when it changes, all sites forget their drifts
 
 
 class Report(_Compact):
-    """Of a site, with each of its answers."""
+    """How a site is doing, which it says with each of its answers."""
 
     steps: Count = 0
     rates: list[Rate] = []
@@ -91,13 +104,16 @@ class Ping(Message):
 
 
 class Join(Message):
+    """A site asks to take part, on each new connection."""
+
     token: Annotated[str, Meta(max_length=64)]  # the same for as long as the process lives
     name: Annotated[str, Meta(max_length=200)]
-    setup: RunSetup
+    run: RunDescription
     job: str | None  # the spec for those who join with `gsbp join`
     history: str | None  # which run `seen` counts in; None asks for a snapshot
     seen: Count
-    checksums: list[int]  # of tensors that a snapshot may leave out if they are the same
+    checksums: dict[str, int]  # of tensors that a snapshot may leave out if they are the same
+    optimizer: Annotated[int, Meta(ge=0, lt=16)] = 0  # each of a site's has a run of its own
 
 
 class Seen(Message):
@@ -107,10 +123,9 @@ class Seen(Message):
 
 
 class Answer(Message):
-    """The body is the site's residual on the round's blocks; an empty one stands for zeros."""
+    """The body is a header and the site's residual on the round's blocks, or empty for zeros."""
 
     round: Count
-    draw: int  # a checksum of the blocks
     is_due: bool  # it has taken all the round's steps, and is not merely making way for others
     seen: Count
     since_seen_s: Seconds
@@ -129,11 +144,23 @@ class Edit(Message):
     step: Count
 
 
+class Sample(Message):
+    """The body has the site's part in the survey that is due at this step."""
+
+    due: Count
+
+
+class Grow(Message):
+    """The script now trains this. The body has the tensors that the run lacks, by their places."""
+
+    run: RunDescription
+
+
 class Finish(Message):
-    """The run ends if this site leads it, if all others have finished too, or if it `insists`."""
+    """The run ends if this site leads it, if all others have finished, or if it `is_for_all`."""
 
     steps: Count
-    insists: bool
+    is_for_all: bool
 
 
 class Weights(Message):
@@ -143,25 +170,31 @@ class Weights(Message):
 
 
 class Leave(Message):
-    pass
+    """The run is to go on without this site."""
 
 
 # From the hub.
 
 
 class Welcome(Message):
+    """The answer to a `Hello`."""
+
     sites: int  # that the run starts with
     has_sites: bool
     job: str | None
 
 
 class Refusal(Message):
+    """Why a site cannot take part, or can no longer."""
+
     kind: Literal["setup", "non-finite", "exchange"]
     reason: str
 
 
 class Admitted(Message):
-    life: int  # a number that no other process has had
+    """The answer to a `Join`."""
+
+    incarnation: int  # a number that no other process has had
     site: int  # a number that no other site has now
     sites: int  # that the run starts with
 
@@ -183,15 +216,21 @@ class Probe(Message):
 
 
 class Entry(Message):
-    """One change of the global weights. Whoever applies them all in order holds the same."""
+    """One change of the shared state. Whoever applies them all in order holds the same."""
 
     number: int
-    kind: Literal["round", "edit", "final"]
+    kind: Literal["round", "edit", "survey", "growth", "final"]
     progress: Progress
-    parts: list[int]  # the lives whose residuals or weights are in it
+    parts: list[int]  # the incarnations whose residuals or weights are in it
     opens: list[Plan]
-    checksum: int | None = None  # of the global weights before it
+    checksum: int | None = None  # of the shared weights before it
     decision: dict[str, Any] | None = None
+    # A round's body is the parts' mean. With these shares, it is their own records instead, and a
+    # part is spared its own, whose CRC-32 it gets.
+    shares: list[float] = []
+    omitted_checksum: int | None = None
+    weights: list[float] = []  # each part's in its `DriftUpdate`, where the data differ
+    run: RunDescription | None = None  # with the tensors that it has gained
 
 
 class Snapshot(Message):
@@ -199,7 +238,7 @@ class Snapshot(Message):
 
     history: str
     number: int
-    setup: RunSetup
+    run: RunDescription
     progress: Progress
     closed: int  # the rounds so far
     open: list[Plan]
@@ -207,5 +246,7 @@ class Snapshot(Message):
     is_final: bool
 
 
-FromSite = Hello | Ping | Join | Seen | Answer | Due | Edit | Finish | Weights | Leave
+FromSite = (
+    Hello | Ping | Join | Seen | Answer | Due | Edit | Sample | Grow | Finish | Weights | Leave
+)
 FromHub = Welcome | Ping | Refusal | Admitted | Awaited | Call | Probe | Entry | Snapshot

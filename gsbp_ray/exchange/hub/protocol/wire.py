@@ -10,7 +10,7 @@ import zmq
 from gsbp_ray import __version__
 from gsbp_ray.exchange.hub.protocol.messages import Message, Parcel
 
-PROTOCOL = 1
+PROTOCOL = 2
 PIECE_BYTES = 2**18
 # ZeroMQ drops a connection that sends a longer one. It leaves room to describe a large model.
 MAX_MESSAGE_BYTES = 2**24

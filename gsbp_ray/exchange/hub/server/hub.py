@@ -1,14 +1,18 @@
 """What a hub does on each message. It is told the time, and sends through a function."""
 
 import logging
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from gsbp_ray.compression.checks.agreement import first_difference
+from gsbp_ray.compression.checks.status import CHECKSUM, HEADER_BYTES, fields_of
 from gsbp_ray.compression.gsbp.kernels import wire
+from gsbp_ray.compression.gsbp.method import records_in
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
@@ -16,10 +20,10 @@ from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES, own_version
 from gsbp_ray.exchange.hub.server import membership
 from gsbp_ray.exchange.hub.server.ledger import Ledger
 from gsbp_ray.exchange.hub.server.membership import Poll
-from gsbp_ray.exchange.hub.server.plans import Planner
-from gsbp_ray.exchange.hub.server.rounds import Given, Rounds, read_weights
+from gsbp_ray.exchange.hub.server.plans import RoundPlans
+from gsbp_ray.exchange.hub.server.rounds import Contribution, Rounds, read_weights
 from gsbp_ray.exchange.hub.server.sites import REMOVED, Site, Sites
-from gsbp_ray.exchange.hub.state import Tensors, most_bytes, records_in, rule_of
+from gsbp_ray.exchange.hub.state import Tensors, most_bytes, plan_of
 from gsbp_ray.runs.store.hub_folder import HubFolder, HubStatus, SiteState
 from gsbp_ray.spec.sites import MAX_SITES
 
@@ -38,6 +42,8 @@ Send = Callable[[bytes, Parcel], bool]
 
 
 class Hub:
+    """The hub of one run: its sites' coming and going, and the order of its entries."""
+
     def __init__(
         self, folder: HubFolder, least_sites: int, grace_s: float, send: Send, reopens: bool = False
     ) -> None:
@@ -50,14 +56,14 @@ class Hub:
         )
         self._sites = Sites(folder)
         self._by_peer: dict[bytes, Site] = {}
-        self._polls: defaultdict[int, Poll[Given]] = defaultdict(Poll)
+        self._polls: defaultdict[int, Poll[Contribution]] = defaultdict(Poll)
         self._ending: Poll[tuple[Tensors, list[int]]] | None = None
-        self._finishing: dict[int, m.Finish] = {}  # by life
+        self._finishing: dict[int, m.Finish] = {}  # by incarnation
         self._founder: Site | None = None
         self._job: str | None = None
         self._now = self._probed_at = 0.0
         self._ended_at: float | None = None  # if that was in this process
-        self._setup: m.RunSetup | None = None
+        self._run: m.RunDescription | None = None
         self._ledger: Ledger | None = None
         if ledger := Ledger.open(folder):
             self._begin(ledger)
@@ -67,6 +73,9 @@ class Hub:
                 if ledger.has_ended
                 else f"Continuing the run from step {ledger.progress.step}."
             )
+
+    def knows(self, peer: bytes) -> bool:
+        return peer in self._by_peer
 
     def most_bytes(self, peer: bytes) -> int:
         return self._most_bytes if peer in self._by_peer else MAX_MESSAGE_BYTES
@@ -109,10 +118,12 @@ class Hub:
             self._try_to_end(self._ending)
         elif not self.has_ended:
             while self._try_to_close(self._ledger):
-                pass
+                self._publish(self._rounds.surveys.conclude(self._sites.members()))
             members = self._sites.members().values()
-            finishing = [self._finishing[s.life] for s in members if s.life in self._finishing]
-            leads = any(f.insists or f.steps >= self._ledger.progress.step for f in finishing)
+            finishing = [
+                self._finishing[s.incarnation] for s in members if s.incarnation in self._finishing
+            ]
+            leads = any(f.is_for_all or f.steps >= self._ledger.progress.step for f in finishing)
             if finishing and (leads or len(finishing) == len(members)):
                 self._ending = Poll(due_at=now)
                 for site in list(members):
@@ -137,7 +148,7 @@ class Hub:
         status, ledger = HubStatus(sites=self._sites.statuses()), self._ledger
         if ledger:
             status.state = "finished" if ledger.has_ended else "running"
-            status.step, status.rounds = ledger.progress.step, ledger.draws.closed
+            status.step, status.rounds = ledger.progress.step, ledger.rounds.closed
         return status
 
     # Coming and going.
@@ -152,10 +163,10 @@ class Hub:
     def _admit(self, peer: bytes, join: m.Join) -> None:
         self._probe(everyone=True)  # a site that is started again may take its old number
         if not self._ledger and not self._sites.connected():
-            Planner(join.setup)
-            self._setup, self._most_bytes = join.setup, most_bytes(join.setup)
-        assert self._setup
-        _require_same(self._setup.facts, join.setup.facts)
+            RoundPlans(join.run)
+            self._run, self._most_bytes = join.run, most_bytes(join.run)
+        assert self._run
+        _require_same(self._run, join.run)
         site = self._sites.with_token(join.token)
         if site and site.record.refusal:
             raise SetupError(site.record.refusal)
@@ -175,7 +186,7 @@ class Hub:
         )
         site.sent, site.seen = (join.seen, join.seen) if is_ours else (None, 0)
         logger.info(f"{_sentence(site)} has joined, which makes {len(self._sites.connected())}.")
-        self._tell(site, m.Admitted(site.life, site.record.site, self._least_sites))
+        self._tell(site, m.Admitted(site.incarnation, site.record.site, self._least_sites))
         if is_ours:
             self._note_seen(site, join.seen)
         else:
@@ -199,7 +210,7 @@ class Hub:
         site.record.refusal = refusal.reason
         self._sites.save()
         for poll in self._polls.values():
-            poll.answers.pop(site.life, None)
+            poll.answers.pop(site.incarnation, None)
         self._drop(site, "refused", f"is left out, and was told: {refusal.reason.rstrip('.')}")
 
     def _tell(self, site: Site, message: m.Message, body: bytes = b"") -> None:
@@ -210,10 +221,10 @@ class Hub:
         """A killed site's connection closes at once, so it costs no grace period."""
         # Idle ones only once a second.
         is_new_second, self._probed_at = int(self._now) != int(self._probed_at), self._now
-        poll = self._ending or (self._ledger and self._polls.get(self._ledger.draws.closed + 1))
+        poll = self._ending or (self._ledger and self._polls.get(self._ledger.rounds.closed + 1))
         is_late = poll and poll.due_at is not None and self._now - poll.due_at > PROBE_EVERY_S
         for site in self._sites.connected():
-            is_missing = is_late and poll and site.life not in poll.answers
+            is_missing = is_late and poll and site.incarnation not in poll.answers
             is_idle = is_new_second and self._now - site.heard_at > self._grace_s
             if everyone or is_missing or is_idle:
                 self._tell(site, m.Probe())
@@ -230,11 +241,11 @@ class Hub:
             self._tell(self._founder, m.Call(is_final=False))
 
     def _found(self, tensors: Tensors) -> None:
-        assert self._setup
+        assert self._run
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("the model's first weights hold inf or NaN")
         sites = self._sites.connected()
-        self._begin(Ledger.found(self._folder, self._setup, tensors, len(sites)))
+        self._begin(Ledger.found(self._folder, self._run, tensors, len(sites)))
         logger.info(f"The run starts with {len(sites)} site{'s' * (len(sites) > 1)}.")
         for site in sites:
             self._catch_up(site)
@@ -242,7 +253,7 @@ class Hub:
             site.speed = 1
 
     def _begin(self, ledger: Ledger) -> None:
-        self._ledger, self._setup, self._most_bytes = ledger, ledger.setup, most_bytes(ledger.setup)
+        self._ledger, self._run, self._most_bytes = ledger, ledger.run, most_bytes(ledger.run)
         self._rounds = Rounds(ledger, self._sites, self._refuse)
 
     # The run.
@@ -252,46 +263,50 @@ class Hub:
         match message:
             case m.Leave():
                 self._drop(site, "left", "has left")
-            case m.Weights() if site is self._founder and self._setup and not ledger:
-                self._found(read_weights(body, self._setup, whole=True))
+            case m.Weights() if site is self._founder and self._run and not ledger:
+                self._found(read_weights(body, self._run, whole=True))
             case m.Weights(edited=edited) if self._ending and ledger:
-                self._ending.answers[site.life] = (
-                    read_weights(body, ledger.setup, whole=True),
+                self._ending.answers[site.incarnation] = (
+                    read_weights(body, ledger.run, whole=True),
                     edited,
                 )
             case m.Seen(number=number):
                 self._note_seen(site, number)
             case m.Answer() if ledger and is_open:
                 self._note_answer(ledger, site, message, body)
-            case m.Due(round=number) if ledger and number in ledger.draws.open:
+            case m.Due(round=number) if ledger and number in ledger.rounds:
                 self._polls[number].fall_due(self._now)
             case m.Edit(step=step) if ledger and is_open:
                 self._publish(self._rounds.edit(site, step, body))
+            case m.Sample(due=due) if ledger and is_open:
+                self._rounds.surveys.note_sample(site.incarnation, due, body)
+            case m.Grow(run=trained) if ledger and is_open and not self._ending:
+                self._publish(self._rounds.grow(site, trained, body))
+                self._run, self._most_bytes = ledger.run, most_bytes(ledger.run)
             case m.Finish(steps=steps):
                 site.report = replace(site.report, steps=steps)
-                self._finishing[site.life] = message
+                self._finishing[site.incarnation] = message
 
     def _note_answer(self, ledger: Ledger, site: Site, answer: m.Answer, body: bytes) -> None:
-        if len(answer.report.rates) != ledger.setup.groups:
-            raise ValueError("its optimizer has other parameter groups than the run's")
         site.report = replace(answer.report, steps=max(answer.report.steps, site.report.steps))
         self._note_seen(site, answer.seen)
-        if not (opened := ledger.draws.open.get(answer.round)):
+        if not (opened := ledger.rounds.get(answer.round)):
             return None
-        if answer.draw != opened.checksum:
+        bits = ledger.shared.rule.at(plan_of(opened.plan)).bits
+        if body and len(body) != HEADER_BYTES + wire.record_size(bits) * opened.plan.blocks:
+            raise ValueError(f"its answer to round {answer.round} has {len(body)} bytes")
+        if body and fields_of(body[:HEADER_BYTES])[CHECKSUM] != opened.header_checksum:
             self._drop(site, "catching up", "has drawn other blocks, and gets the run's state anew")
             site.sent = None
             return self._catch_up(site)
-        record = wire.record_size(rule_of(ledger.setup, opened.plan, ledger.progress).bits)
-        if body and len(body) != record * opened.plan.blocks:
-            raise ValueError(f"its answer to round {answer.round} has {len(body)} bytes")
         seen = ledger.kept(answer.seen)
         if body and seen and (trip_s := self._now - seen.made_at - answer.since_seen_s) < 3600:
             site.trips.append(max(trip_s, 0))
             site.payload_bytes = len(body)
         poll = self._polls[answer.round]
-        poll.answers[site.life] = Given(
-            answer.report, records_in(body, opened.plan.blocks) if body else None
+        row = torch.frombuffer(bytearray(body), dtype=torch.uint8)[None] if body else None
+        poll.answers[site.incarnation] = Contribution(
+            answer.report, None if row is None else records_in(row, bits)
         )
         if answer.is_due:
             poll.fall_due(self._now)
@@ -325,16 +340,20 @@ class Hub:
                 self._tell(site, *kept.parcel)
             else:
                 self._tell(site, *ledger.snapshot(site.known))
-                site.sent, site.seen, site.known = ledger.number, ledger.number, []
+                site.sent, site.seen, site.known = ledger.number, ledger.number, {}
 
     def _is_complete(self, poll: Poll[Any], patience_s: float) -> bool:
-        heard_at = {life: site.heard_at for life, site in self._sites.members().items()}
-        for life in membership.overdue(poll, heard_at, patience_s, self._now):
-            self._drop(self._sites.by_life[life], "catching up", "did not answer in time")
+        heard_at = {
+            incarnation: site.heard_at for incarnation, site in self._sites.members().items()
+        }
+        for incarnation in membership.overdue(poll, heard_at, patience_s, self._now):
+            self._drop(
+                self._sites.by_incarnation[incarnation], "catching up", "did not answer in time"
+            )
         return membership.may_close(poll, self._sites.members())
 
     def _try_to_close(self, ledger: Ledger) -> bool:
-        number = ledger.draws.closed + 1
+        number = ledger.rounds.closed + 1
         patience_s = self._grace_s + membership.FIRST_ROUND_S * (number == 1)
         if not self._is_complete(self._polls[number], patience_s):
             return False
@@ -360,24 +379,48 @@ class Hub:
         if not (parcel and ledger and isinstance(entry := parcel.message, m.Entry)):
             return
         self._folder.add_entry(
-            parcel, [self._sites.by_life[life].record.site for life in entry.parts]
+            parcel,
+            [self._sites.by_incarnation[incarnation].record.site for incarnation in entry.parts],
         )
         ledger.keep(parcel, self._now)
         for site in self._sites.connected():  # first, since they wait for it
             if site.sent == entry.number - 1 and site.sent < site.seen + WINDOW:
                 site.sent = entry.number
-                self._tell(site, *parcel)
+                self._tell(site, *_without_own_records(entry, parcel.body, site.incarnation))
         ledger.apply(parcel)
         ledger.save_if_due()
 
 
-def _require_same(run: dict[str, list[str]], site: dict[str, list[str]]) -> None:
-    for topic in run | site:
-        if lines := first_difference(run.get(topic, []), site.get(topic, [])):
-            raise SetupError(
-                f"the sites have different {topic}: the run has {lines[0]}, "
-                f"and this site has {lines[1]}"
-            )
+def _without_own_records(entry: m.Entry, body: bytes, incarnation: int) -> Parcel:
+    if not entry.shares or incarnation not in entry.parts:
+        return Parcel(entry, body)
+    length = len(body) // len(entry.parts)
+    first, rest = body[:length], body[length:]
+    own, other = (first, rest) if incarnation == entry.parts[0] else (rest, first)
+    return Parcel(replace(entry, omitted_checksum=zlib.crc32(own)), other)
+
+
+def _require_same(run: m.RunDescription, site: m.RunDescription) -> None:
+    """A site may be as the run began, or as it was when it gained tensors."""
+    # Only the site can tell which weights no optimizer trains.
+    ignored = {m.FROZEN, m.UNTRAINED}
+    differences = [
+        [
+            (topic, lines)
+            for topic in facts | site.facts
+            if topic not in ignored
+            and (lines := first_difference(facts.get(topic, []), site.facts.get(topic, [])))
+        ]
+        for facts in (run.facts, *run.later_facts)
+    ]
+    found = differences[0] if all(differences) else []
+    ours, theirs = (m.lines_by_name(each, m.FROZEN) for each in (run, site))
+    still_frozen = [name for name in ours if name in theirs and name not in run.names]
+    found += [(m.FROZEN, (ours[n], theirs[n])) for n in still_frozen if ours[n] != theirs[n]]
+    for topic, (expected, actual) in found[:1]:
+        raise SetupError(
+            f"the sites have different {topic}: the run has {expected}, and this site has {actual}"
+        )
 
 
 def _sentence(site: Site) -> str:

@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,21 +12,30 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from gsbp_ray.compression.gsbp.kernels.arguments import Landing
+from gsbp_ray.compression.gsbp.shared_state import SharedState, copy_start
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica.checksums import weight_checksums
+from gsbp_ray.compression.state.upgrades import without_padding
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
-from gsbp_ray.exchange.hub.server.plans import Planner
+from gsbp_ray.exchange.hub.server.plans import RoundPlans
 from gsbp_ray.exchange.hub.server.reduction import Reducer
 from gsbp_ray.exchange.hub.state import (
-    Draws,
-    GlobalWeights,
+    SCALES,
+    OpenRounds,
     Tensors,
     buffers_in,
+    load_snapshot,
+    mean_in,
     name_weights,
-    records_in,
+    plan_of,
+    sizes_of,
     weights_in,
 )
 from gsbp_ray.runs.store.hub_folder import MODEL_FILE, STATE_FILE, HubFolder
+from gsbp_ray.spec.methods import GsbpOptions
 
 _CPU = torch.device("cpu")
 _ERROR = "hub's error"
@@ -36,37 +45,49 @@ _LEAST_KEPT_BYTES = 2**25
 
 
 class Kept(NamedTuple):
+    """An entry that a site which is behind may still need."""
+
     parcel: Parcel
     made_at: float
 
 
+def read_tensors(body: bytes) -> Tensors:
+    """Raises `ValueError` for a body that holds none."""
+    try:
+        return safetensors.torch.load(body)
+    except safetensors.SafetensorError as error:
+        raise ValueError(str(error)) from error
+
+
 class Ledger:
-    def __init__(self, folder: HubFolder, setup: m.RunSetup, decisions: Sequence[Any] = ()) -> None:
-        self._folder, self.setup = folder, setup
+    """A run as its hub holds it. Only `apply` changes it."""
+
+    def __init__(self, folder: HubFolder, run: m.RunDescription) -> None:
+        self._folder, self.run = folder, run
         self.history, self.number, self.progress = secrets.token_hex(8), 0, m.Progress()
         self.has_ended = False
-        self.planner = Planner(setup, decisions)
-        self.draws, self.weights = Draws(setup, _CPU), GlobalWeights(setup, _CPU)
-        # The kernels also move a replica's own weights. The hub has none, so all share one tensor.
-        unused = torch.zeros(max(self.weights.blocks.sizes))
-        self.weights.blocks.bind(
-            self.weights.tensors, [unused[: len(x)] for x in self.weights.tensors]
+        self.plans = RoundPlans(run)
+        rule, options = UpdateRule(**run.rule), GsbpOptions(**run.options)
+        self.shared = SharedState(sizes_of(run), rule, options, run.seed, _CPU)
+        self.rounds, self.reducer = (
+            OpenRounds(self.shared.sampler, run),
+            Reducer(self.shared.blocks),
         )
-        self.reducer = Reducer(self.weights.blocks)
-        self._buffers: Tensors = {}
+        self._besides: Tensors = {}  # the final buffers and the drift's scales
         self._kept: deque[Kept] = deque()
         self._kept_bytes = self._unsaved_bytes = self._saved_number = 0
-        self._state_bytes = 2 * self.reducer.error.nbytes
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     @classmethod
-    def found(cls, folder: HubFolder, setup: m.RunSetup, tensors: Tensors, sites: int) -> "Ledger":
+    def found(
+        cls, folder: HubFolder, run: m.RunDescription, tensors: Tensors, sites: int
+    ) -> "Ledger":
         """A new run, from its first site's weights."""
-        ledger = cls(folder, setup)
-        ledger.progress = m.Progress(rates=[0.0] * setup.groups, sites=sites)
-        ledger.weights.replace(weights_in(tensors))
-        ledger.draws.open_next(ledger.planner.to_open([], 0))
+        ledger = cls(folder, run)
+        ledger.progress = m.Progress(rates=[0.0] * run.groups, sites=sites)
+        ledger.shared.restart(weights_in(tensors))
+        ledger.rounds.open_next(ledger.plans.to_open([], 0))
         ledger.save(waits=True)
         return ledger
 
@@ -81,20 +102,27 @@ class Ledger:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (safetensors.SafetensorError, msgspec.DecodeError) as error:
             raise SetupError(f"{path} is damaged: {error}") from error
-        ledger = cls(folder, snapshot.setup, snapshot.decisions)
+        for name in {"velocity", _ERROR} & tensors.keys():
+            if tensors[name].dim() == 2:  # format 1 had a row for each block
+                tensors[name] = without_padding(tensors[name], sizes_of(snapshot.run))
+        ledger = cls(folder, snapshot.run)
+        ledger.plans = RoundPlans(snapshot.run, snapshot.decisions, snapshot.progress.step)
         ledger.history, ledger.progress = snapshot.history, snapshot.progress
         ledger.has_ended = snapshot.is_final
         ledger.number = ledger._saved_number = snapshot.number
-        ledger.draws.load(snapshot, tensors)
-        ledger.weights.load(tensors)
+        ledger.rounds.load(snapshot, tensors)
+        load_snapshot(ledger.shared, tensors)
         ledger.reducer.error.copy_(tensors[_ERROR])
-        ledger._buffers = buffers_in(tensors)
+        ledger._keep_besides(tensors)
         for parcel in folder.entries_after(snapshot.number):
-            if ledger.draws.open:  # that error went into a later mean, and the new one is lost
-                ledger.reducer.error[ledger.draws.open[ledger.draws.closed + 1].drawn] = 0
+            ledger.reducer.error.zero_()  # it went into later means, and their own is lost
             ledger.keep(parcel, made_at=float("-inf"))
             ledger.apply(parcel)
         return ledger
+
+    @property
+    def _state_bytes(self) -> int:
+        return 2 * self.reducer.error.nbytes
 
     def keep(self, parcel: Parcel, made_at: float) -> None:
         """For sites that are behind: as much as arrives while a snapshot is on its way."""
@@ -115,25 +143,28 @@ class Ledger:
         entry, body = parcel
         assert isinstance(entry, m.Entry)
         self.progress, self.has_ended = entry.progress, entry.kind == "final"
+        if entry.run:
+            self._grow(entry.run)
         if entry.kind == "round":
-            records = records_in(body, self.draws.open[self.draws.closed + 1].plan.blocks)
-            closed = self.draws.close_oldest(records, entry.progress)
-            self.weights.land(entry, closed.plan, closed.drawn, records, None)
+            mean = mean_in(entry, body, self.rounds.oldest.plan, self.shared.rule)
+            plan, draw = self.rounds.close_oldest(mean.terms, entry.progress)
+            rule = self.shared.rule_at(plan_of(plan), entry.progress.uses_gain)
+            self.shared.land(rule, Landing(draw.blocks, mean))
         else:
             tensors = safetensors.torch.load(body)
-            self.weights.replace(weights := weights_in(tensors))
-            self._buffers |= buffers_in(tensors)
-            errors = self.reducer.error.split(self.weights.blocks.counts)
+            self.shared.restart(weights := weights_in(tensors))
+            self._keep_besides(tensors)
+            errors = self.reducer.error.split(self.shared.blocks.sizes)
             for index in weights:
                 errors[index].zero_()
-        if entry.decision and entry.decision not in self.planner.decisions:
-            self.planner.decisions.append(entry.decision)  # type: ignore[arg-type]
-        self.draws.open_next(entry.opens)
+        if entry.decision and entry.decision not in self.plans.decisions:  # as in a replay
+            self.plans.decisions.append(entry.decision)  # type: ignore[arg-type]
+        self.rounds.open_next(entry.opens)
 
-    def snapshot(self, known: Sequence[int] = ()) -> Parcel:
+    def snapshot(self, known: Mapping[str, int]) -> Parcel:
         """`known` has the checksums of a site's tensors; those that are the same are left out."""
-        own = self.weights.checksums().tolist()
-        other = [i for i in range(len(own)) if i >= len(known) or known[i] != own[i]]
+        own = zip(self.run.names, weight_checksums(self.shared.weights).tolist(), strict=True)
+        other = [index for index, (name, checksum) in enumerate(own) if known.get(name) != checksum]
         return Parcel(self._head(), safetensors.torch.save(self._tensors(other)))
 
     def save_if_due(self) -> None:
@@ -145,13 +176,13 @@ class Ledger:
     def save(self, waits: bool) -> None:
         if self._writing:
             self._writing.result()
-        tensors = self._tensors(range(len(self.weights.tensors))) | {_ERROR: self.reducer.error}
+        tensors = self._tensors(range(len(self.shared.weights))) | {_ERROR: self.reducer.error}
         about = {"snapshot": msgspec.json.encode(self._head()).decode()}
-        model = {name: self._shaped(index) for index, name in enumerate(self.setup.names)}
+        model = {name: self._shaped(index) for index, name in enumerate(self.run.names)}
         files = {
             STATE_FILE: safetensors.torch.save(tensors, about),
             MODEL_FILE: safetensors.torch.save(
-                model | self._buffers, {"step": json.dumps(self.progress.step)}
+                model | buffers_in(self._besides), {"step": json.dumps(self.progress.step)}
             ),
         }
         self._saved_number, self._unsaved_bytes = self.number, 0
@@ -159,27 +190,34 @@ class Ledger:
         if waits:
             self._writing.result()
 
+    def _grow(self, run: m.RunDescription) -> None:
+        self.run, error = run, self.reducer.error
+        self.plans = RoundPlans(run, self.plans.decisions, self.progress.step)
+        self.shared.resize(sizes_of(run))
+        self.rounds.resize(run)
+        self.reducer = Reducer(self.shared.blocks)
+        copy_start(error, self.reducer.error)
+
+    def _keep_besides(self, tensors: Tensors) -> None:
+        self._besides |= name_weights({}, buffers_in(tensors))
+        self._besides |= {SCALES: tensors[SCALES]} if SCALES in tensors else {}
+
     def _head(self) -> m.Snapshot:
-        decisions: Any = self.planner.decisions
-        position = (
-            self.progress,
-            self.draws.closed,
-            [each.plan for each in self.draws.open.values()],
-        )
-        return m.Snapshot(
-            self.history, self.number, self.setup, *position, decisions, self.has_ended
-        )
+        decisions: Any = self.plans.decisions
+        position = self.progress, self.rounds.closed, [each.plan for each in self.rounds.values()]
+        return m.Snapshot(self.history, self.number, self.run, *position, decisions, self.has_ended)
 
     def _tensors(self, indices: Sequence[int]) -> Tensors:
-        weights = name_weights({i: self.weights.tensors[i] for i in indices}, self._buffers)
-        return weights | self.weights.momentum() | self.draws.tensors()
+        weights = name_weights({index: self.shared.weights[index] for index in indices})
+        momentum = self.shared.momentum() if self.shared.tensors.velocity.any() else {}
+        return weights | self._besides | momentum | self.rounds.tensors()
 
     def _shaped(self, index: int) -> Tensor:
         """A flat tensor is in the order that its parameter has in memory."""
-        shape, order = (self.setup.layouts[index][key] for key in ("shape", "order"))
+        shape, order = (self.run.layouts[index][key] for key in ("shape", "order"))
         if not order:
-            return self.weights.tensors[index].view(shape)
-        in_memory = self.weights.tensors[index].view([shape[dim] for dim in order])
+            return self.shared.weights[index].view(shape)
+        in_memory = self.shared.weights[index].view([shape[dim] for dim in order])
         return (
             in_memory.permute([order.index(dim) for dim in sorted(order)]).contiguous().view(shape)
         )

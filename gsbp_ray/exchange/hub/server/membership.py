@@ -14,7 +14,7 @@ FIRST_ROUND_S = 60
 
 @dataclass
 class Poll(Generic[Answer]):
-    """A round, or the call for the final weights. Sites are known by their lives."""
+    """A round, or the call for the final weights. Sites are known by their incarnations."""
 
     answers: dict[int, Answer] = field(default_factory=dict)
     due_at: float | None = None  # when the first site needed it
@@ -24,7 +24,7 @@ class Poll(Generic[Answer]):
 
 
 def missing(poll: Poll[Answer], members: Collection[int]) -> list[int]:
-    return [life for life in members if life not in poll.answers]
+    return [incarnation for incarnation in members if incarnation not in poll.answers]
 
 
 def overdue(
@@ -34,7 +34,9 @@ def overdue(
     if (due_at := poll.due_at) is None:
         return []
     return [
-        life for life in missing(poll, heard_at) if now >= max(due_at, heard_at[life]) + patience_s
+        incarnation
+        for incarnation in missing(poll, heard_at)
+        if now >= max(due_at, heard_at[incarnation]) + patience_s
     ]
 
 

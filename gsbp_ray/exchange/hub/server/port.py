@@ -14,9 +14,9 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
-from gsbp_ray.exchange.hub.protocol.messages import FromSite, Parcel
+from gsbp_ray.exchange.hub.protocol.messages import FromSite, Join, Message, Parcel
 from gsbp_ray.exchange.hub.protocol.wire import Assembler, bytes_on_the_wire, open_socket, pieces_of
-from gsbp_ray.exchange.hub.server.hub import PROBE_EVERY_S, Hub
+from gsbp_ray.exchange.hub.server.hub import PROBE_EVERY_S, Hub, Send
 from gsbp_ray.runs.store.hub_folder import HubFolder
 from gsbp_ray.spec.job import SitesSpec
 from gsbp_ray.spec.sites import Address
@@ -52,29 +52,56 @@ def serve(
     folder.hold()
     with ExitStack() as stack:
         port = _Port(folder, stack, Address.parse(spec.listen), spec.advertise)
-        hub = Hub(folder, spec.min, spec.grace_s, port.send, reopens=is_of_job)
+        hubs = _Hubs(folder, spec, port.send, reopens=is_of_job)
+        hub = hubs[0]
         announce(port.code)
         stack.callback(port.write_status, hub)
         reported_at = 0.0
 
         def is_over() -> bool:
-            if hub.is_done():
+            if all(each.is_done() for each in hubs.values()):
                 return stop.is_set() or not is_of_job
             return stop.is_set() and not (is_of_job and hub.has_ended)
 
         while not is_over():
-            port.pass_to(hub)
-            hub.advance(now := time.monotonic())
+            port.pass_to(hubs)
+            now = time.monotonic()
+            for each in hubs.values():
+                each.advance(now)
             if now - reported_at > _STATUS_EVERY_S:
                 reported_at = now
                 for site in folder.take_removals():
                     hub.remove(site)
                 port.write_status(hub)
-        if not hub.has_ended:
-            hub.save()
+        for each in hubs.values():
+            if not each.has_ended:
+                each.save()
+
+
+class _Hubs(dict[int, Hub]):
+    """A hub for each optimizer that the sites have, by its place among them."""
+
+    def __init__(self, folder: HubFolder, spec: SitesSpec, send: Send, reopens: bool) -> None:
+        self._folder, self._spec, self._send, self._reopens = folder, spec, send, reopens
+        for place in 0, *folder.further_optimizers():
+            self.__missing__(place)
+
+    def __missing__(self, place: int) -> Hub:
+        # The sites have met in the first run, and a script may make a further one at any step.
+        folder = self._folder.of_optimizer(place) if place else self._folder
+        least_sites = 1 if place else self._spec.min
+        self[place] = Hub(folder, least_sites, self._spec.grace_s, self._send, self._reopens)
+        return self[place]
+
+    def serving(self, peer: bytes, message: Message | None = None) -> Hub:
+        if isinstance(message, Join):
+            return self[message.optimizer]
+        return next((hub for hub in self.values() if hub.knows(peer)), self[0])
 
 
 class _Port:
+    """The socket, with its keys and its counts of bytes."""
+
     def __init__(
         self, folder: HubFolder, stack: ExitStack, listen: Address, advertise: str | None
     ) -> None:
@@ -114,27 +141,29 @@ class _Port:
             return False
         return True
 
-    def pass_to(self, hub: Hub) -> None:
+    def pass_to(self, hubs: _Hubs) -> None:
         """All that has come, so that no site is judged late while its answer waits here."""
         self._socket.poll(round(1000 * PROBE_EVERY_S))
         with suppress(zmq.Again):
             while True:
                 peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
-                self._pass_piece(hub, peer, frames[0], time.monotonic())
+                self._pass_piece(hubs, peer, frames[0], time.monotonic())
 
     def write_status(self, hub: Hub) -> None:
         status = hub.status()
         status.bytes_received, status.bytes_sent = self._received, self._sent
         self._folder.write_status(status)
 
-    def _pass_piece(self, hub: Hub, peer: bytes, piece: bytes, now: float) -> None:
+    def _pass_piece(self, hubs: _Hubs, peer: bytes, piece: bytes, now: float) -> None:
         self._received += bytes_on_the_wire(piece)
+        hub = hubs.serving(peer)
         hub.note_progress(peer, now)
         assembler = self._unfinished.pop(peer, None) or Assembler(FromSite)
         try:
             if parcel := assembler.add(piece, hub.most_bytes(peer)):
+                hub = hubs.serving(peer, parcel.message)
                 hub.hear(peer, parcel, now)
             else:
                 self._unfinished[peer] = assembler
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             hub.turn_away(peer, str(error))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gsbp_ray.compression.blocks import Blocks
 from gsbp_ray.compression.gsbp.kernels import cpu, wire
-from gsbp_ray.compression.gsbp.kernels.blocks import Blocks
 from gsbp_ray.compression.replica.buffers import is_running_statistic
 from gsbp_ray.exchange.hub.state import Tensors, buffers_in, name_weights, weights_in
 
@@ -21,11 +21,11 @@ _CPU = torch.device("cpu")
 
 
 class Reducer:
-    """It keeps what its own encoding loses, for each block's next round."""
+    """Encodes the sites' mean, and keeps what that loses for each block's next round."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
-        self.error = torch.zeros(blocks.count, wire.BLOCK)
+        self.error = torch.zeros(blocks.size)
 
     def mean(self, drawn: Tensor, terms: Sequence[tuple[Tensor, float]], bits: int) -> Tensor:
         """The records of the sum of `terms`, which are records with their weights."""
@@ -51,6 +51,8 @@ def are_copies(first: Tensor, second: Tensor) -> bool:
 
 
 class Outliers:
+    """The sizes of recent updates, against which a new one is judged."""
+
     def __init__(self) -> None:
         self._recent: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_ROUNDS)
 
@@ -61,8 +63,8 @@ class Outliers:
     def among(self, sizes: Mapping[int, float], rate: float, has_company: bool) -> dict[int, float]:
         """Those of the finite `sizes` that are wild, each with how many times the usual it is."""
         wild, recent = {}, max((earlier for earlier, _ in self._recent), default=0)
-        for life, size in sizes.items():
-            if others := [other for each, other in sizes.items() if each != life and other]:
+        for incarnation, size in sizes.items():
+            if others := [other for each, other in sizes.items() if each != incarnation and other]:
                 usual = max(statistics.median_low(others), recent)
             elif has_company and len(self._recent) == _REMEMBERED_ROUNDS:
                 highest_rate = max(earlier for _, earlier in self._recent)
@@ -70,7 +72,7 @@ class Outliers:
             else:
                 continue
             if usual and size > WILD_FACTOR * usual:
-                wild[life] = size / usual
+                wild[incarnation] = size / usual
         return wild
 
     def remember(self, size: float, rate: float) -> None:
@@ -78,6 +80,8 @@ class Outliers:
 
 
 class FinalWeights(NamedTuple):
+    """One site's answer to the last call."""
+
     tensors: Tensors
     edited: list[int]
     weight: float

@@ -1,4 +1,4 @@
-"""Turns the sites' answers, edits and final weights into entries."""
+"""Turns the sites' answers, edits, new tensors and final weights into entries."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,11 +10,12 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from gsbp_ray.compression.gsbp.data_check import Survey
+from gsbp_ray.compression.replica.edits import is_habit
 from gsbp_ray.compression.replica.parameters import distance
-from gsbp_ray.compression.sync.weights import RARE_EDIT_STEPS
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
-from gsbp_ray.exchange.hub.server.ledger import Ledger
+from gsbp_ray.exchange.hub.server.ledger import Ledger, read_tensors
 from gsbp_ray.exchange.hub.server.reduction import (
     FinalWeights,
     Outliers,
@@ -23,13 +24,21 @@ from gsbp_ray.exchange.hub.server.reduction import (
     size_of,
 )
 from gsbp_ray.exchange.hub.server.sites import Site, Sites
-from gsbp_ray.exchange.hub.state import Tensors, rule_of, sizes_of, weights_in
+from gsbp_ray.exchange.hub.server.surveys import Surveys
+from gsbp_ray.exchange.hub.state import (
+    Tensors,
+    checksum_of,
+    name_weights,
+    plan_of,
+    sizes_of,
+    weights_in,
+)
 
 CHECKSUM_EVERY = 100
 # Where no site has its full batch any more, this lets all of them grow.
 _ROOM_TO_GROW = 1.3
 _SITES_COMPARED = 16
-_LEAST_SPEED = 0.01
+_LEAST_SPEED, _LEAST_ROOT = 0.01, 0.35
 NON_FINITE = m.Refusal(
     "non-finite",
     "this site's weights hold inf or NaN, so the run goes on without it. Start it again to rejoin "
@@ -37,7 +46,7 @@ NON_FINITE = m.Refusal(
 )
 
 
-class Given(NamedTuple):
+class Contribution(NamedTuple):
     """An answer to a round."""
 
     report: m.Report
@@ -45,95 +54,157 @@ class Given(NamedTuple):
 
 
 class Rounds:
+    """Makes each next entry of a ledger. Sites are known by their incarnations."""
+
     def __init__(
         self, ledger: Ledger, sites: Sites, refuse: Callable[[Site, m.Refusal], None]
     ) -> None:
         self._ledger, self._sites, self._refuse = ledger, sites, refuse
-        self._outliers = Outliers()
+        self._outliers, self.surveys = Outliers(), Surveys(ledger)
 
-    def close(self, answers: Mapping[int, Given]) -> Parcel:
+    def close(self, answers: Mapping[int, Contribution]) -> Parcel:
         """The oldest open round."""
         ledger, sites = self._ledger, self._sites
-        (plan, drawn, _), *later = ledger.draws.open.values()
-        given = {life: a.records for life, a in answers.items() if a.records is not None}
-        sizes = {life: size_of(records) for life, records in given.items()}
+        (plan, draw), *later = ledger.rounds.values()
+        answers = dict(
+            sorted(answers.items(), key=lambda each: sites.by_incarnation[each[0]].record.site)
+        )
+        given = {
+            incarnation: a.records for incarnation, a in answers.items() if a.records is not None
+        }
+        sizes = {incarnation: size_of(records) for incarnation, records in given.items()}
         rate = max((rate for a in answers.values() for rate in a.report.rates), default=0)
         unfit = self._refuse_unfit(sizes, rate)
         if not self._outliers.has_seen_any:
             unfit |= self._refuse_copies(
-                {life: r for life, r in given.items() if life not in unfit}
+                {incarnation: r for incarnation, r in given.items() if incarnation not in unfit}
             )
-        reports = {life: a.report for life, a in answers.items() if life not in unfit}
-        parts = [life for life in given if life in reports]
+        reports = {
+            incarnation: a.report for incarnation, a in answers.items() if incarnation not in unfit
+        }
+        parts = [incarnation for incarnation in given if incarnation in reports]
         if parts:
-            self._outliers.remember(max(sizes[life] for life in parts), rate)
+            self._outliers.remember(max(sizes[incarnation] for incarnation in parts), rate)
 
-        total = 0.0
-        for life, report in reports.items():
-            site = sites.by_life[life]
+        for incarnation, report in reports.items():
+            site = sites.by_incarnation[incarnation]
             sites.samples[site.record.site] += report.weight * site.count_steps(report, plan.every)
             sites.rounds[site.record.site] += 1
-            # A residual grows with the steps behind it, so speeds count only in the divisor.
-            total += report.weight * min(site.speed, 1)
-        total = max([total, *(reports[life].weight for life in parts)])
-        progress = self._progress_after(reports)
-        rule = rule_of(ledger.setup, plan, progress)
-        terms = [
-            (given[life], reports[life].weight * sites.by_life[life].trust(progress.pace_s) / total)
-            for life in parts
-        ]
-        mean = ledger.reducer.mean(drawn, terms, rule.bits)
+        progress = self.surveys.with_members(self._progress_after(reports), sites.members())
+        shares, weights = self._shares(reports, parts, progress)
+        if parts and max(len(sites.members()), len(parts)) <= 2:
+            # Each gets the other's records for the same bytes, and nothing is rounded again.
+            records = torch.cat([given[incarnation] for incarnation in parts])
+        else:
+            terms = [
+                (given[incarnation], share)
+                for incarnation, share in zip(parts, shares, strict=True)
+            ]
+            bits = ledger.shared.rule.at(plan_of(plan)).bits
+            records, shares = ledger.reducer.mean(draw.blocks, terms, bits), []
 
         if reports:
             codec_s = min(r.codec_s for r in reports.values())
-            worst = max((sites.by_life[life] for life in reports), key=lambda site: site.trip_s)
-            ledger.planner.measure(
-                plan, progress.pace_s, codec_s, worst.report.ping_s, worst.trip_s
+            worst = max(
+                (sites.by_incarnation[incarnation] for incarnation in reports),
+                key=lambda site: site.trip_s,
             )
-        decision: Any = ledger.planner.review(progress.step)
-        ledger.planner.decisions.extend([decision] if decision else [])
-        opens = ledger.planner.to_open([each.plan for each in later], progress.step)
-        checksum = None if ledger.number % CHECKSUM_EVERY else ledger.weights.checksum()
+            ledger.plans.measure(plan, progress.pace_s, codec_s, worst.report.ping_s, worst.trip_s)
+        decision: Any = ledger.plans.review(progress.step)
+        opens = ledger.plans.to_open([each.plan for each in later], progress.step)
+        checksum = None if ledger.rounds.closed % CHECKSUM_EVERY else checksum_of(ledger.shared)
         entry = m.Entry(ledger.number + 1, "round", progress, parts, opens, checksum, decision)
-        return Parcel(entry, mean.numpy().tobytes())
+        return Parcel(replace(entry, shares=shares, weights=weights), records.numpy().tobytes())
 
     def edit(self, site: Site, step: int, body: bytes) -> Parcel | None:
         """None where another site has made this edit, or a later one."""
         earlier = self._ledger.progress
         if step <= earlier.edited_at:
             return None
-        if not all(
-            t.isfinite().all() for t in weights_in(read_weights(body, self._ledger.setup)).values()
-        ):
-            self._refuse(site, NON_FINITE)
+        if not self._are_finite(site, weights_in(read_weights(body, self._ledger.run))):
             return None
-        is_habit = earlier.edited_at > 0 and step - earlier.edited_at < RARE_EDIT_STEPS
-        progress = replace(earlier, edited_at=step, amplifies=earlier.amplifies and not is_habit)
-        return Parcel(m.Entry(self._ledger.number + 1, "edit", progress, [site.life], []), body)
+        uses_gain = earlier.uses_gain and not is_habit(step, max(earlier.edited_at, 0) or None)
+        progress = replace(earlier, edited_at=step, uses_gain=uses_gain)
+        return Parcel(
+            m.Entry(self._ledger.number + 1, "edit", progress, [site.incarnation], []), body
+        )
+
+    def grow(self, site: Site, trained: m.RunDescription, body: bytes) -> Parcel | None:
+        """The run gains those of a site's tensors that it lacks. None if there are none."""
+        ledger, run = self._ledger, self._ledger.run
+        weights = weights_in(read_weights(body, trained))
+        new = [index for index in sorted(weights) if trained.names[index] not in run.names]
+        if not new or not self._are_finite(site, weights):
+            return None
+        grown = replace(
+            run,
+            names=run.names + [trained.names[index] for index in new],
+            layouts=run.layouts + [trained.layouts[index] for index in new],
+            groups=max(run.groups, trained.groups),
+            later_facts=[*run.later_facts, trained.facts],
+        )
+        added = name_weights({len(run.names) + i: weights[index] for i, index in enumerate(new)})
+        entry = m.Entry(
+            ledger.number + 1, "growth", ledger.progress, [site.incarnation], [], run=grown
+        )
+        return Parcel(entry, safetensors.torch.save(added))
 
     def end(self, answers: Mapping[int, tuple[Tensors, list[int]]]) -> Parcel | None:
         """None if no site has weights to give."""
-        shared, sizes = self._ledger.weights.tensors, {}
-        for life, (tensors, edited) in answers.items():
+        shared, sizes = self._ledger.shared.weights, {}
+        for incarnation, (tensors, edited) in answers.items():
             weights = weights_in(tensors)
             gaps = torch.stack([distance(shared[i], w) for i, w in weights.items()])
             unedited = gaps * torch.tensor([i not in edited for i in weights])
-            sizes[life] = float(unedited.norm()) / math.sqrt(sum(map(len, shared)))
-        unfit = self._refuse_unfit(sizes, max(self._ledger.progress.rates))
-        sites = [self._sites.by_life[life] for life in answers if life not in unfit]
+            sizes[incarnation] = float(unedited.norm()) / math.sqrt(sum(map(len, shared)))
+        unfit = self._refuse_unfit(sizes, max(self._ledger.progress.rates, default=0))
+        sites = [
+            self._sites.by_incarnation[incarnation]
+            for incarnation in answers
+            if incarnation not in unfit
+        ]
         if not sites:
             return None
-        sites.sort(key=lambda site: (-site.report.steps, site.life))
+        sites.sort(key=lambda site: (-site.report.steps, site.incarnation))
         weighed = [
             FinalWeights(
-                *answers[site.life], site.report.weight * min(max(site.speed, _LEAST_SPEED), 1)
+                *answers[site.incarnation],
+                site.report.weight * min(max(site.speed, _LEAST_SPEED), 1),
             )
             for site in sites
         ]
         earlier = self._ledger.progress
         progress = replace(earlier, step=max(earlier.step, sites[0].report.steps))
-        entry = m.Entry(self._ledger.number + 1, "final", progress, [s.life for s in sites], [])
+        entry = m.Entry(
+            self._ledger.number + 1, "final", progress, [s.incarnation for s in sites], []
+        )
         return Parcel(entry, safetensors.torch.save(exact_mean(weighed)))
+
+    def _are_finite(self, site: Site, weights: Mapping[int, Tensor]) -> bool:
+        if not (are_finite := all(tensor.isfinite().all() for tensor in weights.values())):
+            self._refuse(site, NON_FINITE)
+        return are_finite
+
+    def _shares(
+        self, reports: Mapping[int, m.Report], parts: list[int], progress: m.Progress
+    ) -> tuple[list[float], list[float]]:
+        """Each part's in the mean; and where the data differ, that over its share of the samples.
+
+        A residual grows with the steps behind it, so speeds count in the divisor. A slow site's
+        gradients are several rounds old when they land, so they count for less. But where the
+        data differ, they are all that is known of that site's data, and count for more.
+        """
+        data_differ, votes, total = Survey(*progress.survey).data_differ, {}, 0.0
+        for incarnation, report in reports.items():
+            site = self._sites.by_incarnation[incarnation]
+            root = site.root_of_speed(progress.pace_s)
+            votes[incarnation] = 1 / max(root, _LEAST_ROOT) if data_differ else root
+            total += report.weight * (root if data_differ else min(site.speed, 1))
+        samples = [reports[incarnation].weight for incarnation in parts]
+        total = max([total, *samples])
+        shares = [count * votes[each] / total for each, count in zip(parts, samples, strict=True)]
+        weights = [sum(samples) * votes[each] / total for each in parts]
+        return shares, weights if data_differ else []
 
     def _progress_after(self, reports: Mapping[int, m.Report]) -> m.Progress:
         earlier, members = self._ledger.progress, self._sites.members().values()
@@ -158,46 +229,49 @@ class Rounds:
         )
 
     def _refuse_unfit(self, sizes: Mapping[int, float], rate: float) -> set[int]:
-        refusals = {life: NON_FINITE for life, size in sizes.items() if not math.isfinite(size)}
-        finite = {life: size for life, size in sizes.items() if life not in refusals}
+        refusals = {
+            incarnation: NON_FINITE
+            for incarnation, size in sizes.items()
+            if not math.isfinite(size)
+        }
+        finite = {
+            incarnation: size for incarnation, size in sizes.items() if incarnation not in refusals
+        }
         has_company = len(self._sites.members()) > 1
-        for life, factor in self._outliers.among(finite, rate, has_company).items():
-            refusals[life] = m.Refusal(
+        for incarnation, factor in self._outliers.among(finite, rate, has_company).items():
+            refusals[incarnation] = m.Refusal(
                 "exchange",
                 f"this site's update is {factor:,.0f} times as large as the other sites', so the "
                 "run goes on without it. Check its data and loss, and start it again to rejoin.",
             )
-        for life, refusal in refusals.items():
-            self._refuse(self._sites.by_life[life], refusal)
+        for incarnation, refusal in refusals.items():
+            self._refuse(self._sites.by_incarnation[incarnation], refusal)
         return set(refusals)
 
     def _refuse_copies(self, given: Mapping[int, Tensor]) -> set[int]:
         """In the first round that moves anything, all sites have stepped from the same weights."""
         pairs = combinations(sorted(given)[:_SITES_COMPARED], 2)
         twins = {
-            life: other
+            incarnation: other
             for pair in pairs
             if are_copies(*map(given.__getitem__, pair))
-            for life, other in (pair, pair[::-1])
+            for incarnation, other in (pair, pair[::-1])
         }
-        for life, other in twins.items():
+        for incarnation, other in twins.items():
             reason = (
-                f"this site trains on the same batches as {self._sites.by_life[other]}, which "
-                "gains nothing. Pass your DataLoader through gsbp_ray.site_loader(loader), or seed "
-                "your sampler with optimizer.site."
+                f"this site trains on the same batches as {self._sites.by_incarnation[other]}, "
+                "which gains nothing. Pass your DataLoader through gsbp_ray.site_loader(loader), "
+                "or seed your sampler with optimizer.site."
             )
-            self._refuse(self._sites.by_life[life], m.Refusal("setup", reason))
+            self._refuse(self._sites.by_incarnation[incarnation], m.Refusal("setup", reason))
         return set(twins)
 
 
-def read_weights(body: bytes, setup: m.RunSetup, whole: bool = False) -> Tensors:
+def read_weights(body: bytes, run: m.RunDescription, whole: bool = False) -> Tensors:
     """Raises `ValueError` unless they fit the run's model."""
-    try:
-        tensors = safetensors.torch.load(body)
-    except safetensors.SafetensorError as error:
-        raise ValueError(str(error)) from error
+    tensors = read_tensors(body)
     found = {index: (t.dtype, t.shape) for index, t in weights_in(tensors).items()}
-    expected = {i: (torch.float32, (size,)) for i, size in enumerate(sizes_of(setup))}
+    expected = {i: (torch.float32, (size,)) for i, size in enumerate(sizes_of(run))}
     if not found.items() <= expected.items() or (whole and found != expected):
         raise ValueError("its weights do not fit the run's model")
     return tensors

@@ -5,9 +5,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from gsbp_ray.exchange.hub.client.pacing import IN_STEP
+from gsbp_ray.exchange.hub.pacing import IN_STEP
 from gsbp_ray.exchange.hub.protocol import messages as m
-from gsbp_ray.runs.store.hub_folder import HubFolder, Life, SiteState, SiteStatus
+from gsbp_ray.runs.store.hub_folder import HubFolder, Incarnation, SiteState, SiteStatus
 
 _SPEED_MEMORY = 0.8
 REMOVED = "this site was removed from the run"
@@ -15,14 +15,14 @@ REMOVED = "this site was removed from the run"
 
 @dataclass
 class Site:
-    """In one life."""
+    """A site in one incarnation."""
 
-    record: Life
+    record: Incarnation
     peer: bytes | None = None  # its connection, while it has one
     state: SiteState = "absent"
     is_host: bool = False
     heard_at: float = 0
-    known: list[int] = field(default_factory=list)  # the checksums of its first weights
+    known: dict[str, int] = field(default_factory=dict)  # the checksums of its first weights
     # The last entry that was sent to it, None before a snapshot; and the last that it confirmed.
     sent: int | None = None
     seen: int = 0
@@ -34,15 +34,15 @@ class Site:
     payload_bytes: int = 0
 
     @property
-    def life(self) -> int:
-        return self.record.life
+    def incarnation(self) -> int:
+        return self.record.incarnation
 
     @property
     def trip_s(self) -> float:
         return statistics.median_low(self.trips) if self.trips else 0
 
-    def trust(self, pace_s: float) -> float:
-        """A slow site's gradients are several rounds old when they land, so they count for less."""
+    def root_of_speed(self, pace_s: float) -> float:
+        """Of its speed over the fastest site's, by its steps or else by its clock."""
         step_s = self.report.step_s
         return min(max(self.speed, IN_STEP * pace_s / step_s), 1) ** 0.5 if step_s else 1
 
@@ -63,39 +63,49 @@ class Site:
 
 
 class Sites:
+    """All that have ever joined a run."""
+
     def __init__(self, folder: HubFolder) -> None:
         self._folder = folder
-        self.by_life = {life.life: Site(life) for life in folder.read_lives()}
+        self.by_incarnation = {
+            incarnation.incarnation: Site(incarnation) for incarnation in folder.read_incarnations()
+        }
         self.samples: Counter[int] = Counter()
         self.rounds: Counter[int] = Counter()
         self.absences: Counter[int] = Counter()
 
     def connected(self) -> list[Site]:
-        return [site for site in self.by_life.values() if site.peer]
+        return [site for site in self.by_incarnation.values() if site.peer]
 
     def members(self) -> dict[int, Site]:
-        """Those that rounds wait for, by their lives."""
-        return {life: site for life, site in self.by_life.items() if site.state == "training"}
+        """Those that rounds wait for, by their incarnations."""
+        return {
+            incarnation: site
+            for incarnation, site in self.by_incarnation.items()
+            if site.state == "training"
+        }
 
     def latest(self) -> dict[int, Site]:
         """By their numbers."""
-        return {site.record.site: site for site in self.by_life.values()}
+        return {site.record.site: site for site in self.by_incarnation.values()}
 
     def with_token(self, token: str) -> Site | None:
-        return next((s for s in self.by_life.values() if s.record.token == token), None)
+        return next((s for s in self.by_incarnation.values() if s.record.token == token), None)
 
     def add(self, token: str, name: str) -> Site:
-        """One that is started again takes the number of its earlier life, and so its samples."""
+        """One that is started again takes its earlier number, and so its samples."""
         latest = self.latest()
         free = [n for n, site in latest.items() if site.record.name == name and not site.peer]
         number = min(free, default=next(n for n in count() if n not in latest))
-        life = Life(life=len(self.by_life), site=number, name=name, token=token)
-        self.by_life[life.life] = site = Site(life)
+        incarnation = Incarnation(
+            incarnation=len(self.by_incarnation), site=number, name=name, token=token
+        )
+        self.by_incarnation[incarnation.incarnation] = site = Site(incarnation)
         self.save()
         return site
 
     def save(self) -> None:
-        self._folder.write_lives([site.record for site in self.by_life.values()])
+        self._folder.write_incarnations([site.record for site in self.by_incarnation.values()])
 
     def statuses(self) -> list[SiteStatus]:
         return [self._status(site) for _, site in sorted(self.latest().items())]

@@ -1,0 +1,419 @@
+"""A site's exchange with the others, through the hub that holds their run."""
+
+import atexit
+import dataclasses
+import logging
+import statistics
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import compress, count
+from typing import Any
+from weakref import WeakSet
+
+import safetensors.torch
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from gsbp_ray.compression.checks.deferred_check import DeferredCheck
+from gsbp_ray.compression.checks.status import HEADER_BYTES
+from gsbp_ray.compression.gsbp.kernels import wire
+from gsbp_ray.compression.gsbp.kernels.arguments import Header
+from gsbp_ray.compression.gsbp.method import Gsbp
+from gsbp_ray.compression.gsbp.update_rule import MANY_REPLICAS, rates_of
+from gsbp_ray.compression.method import Setup
+from gsbp_ray.compression.replica.buffers import saved_buffers
+from gsbp_ray.compression.replica.checksums import weight_checksums
+from gsbp_ray.compression.replica.parameters import Parameters, to_host
+from gsbp_ray.compression.replica.replica import Replica
+from gsbp_ray.compression.rounds.exchange import Exchange
+from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.stats import Stats
+from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.exchange.hub.client.description import choose_rule, describe_run
+from gsbp_ray.exchange.hub.client.follower import Follower
+from gsbp_ray.exchange.hub.client.loaders import PLACE
+from gsbp_ray.exchange.hub.client.participant import Event, Participant, Revert
+from gsbp_ray.exchange.hub.client.relay import Relayed, relay
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.protocol.link import error_of
+from gsbp_ray.exchange.hub.protocol.messages import Parcel
+from gsbp_ray.exchange.hub.state import OpenRound, checksum_of, name_weights, plan_of
+from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.spec.methods import parse_options
+from gsbp_ray.transport.links import Links
+
+logger = logging.getLogger(__name__)
+
+# The first worker ends each wait after this long, so that the others' calls never time out.
+_WAIT_S = 0.5
+_joined: WeakSet["HubExchange"] = WeakSet()
+
+
+class HubExchange(Exchange):
+    """The first of a site's workers talks to the hub, and all apply what it hears.
+
+    The run's state is the hub's, so a site saves no more than a lone replica does.
+    """
+
+    method: Gsbp
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Parameters,
+        settings: Settings,
+        links: Links,
+        setup: Setup,
+        access: HubAccess,
+    ) -> None:
+        assert setup.optimizer is not None
+        self._model, self._settings, self._links, self._access = model, settings, links, access
+        self._optimizer, self._on_host = setup.optimizer, links.open_host_channel()
+        rules = [choose_rule(sites, settings, setup.optimizer) for sites in (1, MANY_REPLICAS)]
+        options = parse_options(settings.name, settings.options)
+        self.method = Gsbp(setup, options, settings.lowest_ratio, rules[0])
+        self._follower = Follower(model, parameters, self.method, rules)
+        self._lock = self.replica.lock
+        self.ends_run = False  # by `finish`, even if another site leads
+        # A job sizes its batch, and says so here.
+        self.samples, self.has_full_batch = links.membership.workers, True
+        self._participant: Participant | None = None
+        self._refusal: m.Refusal | None = None
+        self._has_stepped = self._has_left = self._is_alone = self._is_finishing = False
+        self._steps, self._rates = 0, rates_of(self._optimizer)
+        self._edit_check, self._unshared_edit = DeferredCheck(), -1  # the step of one
+        self._codec_s: deque[float] = deque([0.0], maxlen=9)
+        self._counted = 0, 0
+
+    @property
+    def replica(self) -> Replica:  # type: ignore[override]
+        return self._follower.replica
+
+    @property
+    def progress(self) -> m.Progress:
+        return self._follower.progress
+
+    @property
+    def finished(self) -> bool:
+        return self._follower.is_finished
+
+    @property
+    def step_s(self) -> float:
+        """Without the waiting. Only the first worker knows it."""
+        return self._participant.pacing.step_s if self._participant else 0
+
+    def join(self) -> None:
+        """Returns once the run has started, with its weights in the model. All workers call it."""
+        self.replica.adopt(
+            {index: self.replica.local.views[index] for index in self.replica.indices}
+        )
+        self._describe(self.replica.parameters)
+        # Each optimizer of a site has a run of its own at the hub.
+        own = set(self.replica.parameters.tensors)
+        others = [e for e in _joined if own.isdisjoint(e.replica.parameters.tensors)]
+        taken = {each._place for each in others if each._access.code == self._access.code}
+        self._place: int = next(place for place in count() if place not in taken)
+        _joined.add(self)
+        if self._links.membership.rank == 0:
+            sampler = self.method.shared_state.sampler
+            self._participant = Participant(self._access, self._place, self, sampler, self._lock)
+            atexit.register(self._at_exit)
+        self._follow(lambda _: self._follower.run is not None)
+        if self.finished:
+            logger.warning("The hub's run has ended: the model has its weights, and stays so.")
+
+    def leave(self) -> None:
+        """The run goes on without this site."""
+        self._has_left = True
+        _joined.discard(self)
+        atexit.unregister(self._at_exit)
+        if self._participant:
+            self._participant.leave()
+
+    def train(self, parameters: Parameters) -> None:
+        """The script trains these from now on. The first site to add one adds it for all."""
+        if self.finished or self._has_left:
+            return
+        self.replica.note_edits()
+        self._describe(parameters)
+
+        def has_grown(participant: Participant) -> bool:
+            def missing() -> list[int]:
+                return [
+                    i
+                    for i, name in enumerate(parameters.names)
+                    if name not in participant.run.names
+                ]
+
+            if missing() and not participant.has_requested("growth"):
+                body = _pack({index: parameters.views[index].float() for index in missing()})
+                parcel = Parcel(m.Grow(self._run), body)
+                participant.request("growth", lambda: parcel, lambda: not missing())
+            return not missing()
+
+        self._follow(has_grown)
+        with self._lock:
+            self._follower.train(parameters)
+
+    def begin_step(self, steps: int) -> Sequence[float] | None:
+        self._steps = steps
+        if not self._has_stepped and self._settle_loaded_weights():
+            self._optimizer.zero_grad()  # they are those of other weights
+        if self.finished or self._has_left:
+            self._follower.restore_final_buffers()
+            return None
+        # A site that is behind, by a late start or slow steps, has a schedule that is behind too.
+        rates = self.progress.rates if steps < self.progress.step else []
+        self._rates = rates or rates_of(self._optimizer)
+        self.method.steps = max(steps, self.progress.step)
+        return rates
+
+    def end_step(self, steps: int) -> None:
+        replica = self.replica
+        with self._lock:
+            self._steps = steps
+            replica.end_step()
+            replica.edits.remember()
+            if self._participant:
+                self._participant.pacing.end_step(time.monotonic())
+        if self._participant and self.progress.uses_gain:
+            self._edit_check.submit(replica.edits.is_any_noted, partial(self._note_edit, steps))
+
+        def may_step(participant: Participant) -> bool:
+            self._offer_sample(participant)
+            return self._has_settled_edit(participant) and participant.keep_pace(steps)
+
+        self._follow(may_step, then_steps=True)
+
+    def show_mean(self, is_exact: bool) -> None:
+        """Nothing waits for another site, so until the end this is an estimate."""
+        if not self.finished:
+            with self._lock:
+                self.replica.show_estimate(self.method.own_share())
+
+    def finish(self, steps: int) -> None:
+        self._steps = steps
+        if not self._has_stepped:
+            self._settle_loaded_weights()
+        if self.finished or self._has_left:
+            return
+        self.replica.note_edits()
+        self._is_finishing = True
+
+        def ask_for_the_end(participant: Participant) -> bool:
+            if not participant.has_requested("finish"):
+                parcel = Parcel(m.Finish(steps, self.ends_run))
+                participant.request("finish", lambda: parcel, lambda: False)
+                participant.begin_step()  # which never ends, so it answers by the clock
+            return False
+
+        self._follow(ask_for_the_end)
+
+    def decisions(self) -> list[Decision]:
+        return self._follower.decisions
+
+    def totals(self, counted: Stats, values: int) -> Stats:
+        """Dense training would send the hub all weights in each step."""
+        other_bytes, sites = self._links.control.bytes_sent, self.progress.sites
+        return dataclasses.replace(
+            counted, dense_bytes=4 * values, other_bytes=other_bytes, replicas=sites
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"exchanges": self._steps, "method": {}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
+
+    def continue_run(self, mean: dict[str, Any], steps: int) -> int:
+        return max(mean["steps"], steps)
+
+    # What the participant asks of its site.
+
+    def describe(self, sites: int) -> m.RunDescription:
+        rule = choose_rule(sites, self._settings, self._optimizer)
+        return replace(self._run, rule=dataclasses.asdict(rule))
+
+    def checksums(self) -> dict[str, int]:
+        replica = self.replica
+        sums = torch.cat([weight_checksums([replica.values(index)]) for index in replica.indices])
+        return dict(zip(replica.parameters.names, sums.tolist(), strict=True))
+
+    def encode(self, opened: OpenRound, is_due: bool) -> Tensor | None:
+        replica, (plan, draw), uses_gain = self.replica, opened, self.progress.uses_gain
+        if not is_due:  # the script is running, and may have put other weights into the model
+            if replica.shows_other_weights or not self._has_stepped:
+                return None
+            if uses_gain and not replica.is_stepping and any(replica.edits.listed()):
+                return None
+        rule = self.method.shared_state.rule.at(plan_of(plan))
+        length = HEADER_BYTES + plan.blocks * wire.record_size(rule.bits)
+        row = torch.zeros(1, length, dtype=torch.uint8, device=draw.blocks.device)
+        header = Header(row, draw.checksum, 0, replica.edits.is_any_noted if uses_gain else None)
+        self.method.encode_blocks(rule, draw, replica.local, header)
+        return row
+
+    def report(self) -> m.Report:
+        codec_s = statistics.median(self._codec_s)
+        return m.Report(
+            self._steps, self._rates, self.samples, self.has_full_batch, codec_s=codec_s
+        )
+
+    # What it offers beside the rounds.
+
+    def _describe(self, parameters: Parameters) -> None:
+        run = describe_run(self._model, parameters, self._settings, self._optimizer)
+        self._run: m.RunDescription = replace(run, facts={**self._access.facts} | run.facts)
+
+    def _settle_loaded_weights(self) -> bool:
+        """They count only where the run has not begun. Returns whether the weights have changed."""
+        self._has_stepped = True
+        if self.finished:
+            return False
+        self._require_same_untrained_weights()
+        self.replica.note_edits()
+        self._note_edit(0, self.replica.edits.is_any_noted.tolist())
+        loaded = weight_checksums(views := self.replica.local.views)
+        self._follow(self._has_settled_edit)
+        return not torch.equal(loaded, weight_checksums(views))
+
+    def _require_same_untrained_weights(self) -> None:
+        """Only now is it known which of those another optimizer of this site exchanges."""
+        assert self._follower.run
+        exchanged = {tensor for each in _joined for tensor in each.replica.parameters.tensors}
+        left = {name for name, tensor in self._model.named_parameters() if tensor not in exchanged}
+        ours, theirs = (
+            m.lines_by_name(run, m.UNTRAINED) for run in (self._run, self._follower.run)
+        )
+        for name in left & ours.keys() & theirs.keys():
+            if ours[name] != theirs[name]:
+                self.leave()
+                raise SetupError(
+                    f"the sites have different {m.UNTRAINED}: the run has {theirs[name]}, and this "
+                    f"site has {ours[name]}"
+                )
+
+    def _note_edit(self, step: int, is_noted: list[bool]) -> None:
+        if is_noted[0] and self._unshared_edit < 0:
+            self._unshared_edit = step
+
+    def _has_settled_edit(self, participant: Participant) -> bool:
+        """The first site to make an edit makes it for all. Those that come later undo theirs."""
+        if (step := self._unshared_edit) < 0:
+            return True
+        replica = self.replica
+        if edited := list(compress(replica.indices, replica.edits.noted.tolist())):
+            if self.progress.edited_at >= step:
+                participant.add_event(Revert(edited))
+            elif not participant.has_requested("edit"):
+                parcel = Parcel(m.Edit(step), self._pack_weights(edited))
+                participant.request(
+                    "edit", lambda: parcel, lambda: participant.progress.edited_at >= step
+                )
+            return False
+        self._unshared_edit = -1
+        return True
+
+    def _offer_sample(self, participant: Participant) -> None:
+        drift = self.method.drift
+        if drift and drift.has_sample and not participant.has_requested("sample"):
+            sample, due = (
+                drift.sample(self.replica.parameters.tensors, self.method.rule),
+                drift.survey.due,
+            )
+            parcel = Parcel(m.Sample(due), safetensors.torch.save({"sample": to_host(sample)}))
+            participant.request(
+                "sample", lambda: parcel, lambda: participant.progress.survey[0] != due
+            )
+
+    def _answer_call(self, participant: Participant, call: m.Call) -> None:
+        # In the middle of a step, the script has not come to its clamp or its mask yet.
+        noted = self.replica.edits.noted.tolist() if self._is_finishing else []
+        weights = m.Weights(list(compress(self.replica.indices, noted)))
+        buffers = saved_buffers(self._model) if call.is_final else {}
+        participant.answer_call(Parcel(weights, self._pack_weights(self.replica.indices, buffers)))
+
+    def _pack_weights(
+        self, indices: Iterable[int], buffers: dict[str, Tensor] | None = None
+    ) -> bytes:
+        noted = self.replica.edits.noted.tolist()
+        return _pack({i: self.replica.values(i, noted[i]) for i in indices}, buffers)
+
+    # What it hears.
+
+    def _follow(self, may_go_on: Callable[[Participant], bool], then_steps: bool = False) -> None:
+        """Apply the hub's events as they come, until `may_go_on` says so or the run has ended."""
+        links, participant = self._links, self._participant
+        while not self._refusal:
+            own = self._lead(participant, may_go_on, then_steps) if participant else None
+            relayed = own if own and self._is_alone else relay(self._on_host, links.world, own)
+            if not participant:
+                self._apply(relayed.events)
+            links.exchange.group_bytes += relayed.round_bytes
+            links.control.group_bytes += relayed.other_bytes
+            if relayed.may_go_on:
+                break
+        if self._refusal or self.finished:
+            self.leave()
+        if self._refusal:
+            raise error_of(self._refusal)
+
+    def _lead(
+        self, participant: Participant, may_go_on: Callable[[Participant], bool], then_steps: bool
+    ) -> Relayed:
+        with self._lock:
+            started = time.perf_counter()
+            self._apply(events := participant.take_events())
+            if call := participant.call:
+                self._answer_call(participant, call)
+            is_done = self.finished or (not participant.is_ending and may_go_on(participant))
+            if events:
+                self._codec_s.append((time.perf_counter() - started) / len(events))
+            if is_done and then_steps:
+                participant.begin_step()
+            if not (is_done or events or participant.events):
+                with self._links.exchange.waiting.running() if then_steps else nullcontext():
+                    self._lock.wait(_WAIT_S)
+            earlier, now = self._counted, (participant.round_bytes, participant.other_bytes)
+            self._counted = now
+        return Relayed(events, is_done, now[0] - earlier[0], now[1] - earlier[1])
+
+    def _apply(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(message := event.message, m.Refusal):
+                self._refusal = self._refusal or message
+            elif not self.finished:
+                if isinstance(message, m.Admitted) and not self._place:
+                    PLACE.site, PLACE.sites = message.site, message.sites
+                if isinstance(message, m.Entry):
+                    self._check(message)
+                self._follower.apply(event)
+        if events:
+            self.replica.edits.remember()
+
+    def _check(self, entry: m.Entry) -> None:
+        """Whether the shared weights are those that the hub had before this entry."""
+        participant, state = self._participant, self.method.shared_state
+        if participant and entry.checksum is not None and entry.checksum != checksum_of(state):
+            logger.warning("The shared weights here are not the hub's, and are fetched anew.")
+            participant.ask_for_snapshot()
+
+    def _at_exit(self) -> None:
+        """The end of the leading script ends the run, also without `finish()`."""
+        has_failed = hasattr(sys, "last_value")
+        if self._has_stepped and not has_failed and self._steps >= self.progress.step:
+            self._is_alone = True  # the process group may be gone
+            self.finish(self._steps)
+        self.leave()
+
+
+def _pack(weights: dict[int, Tensor], buffers: dict[str, Tensor] | None = None) -> bytes:
+    """As a message's body."""
+    named = name_weights(weights, buffers or {})
+    return safetensors.torch.save({name: to_host(t).contiguous() for name, t in named.items()})

@@ -1,0 +1,156 @@
+"""Applies a hub's entries to one worker of a site."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gsbp_ray.compression.gsbp.data_check import Survey
+from gsbp_ray.compression.gsbp.kernels.arguments import Landing, Mean
+from gsbp_ray.compression.gsbp.method import Gsbp, records_in
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica.buffers import saved_buffers
+from gsbp_ray.compression.replica.parameters import Parameters, layout_of, spell_layout
+from gsbp_ray.compression.replica.replica import Replica
+from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.participant import Event, Revert
+from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.state import (
+    SCALES,
+    Tensors,
+    buffers_in,
+    load_snapshot,
+    plan_of,
+    rate_of,
+    sizes_of,
+    weights_in,
+)
+
+
+class Follower:
+    """A worker's replica and method, as of the last entry that it has applied.
+
+    The replica has the run's tensors in the run's order. That may be more than the script trains,
+    if another site has unfrozen them first.
+    """
+
+    def __init__(
+        self, model: nn.Module, parameters: Parameters, method: Gsbp, rules: list[UpdateRule]
+    ) -> None:
+        """`rules` are those that the run may have."""
+        self._model, self._method, self._rules = model, method, rules
+        self._trained = dict(zip(parameters.names, parameters.tensors, strict=True))
+        self.replica = Replica(model, parameters, method)
+        self.run: m.RunDescription | None = None  # until it has started
+        self.progress, self.is_finished = m.Progress(), False
+        self.decisions: list[Any] = []
+        self._final_buffers: Tensors = {}
+        self._plans: list[m.Plan] = []  # of the open rounds
+        self._incarnation = -1
+
+    def train(self, parameters: Parameters) -> None:
+        """The script trains these from now on."""
+        self._trained = dict(zip(parameters.names, parameters.tensors, strict=True))
+        assert self.run
+        self._arrange(self.run)
+
+    def apply(self, event: Event) -> None:
+        message, tensors, plan = event
+        match message:
+            case m.Admitted():
+                self._incarnation = message.incarnation
+            case Revert():
+                self.replica.return_to_shared(message.indices)
+            case m.Snapshot():
+                self._adopt(message, tensors)
+            case m.Entry():
+                self._plans = self._plans[bool(plan) :] + message.opens
+                self.decisions += [message.decision] if message.decision else []
+                if message.run:
+                    self._arrange(message.run)
+                self._advance(message.progress, tensors)
+                if plan:
+                    self._land(message, plan, tensors)
+                elif weights := weights_in(tensors):
+                    self.replica.restart(self._on_device(weights))
+                if message.kind == "final":
+                    self._finish(tensors)
+
+    def restore_final_buffers(self) -> None:
+        for name, buffer in saved_buffers(self._model).items() if self.is_finished else ():
+            buffer.data.copy_(self._final_buffers[name])
+
+    def _adopt(self, snapshot: m.Snapshot, tensors: Tensors) -> None:
+        # The kernels follow raw addresses, so a site takes no rule on the hub's word.
+        if (rule := UpdateRule(**snapshot.run.rule)) not in self._rules:
+            raise SetupError("the hub's run has an update rule that this site would not choose")
+        is_first, state = self.run is None, self._method.shared_state
+        state.rule, self._plans, self.decisions = rule, snapshot.open, list(snapshot.decisions)
+        self._arrange(snapshot.run)
+        replica = self.replica
+        if is_first:  # the snapshot leaves out those that are the same here
+            state.restart({index: replica.values(index) for index in replica.indices})
+        load_snapshot(state, tensors)
+        self._advance(snapshot.progress, tensors)
+        if is_first or snapshot.is_final:
+            replica.adopt(dict(enumerate(state.weights)))
+        else:
+            replica.return_to_shared(replica.indices)
+        if snapshot.is_final:
+            self._finish(tensors)
+
+    def _advance(self, progress: m.Progress, tensors: Tensors) -> None:
+        method, earlier, self.progress = self._method, self.progress, progress
+        method.uses_gain = progress.uses_gain
+        if self._plans:
+            method.configure(plan_of(self._plans[0]))
+        if method.drift:
+            method.drift.adopt(Survey(*progress.survey), tensors.get(SCALES))
+            if progress.drift_resets != earlier.drift_resets:
+                method.drift.forget()
+
+    def _land(self, entry: m.Entry, plan: m.Plan, tensors: Tensors) -> None:
+        method, sent, weight = self._method, tensors.get("sent"), 1.0
+        if sent is not None:
+            sent = records_in(sent, method.shared_state.rule.at(plan_of(plan)).bits)
+            weight = entry.weights[entry.parts.index(self._incarnation)] if entry.weights else 1
+        landing = Landing(
+            tensors["drawn"], Mean(tensors["terms"], tuple(entry.shares) or (1.0,)), sent
+        )
+        rate = rate_of(plan, entry.progress, method.setup.device)
+        method.land_blocks(plan_of(plan), landing, self.replica.local, rate, weight)
+
+    def _arrange(self, run: m.RunDescription) -> None:
+        """Make the replica of the run's tensors, with a stand-in for any that the script lacks."""
+        earlier, self.run = self.replica, run
+        held = dict(zip(earlier.parameters.names, earlier.parameters.tensors, strict=True))
+        own: Mapping[str, Any] = dict(self._model.named_parameters()) | self._trained
+        named: list[Any] = []
+        for name, layout, size in zip(run.names, run.layouts, sizes_of(run), strict=True):
+            if name in own and layout_of(own[name]) != layout:
+                raise SetupError(
+                    f"the sites have different models: the run has {name} {spell_layout(layout)}, "
+                    f"and this site has {spell_layout(layout_of(own[name]))}"
+                )
+            tensor = own.get(name, held.get(name))
+            if tensor is None:
+                tensor = nn.Parameter(torch.zeros(size, device=earlier.parameters.device), False)
+            named.append((name, tensor))
+        is_new = [held.get(name) is not tensor for name, tensor in named]
+        if run.names == earlier.parameters.names and not any(is_new):
+            return
+        parameters = Parameters(named, trained=range(len(named)))
+        self._method.resize(parameters.shapes)
+        self.replica = Replica(self._model, parameters, self._method, earlier.lock)
+        self.replica.take_over(earlier)
+        made = [index for index, name in enumerate(run.names) if name in held and is_new[index]]
+        self.replica.return_to_shared(made)
+
+    def _on_device(self, weights: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        return {index: t.to(self._method.setup.device) for index, t in weights.items()}
+
+    def _finish(self, tensors: Tensors) -> None:
+        self.is_finished, self._final_buffers = True, buffers_in(tensors)
+        self.replica.holds_the_mean = True
+        self.restore_final_buffers()
