@@ -29,7 +29,7 @@ MONITOR_INTERVAL_S = 0.5
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.monitor.fill_empty_index()
+        service.monitor.complete_index()
         with periodically(service.monitor.tick, MONITOR_INTERVAL_S):
             yield
 

@@ -93,6 +93,17 @@ class JobStore:
                 session.add(_new_row(folder.id, run, **values))
             return run is not None
 
+    def complete_summaries(self) -> None:
+        """Adds `other_bytes` from its folder to each summary that an early release indexed."""
+        sent, other = (JobRow.summary[name].as_string() for name in ("bytes_sent", "other_bytes"))
+        with self.sessions() as session:
+            rows = session.scalars(select(JobRow).where(sent.is_not(None), other.is_(None))).all()
+        for row in rows:
+            with suppress(ValueError):  # a damaged folder leaves the count unknown
+                if status := self.storage.folder(row.id).read_status():
+                    summary = row.summary | {"other_bytes": status.summary.other_bytes}
+                    self.change(row.id, row.state, summary=summary)
+
     def get(self, job_id: str) -> Job | None:
         if not RUN_ID.fullmatch(job_id):
             return None

@@ -32,10 +32,11 @@ class Monitor:
         self._watches: dict[str, LaunchWatch] = {}
         self.trouble: str | None = None
 
-    def fill_empty_index(self) -> None:
-        """Before the service answers, so that it denies no job whose database was lost."""
-        if not self._seen and not _trouble_in(self._lock.hold):
-            _trouble_in(self._discover)  # the first tick meets any trouble again, and reports it
+    def complete_index(self) -> None:
+        """Before the service answers, so that it lacks no job and no figure that a folder has."""
+        if not _trouble_in(self._lock.hold):
+            # The first tick meets any trouble again, and reports it.
+            _trouble_in(self._store.complete_summaries if self._seen else self._discover)
 
     def tick(self) -> None:
         # Without the lock, another service may be running the queue.

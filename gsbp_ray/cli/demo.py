@@ -25,7 +25,7 @@ def run_demo(keep: bool) -> int:
         entries = client.compare({"name": "demo"}, seeds=[0]).entries
         jobs = follow(client, [client.job(entry.job_ids[0]) for entry in entries])
         console.print(summary_table({job.spec.compression.method: job.summary for job in jobs}))
-        console.print("Outside the steps, each validation takes one uncompressed exchange.")
+        console.print("All bytes include the set-up, the validations and the model's final mean.")
         console.print("On one machine the network is not the bottleneck, so step times are alike.")
         failed = [job for job in jobs if job.state != "succeeded"]
         for job in failed:

@@ -5,7 +5,9 @@ from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 
+from gsbp_api.units import ratio
 from gsbp_ray.records.run import Progress, Summary
 from gsbp_ray.spec.job import JobSpec
 
@@ -34,7 +36,8 @@ class JobBars:
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),
-            bars.TextColumn("{task.fields[note]}", markup=False),
+            # It wraps in a narrow terminal, where it would otherwise lose its end.
+            bars.TextColumn("{task.fields[note]}", markup=False, table_column=Column()),
             console=self._console,
             refresh_per_second=2,
             disable=not self._console.is_terminal,
@@ -58,6 +61,8 @@ class JobBars:
             note += f", {spell_progress(progress)}"
         if kind := summary.score_kind:
             note += f", {kind.title} {kind.spell(summary.scores[kind.name])}"
+        if (overall := summary.overall_ratio) and (steps := summary.compression_ratio):
+            note += f", ratio {ratio(overall)} (steps alone {ratio(steps)})"
         if state == "running" and progress.eta_s:
             note += f", {progress.eta_s // 60:.0f}:{int(progress.eta_s % 60):02d} left"
         self._bars.update(self._tasks[key], completed=progress.step, total=total, note=note)

@@ -14,9 +14,10 @@ from gsbp_ray.spec.tasks import SCORES
 
 _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {
     "loss": ("Training loss", "{:.4f}".format),
-    "bytes_sent": ("Sent by each worker", megabytes),
+    "overall_ratio": ("Ratio of all bytes", ratio),
+    "compression_ratio": ("  of the steps alone", ratio),
+    "bytes_sent": ("Sent by each worker's steps", megabytes),
     "other_bytes": ("  and outside the steps", megabytes),
-    "compression_ratio": ("Compression ratio", ratio),
     "step_ms": ("Step time", milliseconds),
     "data_ms": ("  waiting for data", milliseconds),
     "wait_ms": ("  waiting for the network", milliseconds),
@@ -47,7 +48,8 @@ def shown_state(job: Job) -> str:
 
 
 def job_table(jobs: Sequence[Job]) -> Table:
-    figures = (Column(name, justify="right") for name in ("Done", "Score", "Ratio"))
+    headings = "Done", "Score", "Ratio,\nall bytes", "Ratio,\nsteps"
+    figures = (Column(heading, justify="right") for heading in headings)
     table = Table(Column("Id", no_wrap=True), "Name", "State", *figures, box=None, pad_edge=False)
     for job in jobs:
         total, summary = job.progress.total_steps, job.summary
@@ -56,6 +58,7 @@ def job_table(jobs: Sequence[Job]) -> Table:
             f"{100 * job.progress.step // total}%" if total else "-",
             *(
                 cell(summary.score, job.spec.task_facts.scores[0].spell),
+                cell(summary.overall_ratio, ratio),
                 cell(summary.compression_ratio, ratio),
             ),
         )

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, computed_field, model_validator
 
+from gsbp_ray.records import ratios
 from gsbp_ray.records.causes import Cause, stop_named
 from gsbp_ray.spec.scores import ScoreKind
 from gsbp_ray.spec.stored import StoredSpec
@@ -113,7 +114,7 @@ class Metric(Scored):
     bytes_sent: int = Field(description="A total for the run, like the next three.")
     dense_bytes: int
     other_bytes: int
-    compression_ratio: float | None
+    compression_ratio: float | None = Field(description=ratios.STEPS_RATIO)
     step_ms: float
     data_ms: float = Field(description="The wait for a batch.")
     compute_ms: float = Field(description="Both passes and the optimizer.")
@@ -142,9 +143,15 @@ class Metric(Scored):
     def eval_loss(self) -> float | None:
         return self.scores.get("eval_loss")
 
+    @computed_field(description=ratios.OVERALL_RATIO)  # type: ignore[prop-decorator]
+    @property
+    def overall_ratio(self) -> float | None:
+        return ratios.overall_ratio(self.dense_bytes, self.bytes_sent, self.other_bytes)
+
     def figures(self) -> dict[str, float]:
         """Each single number but the step, for an experiment tracker."""
-        numbers = {name: value for name, value in self if isinstance(value, int | float)}
+        values = [("overall_ratio", self.overall_ratio), *self]
+        numbers = {name: value for name, value in values if isinstance(value, int | float)}
         return {name: value for name, value in numbers.items() if name != "step"} | self.scores
 
 
@@ -173,7 +180,7 @@ class Summary(Scored):
         {}, description="Of a job that fine-tunes, from before its first step."
     )
     loss: float | None = None
-    compression_ratio: float | None = None
+    compression_ratio: float | None = Field(None, description=ratios.STEPS_RATIO)
     bytes_sent: int | None = None
     dense_bytes: int | None = None
     other_bytes: int | None = None
@@ -189,6 +196,11 @@ class Summary(Scored):
     steady: Pace | None = Field(
         None, description="Without the first record after each start, in which kernels compile."
     )
+
+    @computed_field(description=ratios.OVERALL_RATIO)  # type: ignore[prop-decorator]
+    @property
+    def overall_ratio(self) -> float | None:
+        return ratios.overall_ratio(self.dense_bytes, self.bytes_sent, self.other_bytes)
 
     @property
     def pace(self) -> Pace:

@@ -81,7 +81,7 @@ def test_my_data():
         outputs = [terminal.run(block) for block in blocks_of("my-data")]
     *_, trained, predicted, _ = outputs
     assert float(re.search(r"Accuracy\W+([\d.]+)%", trained)[1]) > 95
-    assert float(re.search(r"ratio\W+([\d.]+)x", trained)[1]) >= 100
+    assert float(re.search(r"steps alone\W+([\d.]+)x", trained)[1]) >= 100
     assert re.findall(r"photos/(\d)/\S+png\W+(\d)", predicted) == [("3", "3"), ("7", "7")]
 
 

@@ -46,6 +46,10 @@ def test_a_job_from_the_form_to_a_comparison(service):
         expect(page.locator("h1")).to_contain_text(NAME)
         early = wait_until(points)
         wait_until(lambda: points() > early)
+        tile = page.locator(".tiles .card", has_text="Ratio of all bytes")
+        expect(tile).to_contain_text(re.compile(r"bytes[\d.]+xsteps alone: [\d.,]+x"))
+        legend = page.get_by_label("Chart: Compression ratio")
+        expect(legend).to_contain_text(re.compile("All bytes.*Steps alone"))
         expect(page.locator(".heat canvas")).to_have_count(13)
         expect(page.locator("#decisions tbody tr").nth(1)).to_contain_text("Mbit/s")
         for title in ("Ratio in use", "Period in use", "Delay in use"):

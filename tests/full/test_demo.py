@@ -48,10 +48,14 @@ def test_the_demo_from_a_wheel_stays_on_loopback(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert any((tmp_path / "installed").rglob("*.nbi")), "the workers ran the wheel's kernels"
     accuracies = re.search(r"Accuracy\W+([\d.]+)%\W+([\d.]+)%", done.stdout).groups()
-    ratios = re.search(r"ratio\W+([\d.]+)x\W+([\d.]+)x", done.stdout).groups()
+    overall, ratios = (
+        re.search(rf"{row}\W+([\d.]+)x\W+([\d.]+)x", done.stdout).groups()
+        for row in ("Ratio of all bytes", "of the steps alone")
+    )
     assert min(map(float, accuracies)) >= 95
     assert float(ratios[0]) == 1
     assert float(ratios[1]) >= 100
+    assert 10 < float(overall[1]) < float(ratios[1])
 
     trace = (tmp_path / "trace").read_text()
     found = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', trace))

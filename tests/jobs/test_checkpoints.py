@@ -165,7 +165,8 @@ def test_tensorboard_reads_each_step_once(tmp_path, spec):
     # Steps 6 and 8 are written already, and now come again.
     Path(folder.path, "checkpoints/0000-0000000008/manifest.json").unlink()
     continue_locally(folder)
-    events = EventAccumulator(f"{folder.path}/tensorboard").Reload().Scalars("loss")
-    assert [(e.step, e.value) for e in events] == [
-        (m.step, pytest.approx(m.loss)) for m in folder.metrics.read()
-    ]
+    events = EventAccumulator(f"{folder.path}/tensorboard").Reload()
+    for name in "loss", "overall_ratio":
+        assert [(e.step, e.value) for e in events.Scalars(name)] == [
+            (m.step, pytest.approx(getattr(m, name))) for m in folder.metrics.read()
+        ]

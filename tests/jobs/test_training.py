@@ -3,6 +3,7 @@ import torch
 
 from gsbp_ray import NonFiniteError
 from gsbp_ray.doctor.auto_trial import first_decision
+from gsbp_ray.records.causes import Interruption
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import METHODS
 from gsbp_ray.training.loop import Trainer
@@ -42,6 +43,25 @@ def test_every_method_runs_in_a_job(tmp_path, colours, method):
     )
     assert metric.accuracy == 1
     assert metric.compression_ratio == 1 if method == "dense" else metric.compression_ratio >= 2
+
+
+def totals_at_the_end(rank, folder, asked):
+    run, device = folder.read_run(), torch.device("cpu")
+    trainer = Trainer(run, folder, TorchTransport(), device, 0, lambda: asked)
+    trainer.train()
+    return trainer.parallel.exchange.stats()
+
+
+@pytest.mark.parametrize("asked", [Interruption.NONE, Interruption.STOP])
+def test_the_summarys_ratio_counts_the_last_evaluation_and_export(tmp_path, colours, asked):
+    folder = create_run(tmp_path, data=colours, training={"batch_size": 8, "epochs": 20})
+    stats, _ = run_ranks(2, totals_at_the_end, folder, asked)
+    summary = folder.read_status().summary
+    assert folder.has_model()
+    # The loop's own messages, such as the scores, are not among the exchange's totals.
+    assert 0.99 * stats.overall_ratio < summary.overall_ratio <= stats.overall_ratio
+    for name in "status.json", "overview.jsonl":
+        assert b"overall_ratio" not in folder.files.read(name)
 
 
 def test_a_method_with_a_period_of_its_own_records_it(tmp_path, colours):

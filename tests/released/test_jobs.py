@@ -33,12 +33,14 @@ CORRECTED = {
         "e02dd01": _JUDGED,
     }.items()
 }
+# A sentence that verdicts have gained since. The rest must be as it was.
+RATIOS = re.compile(r" The ratio of .*? for the steps alone\.")
 
 
 def test_the_service_answers_as_the_released_one_did(release, jobs, first_answers):
     states = {job["state"] for job in first_answers["/v1/jobs"]["items"]}
     assert states == {"queued", "starting", "running", "succeeded", "failed", "stopped"}
-    found = differences(jobs["answers"], first_answers)
+    found = differences(jobs["answers"], json.loads(RATIOS.sub("", json.dumps(first_answers))))
     corrected = CORRECTED.get(release)
     assert [text for text in found if not (corrected and corrected.match(text))] == []
 
@@ -51,6 +53,18 @@ def test_an_old_comparison_keeps_its_verdict_with_wider_intervals(jobs, first_an
             assert now["verdict"].partition(" is ")[0] == then["verdict"].partition(" is ")[0]
             for old, new in zip(then["entries"], now["entries"], strict=True):
                 assert new["score"]["margin"] > old["score"]["margin"]
+
+
+def test_old_runs_have_the_ratio_of_all_bytes(service, first_answers):
+    jobs = [job for job in first_answers["/v1/jobs"]["items"] if job["summary"]["bytes_sent"]]
+    assert jobs
+    for job in jobs:
+        last = service.metrics(job["id"])[-1]
+        expected = last["dense_bytes"] / (last["bytes_sent"] + last["other_bytes"])
+        assert job["summary"]["overall_ratio"] == last["overall_ratio"] == expected
+    entries = [e for each in first_answers.values() if "verdict" in each for e in each["entries"]]
+    assert entries
+    assert all(0 < entry["overall_ratio"] < entry["compression_ratio"] for entry in entries)
 
 
 def test_an_old_job_is_found_by_its_name(service, jobs):

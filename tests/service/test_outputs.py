@@ -1,14 +1,17 @@
 """What the service says of runs that it finds in its storage."""
 
+import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
 import safetensors.numpy
 
+from gsbp_api.client import Client
 from gsbp_api.database import open_database
 from gsbp_api.job_store import JobStore
-from gsbp_ray.records.run import Progress, Result, Run, Status
+from gsbp_ray.records.run import Heartbeat, Progress, Result, Run, Status, Summary
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
@@ -39,6 +42,31 @@ def test_a_finished_run_is_never_listed_as_starting(tmp_path):
         store.adopt(folder := stopped_run(store.storage))
         job = store.get(folder.id)
     assert (job.state, job.progress) == ("stopped", Progress(step=310, total_steps=900))
+
+
+def test_the_ratio_of_all_bytes_is_in_every_answer_and_shown_first(service):
+    counts = {"dense_bytes": 10**10, "bytes_sent": 10**8, "compression_ratio": 100}
+    run = Run(spec=JobSpec(name="two ratios"), is_reported=True)
+    launch = Launch(folder := Storage(str(service.home / "runs")).create(run), run)
+    folder.metrics.add(0, [metric(9), metric(10, **counts, other_bytes=3 * 10**9 + 25 * 10**6)])
+    # As an early release wrote it, without `other_bytes`.
+    folder.write_status(Status(progress=Progress(step=10), summary=Summary(**counts)))
+    launch.write_heartbeat(Heartbeat())
+    wait_until(lambda: service.named("two ratios"))
+    assert service.wait(folder.id, ["running"])["summary"]["overall_ratio"] == 3.2
+    gauge = f'gsbp_job_overall_ratio{{id="{folder.id}",name="two ratios"}} 3.2'
+    assert gauge in service.client.get("/metrics").text
+    launch.write_result(Result(state="succeeded"))
+
+    with Client(str(service.client.base_url)) as client:
+        assert client.wait(folder.id).summary.overall_ratio == 3.2
+        assert [each.overall_ratio for each in client.metrics(folder.id)] == [None, 3.2]
+    table = service.client.get(f"/v1/jobs/{folder.id}/metrics?format=csv").text.splitlines()
+    assert [row[-1] for row in csv.reader(table)] == ["overall_ratio", "", "3.2"]
+    assert re.search(r"3\.2x +100\.0x", service.run("list", "--name", "two ratios").stdout)
+    shown = service.run("show", folder.id, "--wait")
+    assert re.search(r"all bytes\W+3\.2x\W+of the steps alone\W+100\.0x", shown.stdout)
+    assert "ratio 3.2x (steps alone 100.0x)" in shown.stderr
 
 
 def test_each_model_has_its_own_step_and_score(service, folder, tmp_path):

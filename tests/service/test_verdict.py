@@ -50,6 +50,7 @@ def compare(
             "step_ms": pace + 20,
             "steady": {"steps": 90, "step_ms": pace, "busy_ms": 20},
             "bytes_sent": 10**8 if is_dense else 10**6,
+            "other_bytes": 0 if is_dense else 4 * 10**6,
             "dense_bytes": 10**8,
         }
         known = {"id": each.name, "name": each.name, "created_at": now(), "stopping": False}
@@ -114,6 +115,15 @@ def test_the_verdict(scores, step_ms, words, choice):
     assert words in text
     assert text.endswith(recommendation.text)
     assert recommendation.spec.compression.method == choice
+
+
+@pytest.mark.parametrize(
+    ("scores", "step_ms"), [(CLOSE, 25), (CLOSE, 95), ([0.8], 25), ([0.77, 0.791, 0.809], 25)]
+)
+def test_the_verdict_gives_the_ratio_of_all_bytes_first(scores, step_ms):
+    table, (text, _) = compare(scores, step_ms)
+    assert [entry.overall_ratio for entry in table.entries] == [1, 20]
+    assert "gsbp at 100x is 20.0x for all bytes, and 100.0x for the steps alone." in text
 
 
 def test_of_undecided_methods_the_fastest_within_the_tolerance_is_taken():

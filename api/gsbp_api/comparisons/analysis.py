@@ -11,6 +11,7 @@ from gsbp_api.comparisons.projection import EVERY_STEP, Link, project_step_ms
 from gsbp_api.comparisons.request import ComparisonRequest, Variant
 from gsbp_api.comparisons.schemas import Entry, PlannedRun
 from gsbp_api.schemas import Job
+from gsbp_ray.records.ratios import overall_ratio
 from gsbp_ray.records.run import Metric, Summary
 from gsbp_ray.spec.decisions import AUTO, RoundPlan
 from gsbp_ray.spec.tasks import TaskFacts
@@ -145,6 +146,7 @@ def _fill_in(entry: Entry, outcomes: list[_Outcome], target: float | None, task:
     entry.other_bytes = None if None in others else fmean(count or 0 for count in others)
     if entry.bytes_sent:
         dense_bytes = fmean(outcome.summary.dense_bytes or 0 for outcome in outcomes)
+        entry.overall_ratio = overall_ratio(dense_bytes, entry.bytes_sent, entry.other_bytes)
         entry.compression_ratio = dense_bytes / entry.bytes_sent
     if entry.ratio == AUTO and first.last and first.last.ratio:
         entry.chosen_ratio, entry.chosen_every, entry.chosen_delay = _plan(first.last)

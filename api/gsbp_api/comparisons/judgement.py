@@ -11,6 +11,7 @@ from gsbp_ray.spec.tasks import TaskFacts
 
 class Judgement(NamedTuple):
     text: str
+    subject: Entry | None = None  # the method that the text is about
     choice: Entry | None = None  # or else dense
     # For "speed" and "quality", if open: the further seeds that would settle it, if any would.
     open_questions: dict[str, int | None] | None = None
@@ -62,7 +63,8 @@ def judge(entries: Sequence[Entry], task: TaskFacts) -> Judgement:
         of_those, best = " that trained well" * (len(sound) < len(entries)), sound[0].entry
         return Judgement(
             f"Compression does not pay here: the fastest method{of_those}, {best.label}, "
-            f"steps at {_speed(best, 2)} the speed of dense"
+            f"steps at {_speed(best, 2)} the speed of dense",
+            best,
         )
 
     allowed = kind.with_unit(kind.spell_amount(task.tolerance))
@@ -74,16 +76,18 @@ def judge(entries: Sequence[Entry], task: TaskFacts) -> Judgement:
         )
         if good and good is not sure:
             text += f". It may be beaten: {_what_is_open(good, kind, allowed)[0]}"
-        return Judgement(text, sure.entry)
+        return Judgement(text, sure.entry, choice=sure.entry)
     if not (undecided := [each for each in hopeful if not each.loses_quality]):
         entry, _, change, _ = max(hopeful, key=lambda each: each.slack)
         return Judgement(
             f"A trade: {entry.label} is {_speed(entry)} as fast as dense, but its {kind.title} "
-            f"is worse ({_spell(change, kind)})"
+            f"is worse ({_spell(change, kind)})",
+            entry,
         )
     nearest = good or max(undecided, key=lambda each: (min(each.slack, 0), each.speedup))
     text, questions = _what_is_open(nearest, kind, allowed)
-    return Judgement(f"Too close to tell: {text}", good.entry if good else None, questions)
+    choice = good.entry if good else None
+    return Judgement(f"Too close to tell: {text}", nearest.entry, choice, questions)
 
 
 def _what_is_open(

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
+from gsbp_ray.records.ratios import OVERALL_RATIO, STEPS_RATIO
 from gsbp_ray.spec.fields import Options, Section, Whole
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.stored import WRITING_WHOLE, reading_unchecked
@@ -52,7 +53,8 @@ class Entry(BaseModel):
     much_worse_seeds: list[int] = []
     seeds_to_settle: int | None = None  # further ones, to tell whether it is as good as dense
     seeds_to_settle_speed: int | None = None  # and whether its speed is worthwhile
-    compression_ratio: float | None = None
+    overall_ratio: float | None = Field(None, description=OVERALL_RATIO)
+    compression_ratio: float | None = Field(None, description=STEPS_RATIO)
     bytes_sent: float | None = None
     other_bytes: float | None = None
     step_ms: float | None = None

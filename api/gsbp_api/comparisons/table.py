@@ -18,7 +18,7 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
         kind.heading + ", %" * kind.is_share,
         f"Against dense, {kind.unit}".rstrip(", "),
     ]
-    headings += ["Ratio", "Sent", "Other bytes"]
+    headings += ["Ratio, all bytes", "Ratio, steps", "Sent in steps", "Other bytes"]
     headings += [title + ", projected" * comparison.is_projected for title in times]
     return [[*headings, "Seeds"], *(_row(entry, kind, target) for entry in comparison.entries)]
 
@@ -30,6 +30,7 @@ def _row(entry: Entry, kind: ScoreKind, target: float | None) -> list[str]:
         entry.label,
         _estimate(entry.score, kind, ""),
         _estimate(entry.difference, kind, "+"),
+        cell(entry.overall_ratio, ratio),
         cell(entry.compression_ratio, ratio),
         cell(entry.bytes_sent, megabytes),
         cell(entry.other_bytes, megabytes),

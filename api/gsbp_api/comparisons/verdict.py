@@ -11,7 +11,7 @@ from gsbp_api.comparisons.missing import first_sentence
 from gsbp_api.comparisons.projection import Link
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
 from gsbp_api.comparisons.schemas import ComparisonHead, Entry, Recommendation
-from gsbp_api.units import spell_seeds
+from gsbp_api.units import ratio, spell_seeds
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.scores import ScoreKind
 from gsbp_ray.spec.stored import refusal
@@ -39,12 +39,20 @@ def verdict(head: ComparisonHead, request: ComparisonRequest, table: Table, link
     dense_scores = [run.score for run in entries[0].runs if run.score is not None]
     judged = judge(entries[1:], task.beside(dense_scores))
     projected = [] if link.is_measured else [f"Speeds and times are projected for {link}"]
+    findings = judged.text, *_ratios(judged.subject), *projected, *troubles
     if why := refusal(request):
-        return Verdict(_sentences(judged.text, *projected, *troubles, f"No recommendation: {why}"))
+        return Verdict(_sentences(*findings, f"No recommendation: {why}"))
     recommendation = _recommend(judged, request, table, link)
-    return Verdict(
-        _sentences(judged.text, *projected, *troubles, recommendation.text), recommendation
-    )
+    return Verdict(_sentences(*findings, recommendation.text), recommendation)
+
+
+def _ratios(entry: Entry | None) -> Iterable[str]:
+    """A label has only the ratio that was asked of the steps."""
+    if entry and entry.overall_ratio and entry.compression_ratio:
+        yield (
+            f"The ratio of {entry.label} is {ratio(entry.overall_ratio)} for all bytes, and "
+            f"{ratio(entry.compression_ratio)} for the steps alone"
+        )
 
 
 def _why_no_verdict(head: ComparisonHead, entries: Sequence[Entry]) -> list[str]:

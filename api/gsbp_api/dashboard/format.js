@@ -22,6 +22,12 @@ export const duration = orDash((seconds) => {
   return seconds < 7200 ? `${digits(seconds / 60, 3)} min` : `${digits(seconds / 3600, 3)} h`;
 });
 
+// Of a record or a summary.
+export const allBytes = ({ bytes_sent, other_bytes }) =>
+  other_bytes == null ? null : bytes_sent + other_bytes;
+export const stepsRatio = ({ compression_ratio }) =>
+  compression_ratio != null && `steps alone: ${ratio(compression_ratio)}`;
+
 // Without each start's first steps, as a comparison has it.
 export const pace = (summary) => summary.steady ?? summary;
 

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from gsbp_api.dependencies import Service, TheService
 from gsbp_api.ray_jobs import RayUnavailableError
 from gsbp_api.schemas import Health, Job
+from gsbp_ray.records.ratios import OVERALL_RATIO, STEPS_RATIO
 from gsbp_ray.records.run import State
 from gsbp_ray.spec.job import total_of
 
@@ -19,8 +20,9 @@ _JOB_GAUGES = {
     "step": ("Steps done", lambda job: job.progress.step),
     "loss": ("The latest training loss", lambda job: job.summary.loss),
     "score": ("The latest accuracy, mAP or validation loss", lambda job: job.summary.score),
-    "compression_ratio": ("Dense bytes over sent bytes", lambda job: job.summary.compression_ratio),
-    "sent_bytes": ("Sent by each worker so far", lambda job: job.summary.bytes_sent),
+    "overall_ratio": (OVERALL_RATIO, lambda job: job.summary.overall_ratio),
+    "compression_ratio": (STEPS_RATIO, lambda job: job.summary.compression_ratio),
+    "sent_bytes": ("Sent by each worker's steps so far", lambda job: job.summary.bytes_sent),
     "step_seconds": (
         "The mean step",
         lambda job: job.summary.step_ms and job.summary.step_ms / 1e3,

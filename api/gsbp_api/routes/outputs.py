@@ -146,13 +146,14 @@ def _as_json(metrics: Iterable[Metric]) -> Iterator[str]:
 
 def _as_csv(metrics: Iterable[Metric], logged: list[str]) -> Iterator[str]:
     # With the prefix, no script's name is taken for a formula, or for one of ours.
-    yield _csv_rows([[*_COLUMNS, *SCORES, *(f"logged.{name}" for name in logged)]])
+    yield _csv_rows([[*_COLUMNS, *SCORES, *(f"logged.{name}" for name in logged), "overall_ratio"]])
     for batch in _in_batches(metrics):
         yield _csv_rows(
             [
                 *(getattr(m, c) for c in _COLUMNS),
                 *map(m.scores.get, SCORES),
                 *map(m.logged.get, logged),
+                m.overall_ratio,
             ]
             for m in batch
         )

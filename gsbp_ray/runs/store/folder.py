@@ -110,7 +110,12 @@ class RunFolder:
         self.files.write_record("status.json", status)
 
     def read_status(self) -> Status | None:
-        return self.files.read_record("status.json", Status)
+        status = self.files.read_record("status.json", Status)
+        if status and status.summary.bytes_sent is not None and status.summary.other_bytes is None:
+            # Early releases kept this count in the records alone.
+            counts = {metric.step: metric.other_bytes for metric in self.metrics.overview()}
+            status.summary.other_bytes = counts.get(status.progress.step)
+        return status
 
     def write_layers(self, layers: list[Layer]) -> None:
         self.files.write("layers.json", _LAYERS.dump_json(layers))

@@ -201,14 +201,14 @@ function tiles(job) {
         .join("; "),
     ),
     isAlone(job)
-      ? tile("Compression ratio", "–", "nothing to exchange")
+      ? tile("Ratio of all bytes", "–", "nothing to exchange")
       : [
-          tile("Compression ratio", format.ratio(summary.compression_ratio), job.spec.compression.method),
+          tile("Ratio of all bytes", format.ratio(summary.overall_ratio), format.stepsRatio(summary)),
           tile(
             "Sent by each worker",
-            format.bytes(summary.bytes_sent),
+            format.bytes(format.allBytes(summary)),
             [
-              summary.other_bytes != null && `and ${format.bytes(summary.other_bytes)} outside the steps`,
+              summary.bytes_sent != null && `${format.bytes(summary.bytes_sent)} in the steps`,
               summary.dense_bytes != null && `dense: ${format.bytes(summary.dense_bytes)}`,
             ]
               .filter(Boolean)

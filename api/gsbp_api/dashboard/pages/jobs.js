@@ -58,7 +58,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
       progressBar(job),
       format.duration(job.state === "running" ? Math.round(job.progress.eta_s) || null : null),
       [format.score(kind, job.summary), h("p", { class: "hint" }, kind.title)],
-      format.ratio(job.summary.compression_ratio),
+      [format.ratio(job.summary.overall_ratio), h("p", { class: "hint" }, format.stepsRatio(job.summary))],
       format.moment(job.created_at),
       h("div", { class: "row" }, jobActions(job, messages, refresh)),
     ];
@@ -99,7 +99,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
       ["Progress", "wide"],
       ["Time left", "figure wide"],
       ["Score", "figure"],
-      ["Ratio", "figure"],
+      ["Ratio of all bytes", "figure"],
       ["Submitted", "tight wide"],
       [unseen("Actions"), "wide"],
     ];

@@ -53,7 +53,8 @@ function rows(jobs) {
   return [
     ["State", ...jobs.map((job) => badge(job))],
     ...mainKinds(jobs).map((kind) => [kind.heading, ...jobs.map((job) => format.score(kind, job.summary))]),
-    ["Compression ratio", ...jobs.map((job) => format.ratio(job.summary.compression_ratio))],
+    ["Ratio of all bytes", ...jobs.map((job) => format.ratio(job.summary.overall_ratio))],
+    ["Ratio of the steps alone", ...jobs.map((job) => format.ratio(job.summary.compression_ratio))],
     ["Step time", ...jobs.map((job) => format.milliseconds(format.pace(job.summary).step_ms))],
     ...differing.map((path) => [h("code", {}, path), ...spelled(path)]),
   ].map((cells) => ({ cells }));

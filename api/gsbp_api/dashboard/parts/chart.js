@@ -6,7 +6,7 @@ const WHOLE_TICKS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000];
 export const AXES = {
   step: { title: "Steps", read: (metric) => metric.step, spell: format.count },
   time: { title: "Time", read: (metric) => metric.elapsed_s, spell: format.duration },
-  bytes: { title: "Bytes sent", read: (metric) => metric.bytes_sent, spell: format.bytes },
+  bytes: { title: "Bytes sent", read: format.allBytes, spell: format.bytes },
 };
 export const AXIS_TITLES = Object.fromEntries(Object.entries(AXES).map(([name, axis]) => [name, axis.title]));
 

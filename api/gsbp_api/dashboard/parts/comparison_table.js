@@ -13,8 +13,9 @@ export function resultTable(comparison) {
   const figures = [
     kind.heading,
     kind.unit ? `Against dense, ${kind.unit}` : "Against dense",
-    "Ratio",
-    "Sent by each worker",
+    "Ratio of all bytes",
+    "Ratio of the steps",
+    "Sent in steps",
     "Other bytes",
     `Step${projected}`,
     `Speed against dense${projected}`,
@@ -28,6 +29,7 @@ export function resultTable(comparison) {
       entry.difference
         ? format.amount(kind, entry.difference.mean, "exceptZero") + margin(entry.difference)
         : "–",
+      format.ratio(entry.overall_ratio),
       format.ratio(entry.compression_ratio),
       format.bytes(entry.bytes_sent),
       format.bytes(entry.other_bytes),

@@ -71,7 +71,7 @@ export function curves({ signal, query, remember }, kinds) {
       card(kind.heading, "On the validation data.", chart.element),
       card(
         `${kind.heading} against bytes`,
-        "Sent by each worker, on a logarithmic scale. Further left is cheaper.",
+        "All that each worker sent, on a logarithmic scale. Further left is cheaper.",
         byBytes.element,
       ),
     ]),

@@ -32,8 +32,8 @@ export function jobCharts(signal, spec) {
     ],
     [
       { title: "Compression ratio", spell: format.ratio, fromZero: true },
-      { compression_ratio: "Ratio" },
-      "What dense training would have sent so far, over what was sent.",
+      { overall_ratio: "All bytes", compression_ratio: "Steps alone" },
+      "What dense training would have sent so far, over what was sent. All bytes include the validations.",
     ],
     [
       { title: "Residual norm", fromZero: true },
@@ -76,7 +76,7 @@ export function jobCharts(signal, spec) {
 
   // `initial` are the scores from before the first step.
   function draw(axis, metrics, initial) {
-    const points = [{ step: 0, elapsed_s: 0, bytes_sent: 0, scores: initial }, ...metrics];
+    const points = [{ step: 0, elapsed_s: 0, bytes_sent: 0, other_bytes: 0, scores: initial }, ...metrics];
     for (const chart of charts) {
       const read = (field) => (m) => m.scores[field] ?? m[field];
       const line = ([field, label]) => ({ label, metrics: points, read: read(field) });

@@ -76,7 +76,7 @@ export const SECTIONS = [
     title: "Compression",
     main: [
       ["compression.method", "Method", "methods"],
-      ["compression.ratio", "Ratio", "number", "How many times fewer bytes; or auto, to follow the link"],
+      ["compression.ratio", "Ratio", "number", "How many times fewer bytes in steps; or auto, by the link"],
       ["compression.every", "Period", "number", "Steps from one exchange to the next; auto chooses it"],
       ["compression.delay", "Delay", "number", "1 runs the exchange beside the next step; auto chooses it"],
     ],
