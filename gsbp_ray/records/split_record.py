@@ -24,7 +24,7 @@ class SplitRecord:
     # A digest of each sample, and one of its labels. Empty where samples cannot be told apart.
     digests: np.ndarray
     labels: np.ndarray
-    is_converted: bool  # from a run that began before there were such records
+    is_converted: bool = False  # from a run that began before there were such records
 
     def as_bytes(self) -> bytes:
         file = io.BytesIO()
@@ -51,7 +51,3 @@ class EarlierData(NamedTuple):
 
     split: SplitRecord | None
     report: DataReport | None
-
-    @property
-    def is_of_an_older_release(self) -> bool:
-        return self.split is None or self.split.is_converted

@@ -15,6 +15,7 @@ from gsbp_ray.records.data_report import Passage
 from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.spec.workload import hub_of
 from gsbp_ray.transport.channel import Channel
+from gsbp_ray.workloads.data import upgrades
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.samples import Samples, Subset
 from gsbp_ray.workloads.data.sources.examples import Examples
@@ -70,7 +71,8 @@ class Language(Task):
         self._length = length = spec.data.sequence_length or usual
         if length > (longest or length):
             raise SetupError(f"data.sequence_length: {spec.model.name} takes at most {longest}")
-        source = open_text(files, tokenizer, length)
+        splits = upgrades.text_splits(files, earlier) or files.splits()
+        source = open_text(files, splits, tokenizer, length)
         self._examples = examples = source.train if isinstance(source.train, Examples) else None
         self.tokens_per_sample = tokens = float(examples.lengths.mean()) if examples else length
         self._scored_per_sample = float(examples.scored.mean()) if examples else length

@@ -182,6 +182,28 @@ def test_text_that_is_named_for_validation_is_not_trained_on(tmp_path, train, va
     assert text_of(text_task(tmp_path, stored(old)).data.validation) == text_of(old.data.validation)
 
 
+@pytest.mark.parametrize(
+    ("column", "marks", "was_read"),
+    [("is_valid", ["false", "true"], False), ("split", ["train", "valid"], True)],
+)
+def test_an_old_run_on_a_table_scores_what_it_did(tmp_path, column, marks, was_read):
+    pictures(tmp_path, PETS)
+    paths = sorted(tmp_path.glob("*/*"))
+    rows = (
+        f"{p.relative_to(tmp_path)},{p.parent.name},{marks[n % 3 == 0]}"
+        for n, p in enumerate(paths)
+    )
+    write(tmp_path / "labels.csv", "\n".join([f"image,label,{column}", *rows]))
+    marked = set(names(task_of(tmp_path, name="csv").data.validation))
+    assert marked == set(map(str, paths[::3]))
+    by_position = torch.randperm(60, generator=torch.Generator().manual_seed(0))[:6].tolist()
+    old = task_of(tmp_path, EarlierData(None, None), name="csv")
+    for task in old, task_of(tmp_path, stored(old), name="csv"):
+        scored = marked if was_read else {str(paths[index]) for index in by_position}
+        assert set(names(task.data.validation)) == scored
+        assert set(names(task.data.train)) == set(map(str, paths)) - scored
+
+
 def test_a_document_that_is_trained_on_is_not_scored(tmp_path):
     shared, own = "".join(sentences(9)), "0123456789" * 20
     for name, rows in {"train": [*sentences(50, 1), shared], "valid": [shared, own]}.items():

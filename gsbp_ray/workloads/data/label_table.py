@@ -45,12 +45,17 @@ class Row(NamedTuple):
     image: str
     label: str
     split: str  # empty unless the table has a column for that
-    by_flag: bool
+
+
+class LabelTable(NamedTuple):
+    path: str
+    rows: list[Row]
+    split_column: str | None
 
 
 def read_label_table(
     path: str, is_image: Callable[[str], bool], spec: DataSpec, findings: Findings
-) -> list[Row]:
+) -> LabelTable:
     rows = _same_width(path, _without_title(path, _read_rows(path), is_image, spec, findings))
     hits = [
         sum(is_image(cells[column]) for _, cells in rows[:_ROWS_TO_LOOK_AT])
@@ -66,8 +71,9 @@ def read_label_table(
     header = None if is_image(rows[0][1][files]) else list(map(tidy, rows.pop(0)[1]))
     names = [name.lower() for name in header or ()]
     split_names = (n for n in (*_SPLIT_COLUMNS, *_FLAG_COLUMNS) if n != _asked_for(spec))
-    splits = next((names.index(name) for name in split_names if name in names), None)
-    flagged = None if splits is None else _FLAG_COLUMNS.get(names[splits])
+    split_column = next((name for name in split_names if name in names), None)
+    splits = names.index(split_column) if split_column else None
+    flagged = _FLAG_COLUMNS.get(split_column or "")
     others = [column for column in range(len(hits)) if column not in (files, splits)]
     others = [column for column in others if is_named[column] or not header] or others
     columns = _label_columns(path, header, others, [cells for _, cells in rows], spec)
@@ -94,8 +100,8 @@ def read_label_table(
             )
         else:
             split = flagged[not _MARKS[split]] if flagged else split
-            found[name] = Row(name, labels[0], split, bool(flagged))
-    return list(found.values())
+            found[name] = Row(name, labels[0], split)
+    return LabelTable(path, list(found.values()), split_column)
 
 
 def _asked_for(spec: DataSpec) -> str:

@@ -6,11 +6,9 @@ from typing import NoReturn
 import numpy as np
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.records.data_report import DataReport
 from gsbp_ray.records.split_record import TRAINING, UNUSED, VALIDATION, SplitRecord
 from gsbp_ray.workloads.data.contents import are_copies
 from gsbp_ray.workloads.data.findings import printable
-from gsbp_ray.workloads.data.holding_out import last_of_each_class, shuffled
 from gsbp_ray.workloads.data.samples import Source, digest_of
 
 # Beyond this share of a side, the run would be another one, or a disk is not all there.
@@ -19,7 +17,7 @@ _NAMES_SHOWN = 5
 _CHANGED = "the data have changed since the run began"
 
 
-def record_of(source: Source, sides: np.ndarray, is_converted: bool) -> SplitRecord:
+def record_of(source: Source, sides: np.ndarray) -> SplitRecord:
     parts, digests = [], [np.zeros(0, "<u8")]
     labels: list[np.ndarray] = [np.zeros(0)]
     for samples in source.splits():
@@ -30,17 +28,17 @@ def record_of(source: Source, sides: np.ndarray, is_converted: bool) -> SplitRec
             labels.append(np.bincount(own.samples, (own.classes + 1.0) ** 2, len(samples)))
     identity = digest_of([*parts, (all_labels := np.concatenate(labels)).tobytes()])
     arrays = sides.astype(np.uint8), np.concatenate(digests), all_labels
-    return SplitRecord(list(map(printable, source.classes)), identity, *arrays, is_converted)
+    return SplitRecord(list(map(printable, source.classes)), identity, *arrays)
 
 
 def keep_sides(source: Source, then: SplitRecord) -> tuple[np.ndarray, str | None]:
     """Each sample's side, and what has changed since the run began."""
-    now = record_of(source, then.sides, then.is_converted)
-    _require_same_classes(then.classes, now.classes)
+    now = record_of(source, then.sides)
+    require_same_classes(then.classes, now.classes)
     if now.identity == then.identity:
         return then.sides, None
     if not (len(now.digests) and len(then.digests)):
-        _refuse(
+        refuse(
             "their tokens or their number of samples differ, and the samples that were held out "
             "cannot be told from the others"
         )
@@ -54,27 +52,6 @@ def keep_sides(source: Source, then: SplitRecord) -> tuple[np.ndarray, str | Non
     in_one_split = np.flatnonzero(is_held & (is_given == (is_held & is_given).any()))
     sides[in_one_split[~are_copies(now.digests[in_one_split])]] = VALIDATION
     return sides, _describe_changes(then, now, sides, is_given)
-
-
-def unrecorded_sides(source: Source, share: float, report: DataReport | None) -> np.ndarray:
-    """The split of a run from before there were records, which went by position alone."""
-    size = len(source.train)
-    if source.validation is not None:
-        sides = np.repeat([TRAINING, VALIDATION], [size, len(source.validation)])
-    else:
-        order, sides = shuffled(size), np.full(size, TRAINING)
-        if labels := source.train.labels():
-            order = order[~np.isin(order, last_of_each_class(labels, order, size))]
-        sides[order[: max(round(share * size), 1)]] = VALIDATION
-    if report:
-        _require_same_classes(report.classes, list(map(printable, source.classes)))
-        then = report.train.samples, report.validation.samples
-        if then != (now := tuple(int((sides == side).sum()) for side in (TRAINING, VALIDATION))):
-            _refuse(
-                "it had {:,} training and {:,} validation samples, and there are now {:,} and "
-                "{:,}".format(*then, *now)
-            )
-    return sides
 
 
 def _describe_changes(
@@ -92,7 +69,7 @@ def _describe_changes(
             if n.any()
         ]
         if not kept.any() or (~labelled).sum() > max(MOST_LOST * len(kept), 1):
-            _refuse("; ".join(lost))
+            refuse("; ".join(lost))
         changes += lost
     is_new = ~np.isin(now.digests, then.digests)
     if count := (is_new & ~is_given).sum():
@@ -107,7 +84,7 @@ def _with_labels(record: SplitRecord) -> np.ndarray:
     return record.digests + record.labels.astype(np.uint64)
 
 
-def _require_same_classes(then: Sequence[str], now: Sequence[str]) -> None:
+def require_same_classes(then: Sequence[str], now: Sequence[str]) -> None:
     changes = {"are gone": set(then) - set(now), "are new": set(now) - set(then)}
     if list(then) != list(now):
         listed = (
@@ -115,10 +92,10 @@ def _require_same_classes(then: Sequence[str], now: Sequence[str]) -> None:
             for how, names in changes.items()
             if names
         )
-        _refuse("; ".join(listed) or "the classes come in another order")
+        refuse("; ".join(listed) or "the classes come in another order")
 
 
-def _refuse(change: str) -> NoReturn:
+def refuse(change: str) -> NoReturn:
     raise SetupError(
         f"data: {_CHANGED}; {change}. Its checkpoints and models are kept. "
         "Put the data back and resume it, or post a new job"

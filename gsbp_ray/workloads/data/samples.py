@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -55,8 +55,6 @@ class Source:
     classes: list[str]
     # Of the validation samples, those that are a part of a training document.
     excerpts: np.ndarray | None = None
-    # Where an older release overlooked the split: all samples as one, which its runs keep.
-    pooled: Callable[[], "Source"] | None = None
 
     def splits(self) -> list[Samples]:
         return [self.train] if self.validation is None else [self.train, self.validation]

@@ -12,7 +12,7 @@ from gsbp_ray.records.split_record import TRAINING, VALIDATION, EarlierData, Spl
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.tasks import TaskName
 from gsbp_ray.spec.workload import DataSpec
-from gsbp_ray.workloads.data import resuming
+from gsbp_ray.workloads.data import resuming, upgrades
 from gsbp_ray.workloads.data.decoding import UnreadableImageError
 from gsbp_ray.workloads.data.findings import Findings
 from gsbp_ray.workloads.data.holding_out import choose_sides
@@ -36,7 +36,8 @@ def open_data(
     spec: DataSpec, task: TaskName, roots: DataRoots = None, earlier: EarlierData | None = None
 ) -> DataSet:
     findings, share = Findings(), 0.2 if spec.name == "digits" else 0.1
-    source = open_source(spec, task, roots, findings)
+    source = upgrades.table_source(spec, roots, findings, earlier)
+    source = source or open_source(spec, task, roots, findings)
     return split_source(source, spec, findings, lambda _: share, earlier)
 
 
@@ -48,8 +49,6 @@ def split_source(
     earlier: EarlierData | None,
 ) -> DataSet:
     """Of so many samples, `usual_share` is held out unless the source or the spec has a say."""
-    if earlier and earlier.is_of_an_older_release and source.pooled:
-        source = source.pooled()
     train = _usable(source.train, spec, "training", findings)
     given = None if spec.validation_fraction else source.validation
     given = None if given is None else _usable(given, spec, "validation", findings)
@@ -57,11 +56,10 @@ def split_source(
     share, changes = spec.validation_fraction or usual_share(len(train)), None
     if earlier is None:
         sides = choose_sides(source, share, findings)
-    elif earlier.split:
-        sides, changes = resuming.keep_sides(source, earlier.split)
+        record = resuming.record_of(source, sides)
     else:
-        sides = resuming.unrecorded_sides(source, share, earlier.report)
-    record = (earlier and earlier.split) or resuming.record_of(source, sides, bool(earlier))
+        record = earlier.split or upgrades.converted_record(source, share, earlier.report)
+        sides, changes = resuming.keep_sides(source, record)
 
     own, others = np.split(sides, [len(train)])
     scored = (given, others) if given is not None and VALIDATION in others else (train, own)

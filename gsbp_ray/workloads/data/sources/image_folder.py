@@ -84,7 +84,7 @@ def _held_out(
     tables = [e.path for name, e in folders.visible(folder, roots) if _TABLE.fullmatch(name)]
     if present.isdisjoint(classes) and len(tables) == 1:
         index = ImageIndex(folders.files_under(folder, EXTENSIONS, roots), folder, spec)
-        rows = read_label_table(tables[0], index.has, spec, findings)
+        rows = read_label_table(tables[0], index.has, spec, findings).rows
         findings.use(tables)
         [paths] = index.find_all([(tables[0], [row.image for row in rows])])
         return [(path, row.label) for path, row in zip(paths, rows, strict=True)]

@@ -8,7 +8,6 @@ import struct
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -33,6 +32,8 @@ _CHARACTERS_AT_ONCE = 2**19
 _NOTES = "readme", "license", "licence", "dataset_info", "dataset_infos"
 # Where its tokens end, their digest, and its file's number.
 _DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8"), ("file", "<i8")])
+
+TextSplits = tuple[list[str], list[str] | None]  # the files to train on, and any to validate on
 
 
 class Sequences:
@@ -109,29 +110,32 @@ class TextFiles:
             has_prompts and not spec.text_column
         )
 
+    @property
+    def names_its_training_split(self) -> bool:
+        return self.place.is_dir() and bool(
+            self.spec.train_split or _are_splits(self.paths, self.place, self.spec)
+        )
 
-def open_text(files: TextFiles, tokenizer: Tokenizer, length: int) -> Source:
-    spec, findings, place, paths = files.spec, files.findings, files.place, files.paths
+    def splits(self) -> TextSplits:
+        if self.names_its_training_split:
+            return split_names.choose_files(self.paths, self.place, self.spec, self.findings)
+        if self.place.is_dir() and (by_name := _held_out_by_name(self.paths, self.spec)):
+            return split_names.choose_among(by_name, self.spec, self.findings)
+        return self.as_one_split()
 
-    def source_of(train: list[str], validation: list[str] | None) -> Source:
-        settings = spec, tokenizer, length, findings
-        if files.are_examples:
-            examples = Examples(train, *settings)
-            return Source(examples, Examples(validation, *settings) if validation else None, [])
-        trained = Sequences(train, *settings)
-        held_out = Sequences(validation, *settings) if validation else None
-        return Source(trained, held_out, [], held_out.quoted_from(trained) if held_out else None)
+    def as_one_split(self) -> TextSplits:
+        self.findings.use(self.paths)
+        return self.paths, None
 
-    splits = None
-    if place.is_dir():
-        if spec.train_split or _are_splits(paths, place, spec):
-            return source_of(*split_names.choose_files(paths, place, spec, findings))
-        splits = _held_out_by_name(paths, spec)
-    if not splits:
-        findings.use(paths)
-        return source_of(paths, None)
-    source = source_of(*split_names.choose_among(splits, spec, findings))
-    return replace(source, pooled=lambda: source_of(paths, None))
+
+def open_text(files: TextFiles, splits: TextSplits, tokenizer: Tokenizer, length: int) -> Source:
+    (train, validation), settings = splits, (files.spec, tokenizer, length, files.findings)
+    if files.are_examples:
+        examples = Examples(train, *settings)
+        return Source(examples, Examples(validation, *settings) if validation else None, [])
+    trained = Sequences(train, *settings)
+    held_out = Sequences(validation, *settings) if validation else None
+    return Source(trained, held_out, [], held_out.quoted_from(trained) if held_out else None)
 
 
 def _find_files(place: Path, spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
