@@ -1,23 +1,17 @@
 """Which samples a worker trains on at each step, as a function of the seed alone."""
 
 import math
-import os
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
-
-# A batch's sample positions, and a seed for their augmentation.
-Order = tuple[Tensor, int]
+from gsbp_ray.training.loader_server import LoaderServer
+from gsbp_ray.training.loaders import MakeBatch, Order, make_batches
 
 
 @dataclass(frozen=True)
@@ -121,36 +115,11 @@ def derive_seed(*parts: int) -> int:
     return hash(parts) % 2**63  # Python's hash of integers is the same in every process
 
 
-class _SeededBatches(Dataset[Any]):
-    def __init__(self, make_batch: Callable[[Tensor], Any]) -> None:
-        self._make_batch = make_batch
-
-    def __getitem__(self, order: Order) -> Any:
-        positions, seed = order
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            try:
-                return self._make_batch(positions)
-            except SetupError as error:
-                return error  # a DataLoader would bury its message in a traceback
-
-
-def _end_with(parent: int, _: int) -> None:
-    """torch's loaders look for their parent only between batches, and hold its sockets open."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 class Loaders(NamedTuple):
     """The processes that make batches ahead of time."""
 
     processes: int = 0
-    pins_memory: bool = False  # so that a copy to the GPU runs beside the host
+    server: LoaderServer | None = None  # which forks them, where the worker itself must not
 
     @classmethod
     def of(cls, spec: JobSpec, device: torch.device) -> "Loaders":
@@ -159,31 +128,15 @@ class Loaders(NamedTuple):
         # GPU, loading ahead would take its time from the step.
         usual = max(torch.get_num_threads() - 1, 1) * on_gpu
         asked = spec.training.loader_processes
-        return cls(usual if asked is None else asked, on_gpu)
+        processes = usual if asked is None else asked
+        return cls(processes, LoaderServer(device) if processes and on_gpu else None)
 
 
 def load_batches(
-    make_batch: Callable[[Tensor], Any],
+    make_batch: MakeBatch,
     orders: Iterable[Order],
     processes: int,
-    pins_memory: bool = False,
+    server: LoaderServer | None = None,
 ) -> Iterator[Any]:
-    """The same batches whether they are made here, or ahead of time in `processes` others."""
-    batches = _SeededBatches(make_batch)
-    loaded: Iterable[Any] = map(batches.__getitem__, orders)
-    if processes:
-        loaded = DataLoader(
-            batches,
-            batch_size=None,
-            sampler=orders,
-            num_workers=processes,
-            pin_memory=pins_memory,
-            collate_fn=lambda batch: batch,
-            multiprocessing_context="fork",
-            worker_init_fn=partial(_end_with, os.getpid()),
-            generator=torch.Generator(),  # or it would draw from the global one
-        )
-    for batch in loaded:
-        if isinstance(batch, SetupError):
-            raise batch
-        yield batch
+    """The same batches wherever they are made. For a server, `make_batch` is a task's method."""
+    return (server.batches if server else make_batches)(make_batch, orders, processes)

@@ -35,7 +35,7 @@ Reader = Callable[[Tensor], Batch]
 class Classification(ImageTask):
     def _open(self, earlier: EarlierData | None) -> None:
         super()._open(earlier)
-        spec, device, roots = self.spec, self.device, self._roots
+        spec, device, roots = self.spec, self.device, self.roots
         self._augmentations = spec.data.augmentations
         self._expected = expected = preprocessing_of(spec.model, roots)
         self._normalize = image_views.Normalize(expected.mean, expected.std, device)

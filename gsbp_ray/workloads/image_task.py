@@ -17,13 +17,13 @@ class ImageTask(Task):
 
     def _open(self, earlier: EarlierData | None) -> None:
         assert self.spec.task is not None
-        self.data = open_data(self.spec.data, self.spec.task, self._roots, earlier)
+        self.data = open_data(self.spec.data, self.spec.task, self.roots, earlier)
 
     def build_model(self) -> nn.Module:
         classes = self.data.classes
         outputs = len(classes) + self.background_outputs
         model, self._architecture = prepare_model(
-            self.spec.model, classes, outputs, self.image_size, self._roots
+            self.spec.model, classes, outputs, self.image_size, self.roots
         )
         for parameter in model.parameters():
             if parameter.dim() == 4 and self.takes_channels_last():

@@ -59,7 +59,7 @@ class Family(Protocol):
 
 class Language(Task):
     def _open(self, earlier: EarlierData | None) -> None:
-        spec, roots = self.spec, self._roots
+        spec, roots = self.spec, self.roots
         kind = HuggingFaceFamily if hub_of(spec.model.name) else MiniFamily
         self._family: Family = kind(spec.model, roots)
         files, tokenizer = TextFiles(spec.data, roots, Findings()), self._family.tokenizer

@@ -39,7 +39,7 @@ class Task(ABC):
         roots: DataRoots = None,
         earlier: EarlierData | None = None,
     ) -> None:
-        self.spec, self.device, self._roots = spec, device, roots
+        self.spec, self.device, self.roots = spec, device, roots
         self._open(earlier)
 
     @abstractmethod

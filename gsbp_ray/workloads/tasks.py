@@ -1,7 +1,10 @@
 import pkgutil
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from gsbp_ray.errors import SetupError
 from gsbp_ray.records.split_record import EarlierData
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.job import JobSpec
@@ -30,3 +33,20 @@ def open_task(
     task = find_task(spec, device, roots, earlier)
     task.prepare()
     return task
+
+
+def reopener(task: Task) -> Callable[[], Task]:
+    """What opens the task again in another process, on the CPU and with the same split."""
+    earlier = EarlierData(task.data.record, None)
+    return partial(_reopen, task.spec, task.roots, earlier, _outline(task))
+
+
+def _reopen(spec: JobSpec, roots: DataRoots, earlier: EarlierData, outline: str) -> Task:
+    task = open_task(spec, torch.device("cpu"), roots, earlier)
+    if (found := _outline(task)) != outline:
+        raise SetupError(f"data: the worker found {outline}, and its loaders then found {found}")
+    return task
+
+
+def _outline(task: Task) -> str:
+    return task.describe_data() + (f" ({task.data.changes})" if task.data.changes else "")
