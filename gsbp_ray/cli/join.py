@@ -34,12 +34,17 @@ class Joiner:
     modules: Sequence[str] = ()
     models_with_code: Sequence[str] = ()
     workers: int | None = None
+    gpus_per_worker: float | None = None
 
     def run_of(self, job: str, gpus: int) -> Run:
         document = parse_document(job.encode(), is_json=True)
-        cluster = ClusterSpec(workers=self.workers or gpus or 1, use_gpu=gpus > 0)
         try:
-            theirs = JobSpec.model_validate(document | {"cluster": cluster.model_dump()})
+            cluster = ClusterSpec(
+                use_gpu=bool(gpus or self.gpus_per_worker), gpus_per_worker=self.gpus_per_worker
+            )
+            workers = self.workers or gpus * cluster.workers_per_gpu or 1
+            own = cluster.model_dump() | {"workers": workers}
+            theirs = JobSpec.model_validate(document | {"cluster": own})
             spec = JobSpec.model_validate(self._localized(theirs))
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, at))}: {text}" for at, _, text in field_errors(error))

@@ -128,7 +128,11 @@ def join(
         typer.Option(exists=True, help="Its copy of the job's model folder or weights file."),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Default: one for each GPU, or else one.")
+        int | None,
+        typer.Option(min=1, max=1024, help="Default: all that the GPUs hold, or else one."),
+    ] = None,
+    gpus_per_worker: Annotated[
+        float | None, typer.Option(min=0.01, max=1, help="Such as 0.5, for two workers on a GPU.")
     ] = None,
     data_root: Annotated[
         list[Path] | None,
@@ -143,7 +147,8 @@ def join(
     from gsbp_ray.cli.join import Joiner, run_join
 
     allowed = data_root or [], allow_module or [], allow_remote_code or []
-    raise typer.Exit(run_join(code, Joiner(data, model, *allowed, workers), ray_address, storage))
+    joiner = Joiner(data, model, *allowed, workers, gpus_per_worker)
+    raise typer.Exit(run_join(code, joiner, ray_address, storage))
 
 
 @app.command()

@@ -33,6 +33,7 @@ def examine(check_up: CheckUp) -> Iterator[Finding]:
         cluster = ClusterSpec(workers=workers, use_gpu=use_gpu, timeout_s=60)
     shortfall = cluster.shortfall(nodes)
     room = f"{spell_resources(total_of(nodes))} hold {cluster.fewest_workers} workers"
+    room += ", which share GPUs and so exchange through gloo" * cluster.shares_gpus
     findings = [Finding(topic="resources", ok=not shortfall, text=shortfall or room)]
 
     expected = versions() | {"gsbp-ray": check_up.version}

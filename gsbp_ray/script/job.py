@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 JOB, CHECKPOINT_DIR, SEED = "GSBP_JOB", "GSBP_CHECKPOINT_DIR", "GSBP_SEED"
+BACKEND = "GSBP_BACKEND"
 USUAL_METHOD = "gsbp"
 _OF_ANY_METHOD = "seed", "workers_per_replica"
 

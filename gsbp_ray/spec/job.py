@@ -97,6 +97,9 @@ class ClusterSpec(Section):
     workers: Whole = Field(2, ge=1, le=MAX_WORKERS)
     min_workers: Whole | None = Field(None, ge=1, le=MAX_WORKERS)
     use_gpu: bool = False
+    gpus_per_worker: Number | None = Field(
+        None, ge=0.01, description="At most 1, the default. Below that, workers share a GPU."
+    )
     cpus_per_worker: Number | None = Field(None, ge=0.1, le=1024)
     max_failures: Whole = Field(3, ge=0, le=100)
     network_interface: str | None = Field(None, pattern=r"^[A-Za-z0-9_.:-]{1,15}$")
@@ -113,6 +116,15 @@ class ClusterSpec(Section):
             raise ValueError(f"it is more than cluster.workers, which is {info.data['workers']}")
         return fewest
 
+    @field_validator("gpus_per_worker")
+    @classmethod
+    def _is_a_share_of_a_gpu(cls, gpus: float | None, info: ValidationInfo) -> float | None:
+        if gpus and gpus > 1:
+            raise ValueError("a worker has at most one GPU: for more, raise cluster.workers")
+        if gpus and info.data.get("use_gpu") is False:
+            raise ValueError("it needs cluster.use_gpu to be true")
+        return gpus
+
     @field_validator("cpus_per_worker")
     @classmethod
     def _is_schedulable(cls, cpus: float | None) -> float | None:
@@ -128,11 +140,27 @@ class ClusterSpec(Section):
     def is_elastic(self) -> bool:
         return self.fewest_workers < self.workers
 
+    @property
+    def shares_gpus(self) -> bool:
+        return (self.gpus_per_worker or 1) < 1
+
+    @property
+    def workers_per_gpu(self) -> int:
+        """Ray never gives a worker parts of two."""
+        return int(1 / (self.gpus_per_worker or 1) + 1e-6)
+
+    @property
+    def backend(self) -> str:
+        """Of torch.distributed. NCCL does not support two ranks on one GPU."""
+        return "nccl" if self.use_gpu and not self.shares_gpus else "gloo"
+
     def worker_resources(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
         """What each worker reserves. Two share a core if cores are too few and none will come."""
         shared = 0 < total_of(nodes)["CPU"] < self.fewest_workers and not self.scale_up_wait_s
         cpus = self.cpus_per_worker or (0.5 if shared else self._cpus_beside_a_gpu(nodes) or 1)
-        return {"CPU": cpus, "GPU": 1} if self.use_gpu else {"CPU": cpus}
+        # Ray Train finds room to grow by a node's total, and would add up the cards' remainders.
+        gpus = 1 / self.workers_per_gpu if self.is_elastic else self.gpus_per_worker or 1
+        return {"CPU": cpus, "GPU": gpus} if self.use_gpu else {"CPU": cpus}
 
     def resources_in_use(self, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
         """By as many of its workers as these nodes hold."""
@@ -159,13 +187,20 @@ class ClusterSpec(Section):
         )
 
     def _cpus_beside_a_gpu(self, nodes: Sequence[Mapping[str, float]]) -> int:
-        """For its loaders: as many as every GPU of the cluster can have."""
-        shares = [n.get("CPU", 0) // n["GPU"] for n in nodes if self.use_gpu and n.get("GPU")]
+        """For its loaders: as many as every worker can have when all GPUs are in use."""
+        with_gpus = (node for node in nodes if self.use_gpu and node.get("GPU"))
+        shares = [n.get("CPU", 0) // (n["GPU"] * self.workers_per_gpu) for n in with_gpus]
         return int(min([*shares, MOST_CPUS_PER_GPU])) if shares else 0
 
     def _room_in(self, nodes: Sequence[Mapping[str, float]]) -> int:
-        each = self.worker_resources(nodes)
-        return sum(min(int(n.get(k, 0) / v + 1e-6) for k, v in each.items()) for n in nodes)
+        cpus = self.worker_resources(nodes)["CPU"]
+
+        def room_in(node: Mapping[str, float]) -> int:
+            room = int(node.get("CPU", 0) / cpus + 1e-6)
+            on_gpus = int(node.get("GPU", 0)) * self.workers_per_gpu
+            return min(room, on_gpus) if self.use_gpu else room
+
+        return sum(map(room_in, nodes))
 
     def _resources_of(self, workers: int, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
         return {name: workers * each for name, each in self.worker_resources(nodes).items()}

@@ -36,7 +36,10 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
         "accumulation": 1,
     },
     "checkpoint": {"keep_best": False},
-    "cluster": {"min_workers": None, "stop_timeout_s": 300.0, "storage_timeout_s": 300.0},
+    "cluster": {
+        **dict.fromkeys(("min_workers", "gpus_per_worker")),
+        **dict.fromkeys(("stop_timeout_s", "storage_timeout_s"), 300.0),
+    },
     # Of a comparison.
     "request": {"also": []},
     "also": {"every": None},

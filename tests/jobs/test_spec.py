@@ -4,7 +4,7 @@ import pytest
 import torchvision
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.job import ClusterSpec, JobSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.spec.torchvision_models import CLASSIFIERS, DETECTORS
@@ -84,6 +84,9 @@ def test_a_heading_without_lines_means_the_defaults(tmp_path):
         ("compression: {method: zip}", "compression.method: unknown method 'zip'"),
         ("compression: {options: {heat: 1}}", "compression.options: gsbp has no option 'heat'"),
         ("cluster: {cpus_per_worker: 1.5}", "cluster.cpus_per_worker: Ray takes fractions"),
+        ("cluster: {gpus_per_worker: 0.5}", "cluster.gpus_per_worker: it needs cluster.use_gpu"),
+        ("cluster: {use_gpu: true, gpus_per_worker: 1.5}", "gpus_per_worker: .* at most one GPU"),
+        ("cluster: {use_gpu: true, gpus_per_worker: 0}", "gpus_per_worker: .* equal to 0.01"),
         ("cluster: {network_interface: $HOME}", "cluster.network_interface"),
         ("data: {name: voc, path: here}", "the data voc is for detection"),
         ("{model: {name: resnet18}, data: {name: text, path: t}}", "the data text is for language"),
@@ -107,6 +110,33 @@ def test_a_heading_without_lines_means_the_defaults(tmp_path):
 def test_a_bad_spec_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(SetupError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("share", "room", "cpus", "backend"),
+    [
+        (None, 3, 8, "nccl"),
+        (1, 3, 8, "nccl"),
+        (0.6, 3, 8, "gloo"),
+        (0.5, 6, 5, "gloo"),
+        (0.3, 9, 3, "gloo"),
+        (0.1, 30, 1, "gloo"),
+    ],
+)
+def test_a_gpu_holds_whole_shares_and_is_shared_through_gloo(share, room, cpus, backend):
+    nodes = [{"CPU": 32, "GPU": 3}, {"CPU": 4}]
+    fits, too_many = (
+        ClusterSpec(workers=workers, use_gpu=True, gpus_per_worker=share)
+        for workers in (room, room + 1)
+    )
+    assert (fits.shortfall(nodes), fits.backend) == (None, backend)
+    assert fits.worker_resources(nodes) == {"CPU": cpus, "GPU": share or 1}
+    assert too_many.shortfall(nodes).endswith(f"which is room for {room}")
+
+
+def test_an_elastic_job_leaves_no_remainder_of_a_card():
+    cluster = ClusterSpec(workers=5, min_workers=1, use_gpu=True, gpus_per_worker=0.4)
+    assert cluster.worker_resources([{"CPU": 8, "GPU": 2}]) == {"CPU": 2, "GPU": 0.5}
 
 
 def test_the_default_rate_depends_on_the_optimizer():

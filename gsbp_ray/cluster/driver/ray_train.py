@@ -58,11 +58,10 @@ def make_trainer(
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # or relative data paths would break
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(patience_s)
-    backend = "nccl" if cluster.use_gpu else "gloo"
     resources = cluster.worker_resources(node_resources())
     is_elastic = cluster.is_elastic and interruptions is not None
     fewest = cluster.fewest_workers
-    backend_config: Any = BackendConfig(backend, patience_s, os.getenv(HEAD_FOLDER))
+    backend_config: Any = BackendConfig(cluster.backend, patience_s, os.getenv(HEAD_FOLDER))
     environment = {} if cluster.use_gpu else {"env_vars": allocator_environment()}
     if script_environment is not None:
         backend_config, environment = ScriptBackendConfig(), script_environment

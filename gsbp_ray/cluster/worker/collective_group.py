@@ -1,4 +1,4 @@
-"""A Ray collective backend over torch.distributed: gloo on CPUs, NCCL on GPUs.
+"""A Ray collective backend over torch.distributed: NCCL on whole GPUs, and gloo otherwise.
 
 Ray's own backends have no all-to-all, no asynchronous calls and no working timeout.
 """

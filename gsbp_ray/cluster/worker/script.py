@@ -23,10 +23,10 @@ from gsbp_ray.records.reports import RunningScript, ScriptRecord
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.recording.script_recorder import ScriptRecorder
-from gsbp_ray.script.job import CHECKPOINT_DIR, SEED, ScriptJob
+from gsbp_ray.script.job import BACKEND, CHECKPOINT_DIR, SEED, ScriptJob
 from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.decisions import AUTO, RoundPlan
-from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.spec.job import ClusterSpec, JobSpec
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,11 @@ def _run_script(
     (checkpoints := folder.script_folder()).mkdir(exist_ok=True)
     if rank == 0:
         logger.info(f"Starting {path}, with {CHECKPOINT_DIR}={checkpoints}")
-    given = {SEED: str(spec.training.seed), CHECKPOINT_DIR: str(checkpoints)}
+    given = {
+        SEED: str(spec.training.seed),
+        CHECKPOINT_DIR: str(checkpoints),
+        BACKEND: spec.cluster.backend,
+    }
     arguments = [_filled_in(argument, given) for argument in spec.script.args]
     with ExitStack() as stack:
         pipe = None if rank else stack.enter_context(_recording(Launch(folder, run), attempt))
@@ -71,10 +75,12 @@ def _run_script(
             **given,
             **_job_of(spec, pipe).as_variable(),
             **_as_torchrun_sets(folder.id, attempt, spec.cluster.max_failures),
-            **({} if spec.cluster.use_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+            **_visible_gpus(spec.cluster),
             "OMP_NUM_THREADS": str(threads),
         }
-        script = stack.enter_context(ScriptProcess(path, arguments, variables, rank))
+        script = stack.enter_context(
+            ScriptProcess(path, arguments, variables, rank, spec.cluster.shares_gpus)
+        )
         if _listener:  # beside the script's import of torch, and for as long as this worker lives
             _stores.append(_host_store(_listener))
         return script.wait(stack.enter_context(interruptions.listening()))
@@ -84,6 +90,13 @@ def _filled_in(argument: str, given: dict[str, str]) -> str:
     for name, value in given.items():
         argument = argument.replace(f"{{{name}}}", value)
     return argument
+
+
+def _visible_gpus(cluster: ClusterSpec) -> dict[str, str]:
+    """Where ranks share cards, LOCAL_RANK cannot name one, so each rank sees only its own."""
+    if cluster.use_gpu and not cluster.shares_gpus:
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
 
 
 def _job_of(spec: JobSpec, pipe: str | None) -> ScriptJob:

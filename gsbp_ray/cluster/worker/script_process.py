@@ -18,6 +18,7 @@ from gsbp_ray.cluster.failures import WorkerError, names_a_device_error
 from gsbp_ray.errors import ExchangeError
 from gsbp_ray.records.causes import Cause, Interruption
 from gsbp_ray.runs.recording.log_capture import strip_ansi
+from gsbp_ray.script.job import BACKEND
 
 _PR_SET_PDEATHSIG = 1
 _POLL_S = 0.1
@@ -26,15 +27,22 @@ _ECHO_DELAY_S = 10
 _LOST_PEER = re.compile(
     r"ExchangeError|Connection (closed|reset) by peer|gloo/transport/|Dist(Network|Store)Error"
 )
+# What NCCL and CUDA say to a script that takes each rank to have a card of its own.
+_WANTS_OWN_GPU = re.compile("Duplicate GPU detected|invalid device ordinal")
 _RANK_PREFIX = re.compile(r"^\[rank\d+]: ?")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b")
 
 
 class ScriptProcess:
     def __init__(
-        self, path: Path, arguments: Sequence[str], variables: Mapping[str, str], rank: int
+        self,
+        path: Path,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        rank: int,
+        shares_gpu: bool,
     ) -> None:
-        self._rank, prctl = rank, ctypes.CDLL(None).prctl
+        self._rank, self._shares_gpu, prctl = rank, shares_gpu, ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
             [sys.executable, "-u", path, *arguments],
             cwd=path.parent,
@@ -71,6 +79,12 @@ class ScriptProcess:
         if not (code := self._process.returncode):
             return Interruption.NONE
         error, who = self._last_error(), f"the script's rank {self._rank}"
+        if self._shares_gpu and (found := _WANTS_OWN_GPU.search("".join(self._last_lines.copy()))):
+            raise WorkerError(
+                Cause.JOB_ERROR,
+                f"{who} failed with '{found[0]}'. With cluster.gpus_per_worker below 1, a script "
+                f"must use the backend in {BACKEND}, which is gloo, and the device cuda:0",
+            )
         if _LOST_PEER.search(error):
             time.sleep(_ECHO_DELAY_S)
             if asked := interruption():

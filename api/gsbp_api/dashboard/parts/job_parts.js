@@ -22,7 +22,8 @@ export function describe({ script, model, data, compression, cluster }) {
   const settings = Object.entries({ every, delay: compression.delay || undefined, ...compression.options })
     .filter(([, value]) => value !== undefined)
     .map(([name, value]) => `${name} ${value}`);
-  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${work} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}`;
+  const share = (cluster.gpus_per_worker ?? 1) < 1 ? ` with ${cluster.gpus_per_worker} GPU each` : "";
+  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${work} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}${share}`;
 }
 
 export function progressBar({ progress }) {

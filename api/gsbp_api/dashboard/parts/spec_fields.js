@@ -141,10 +141,11 @@ export const SECTIONS = [
     title: "Cluster",
     main: [
       ["cluster.workers", "Workers", "number"],
-      ["cluster.use_gpu", "Use GPUs", "truth", "One for each worker"],
+      ["cluster.use_gpu", "Use GPUs", "truth", "One for each worker, or a share of one"],
     ],
     more: [
       ["cluster.min_workers", "Fewest workers", "number", "Go on with so few while nodes are away"],
+      ["cluster.gpus_per_worker", "GPUs per worker", "number", "0.5 puts two workers on a card. Empty: 1"],
       ["cluster.cpus_per_worker", "CPUs per worker", "number"],
       ["cluster.network_interface", "Network interface", "text"],
       ["cluster.max_failures", "Restarts after faults", "number"],
