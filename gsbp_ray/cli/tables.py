@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
 from gsbp_api.comparisons.schemas import Comparison
-from gsbp_api.comparisons.table import table_rows
+from gsbp_api.comparisons.table import FIRST_TIME_COLUMN, table_rows
 from gsbp_api.schemas import Job
 from gsbp_api.units import Spelling, cell, megabytes, milliseconds, ratio
 from gsbp_ray.records.run import Summary
@@ -65,8 +66,15 @@ def job_table(jobs: Sequence[Job]) -> Table:
     return table
 
 
-def comparison_table(comparison: Comparison) -> Table:
-    (first, *headings), *rows = table_rows(comparison)
+def comparison_table(comparison: Comparison) -> Group:
+    """In two halves, since all its columns do not fit a terminal."""
+    rows = table_rows(comparison)
+    times = [[row[0], *row[FIRST_TIME_COLUMN:]] for row in rows]
+    return Group(_plain_table([row[:FIRST_TIME_COLUMN] for row in rows]), "", _plain_table(times))
+
+
+def _plain_table(cells: Sequence[Sequence[str]]) -> Table:
+    (first, *headings), *rows = cells
     table = Table(first, *(Column(name, justify="right") for name in headings), box=None)
     for row in rows:
         table.add_row(*map(Text, row))

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
 from harness.records import metric
 from harness.service import wait_until
+from tests.support.servers import postgres
 
 
 def stopped_run(storage):
@@ -42,6 +44,22 @@ def test_a_finished_run_is_never_listed_as_starting(tmp_path):
         store.adopt(folder := stopped_run(store.storage))
         job = store.get(folder.id)
     assert (job.state, job.progress) == ("stopped", Progress(step=310, total_steps=900))
+
+
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("pg", marks=pytest.mark.full)])
+def test_a_summary_that_an_early_release_indexed_gains_its_other_bytes(tmp_path, kind):
+    counts = {"dense_bytes": 10**12, "bytes_sent": 10**10}
+    with ExitStack() as stack:
+        address = stack.enter_context(postgres())[0] if kind == "pg" else None
+        engine, _ = stack.enter_context(open_database(tmp_path, address))
+        store = JobStore(engine, Storage(str(tmp_path / "runs")), None)
+        store.adopt(folder := stopped_run(store.storage))
+        folder.metrics.add(0, [metric(1510, **counts, other_bytes=4 * 10**10)])
+        folder.write_status(Status(progress=Progress(step=1510), summary=Summary(**counts)))
+        for indexed in counts, counts | {"other_bytes": None}:
+            store.change(folder.id, "stopped", summary=indexed)
+            store.complete_summaries()
+            assert store.get(folder.id).summary.overall_ratio == 20
 
 
 def test_the_ratio_of_all_bytes_is_in_every_answer_and_shown_first(service):

@@ -4,6 +4,8 @@ from gsbp_api.comparisons.schemas import Comparison, Entry, Estimate, PlannedRun
 from gsbp_api.units import cell, megabytes, milliseconds, ratio
 from gsbp_ray.spec.scores import ScoreKind
 
+FIRST_TIME_COLUMN = 7  # the method, its score and its bytes come before it
+
 
 def table_rows(comparison: Comparison) -> list[list[str]]:
     """The headings first."""

@@ -6,7 +6,9 @@ const digits = (value, count) => value.toLocaleString("en", { maximumSignificant
 export const count = orDash((value) => value.toLocaleString("en"));
 export const number = orDash((value) => digits(value, 3));
 export const percent = orDash((value) => `${(100 * value).toFixed(1)}%`);
-export const ratio = orDash((value) => `${digits(value, 4)}x`);
+export const ratio = orDash(
+  (value) => `${value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 2 : 1 })}x`,
+);
 export const milliseconds = orDash((value) => `${digits(value, 3)} ms`);
 export const bandwidth = (mbit) => (mbit < 1000 ? `${mbit} Mbit/s` : `${mbit / 1000} Gbit/s`);
 export const moment = (text) =>
