@@ -147,6 +147,7 @@ def test_a_trainers_script_reports_without_a_change(service, name, figure):
     )
     assert job["state"] == "succeeded", service.logs(job["id"])
     assert job["summary"]["compression_ratio"] == pytest.approx(20, rel=0.2)
+    assert 1 < job["summary"]["overall_ratio"] < job["summary"]["compression_ratio"]
     assert figure is None or figure in job["summary"]["logged"]
 
 
