@@ -3,6 +3,7 @@ import json
 import pytest
 import torchvision
 
+from gsbp_ray.cli.join import Joiner
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import ClusterSpec, JobSpec
 from gsbp_ray.spec.reading import load_spec
@@ -137,6 +138,16 @@ def test_a_gpu_holds_whole_shares_and_is_shared_through_gloo(share, room, cpus, 
 def test_an_elastic_job_leaves_no_remainder_of_a_card():
     cluster = ClusterSpec(workers=5, min_workers=1, use_gpu=True, gpus_per_worker=0.4)
     assert cluster.worker_resources([{"CPU": 8, "GPU": 2}]) == {"CPU": 2, "GPU": 0.5}
+
+
+def test_a_joiner_shares_its_gpus_only_if_it_says_so():
+    theirs = JobSpec(sites={}, cluster={"use_gpu": True, "gpus_per_worker": 0.25}).model_dump_json()
+    whole, shared = (
+        Joiner(gpus_per_worker=share).run_of(theirs, gpus=3).spec.cluster for share in (None, 0.5)
+    )
+    assert (whole.workers, whole.backend, shared.workers, shared.backend) == (3, "nccl", 6, "gloo")
+    without = Joiner(gpus_per_worker=0.5).run_of(theirs, gpus=0).spec.cluster
+    assert "0.5 GPU each, but the cluster has 4 CPU and 0 GPU" in without.shortfall([{"CPU": 4}])
 
 
 def test_the_default_rate_depends_on_the_optimizer():

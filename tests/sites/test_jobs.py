@@ -134,16 +134,6 @@ def test_a_joiner_keeps_its_own_data_machines_and_accounts(tmp_path):
     )
 
 
-def test_a_joiner_shares_its_gpus_only_if_it_says_so():
-    theirs = job(cluster={"use_gpu": True, "gpus_per_worker": 0.25})
-    whole, shared = (
-        Joiner(gpus_per_worker=share).run_of(theirs, gpus=3).spec.cluster for share in (None, 0.5)
-    )
-    assert (whole.workers, whole.backend, shared.workers, shared.backend) == (3, "nccl", 6, "gloo")
-    without = Joiner(gpus_per_worker=0.5).run_of(theirs, gpus=0).spec.cluster
-    assert "0.5 GPU each, but the cluster has 4 CPU and 0 GPU" in without.shortfall([{"CPU": 4}])
-
-
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
