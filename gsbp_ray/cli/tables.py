@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
 from gsbp_api.comparisons.schemas import Comparison
-from gsbp_api.comparisons.table import table_rows
+from gsbp_api.comparisons.table import FIRST_TIME_COLUMN, table_rows
 from gsbp_api.schemas import Job
 from gsbp_api.units import Spelling, cell, megabytes, milliseconds, ratio
 from gsbp_ray.records.run import Summary
@@ -14,9 +15,10 @@ from gsbp_ray.spec.tasks import SCORES
 
 _SUMMARY_ROWS: dict[str, tuple[str, Spelling]] = {
     "loss": ("Training loss", "{:.4f}".format),
-    "bytes_sent": ("Sent by each worker", megabytes),
+    "overall_ratio": ("Ratio of all bytes", ratio),
+    "compression_ratio": ("  of the steps alone", ratio),
+    "bytes_sent": ("Sent by each worker's steps", megabytes),
     "other_bytes": ("  and outside the steps", megabytes),
-    "compression_ratio": ("Compression ratio", ratio),
     "step_ms": ("Step time", milliseconds),
     "data_ms": ("  waiting for data", milliseconds),
     "wait_ms": ("  waiting for the network", milliseconds),
@@ -47,7 +49,8 @@ def shown_state(job: Job) -> str:
 
 
 def job_table(jobs: Sequence[Job]) -> Table:
-    figures = (Column(name, justify="right") for name in ("Done", "Score", "Ratio"))
+    headings = "Done", "Score", "Ratio,\nall bytes", "Ratio,\nsteps"
+    figures = (Column(heading, justify="right") for heading in headings)
     table = Table(Column("Id", no_wrap=True), "Name", "State", *figures, box=None, pad_edge=False)
     for job in jobs:
         total, summary = job.progress.total_steps, job.summary
@@ -56,14 +59,22 @@ def job_table(jobs: Sequence[Job]) -> Table:
             f"{100 * job.progress.step // total}%" if total else "-",
             *(
                 cell(summary.score, job.spec.task_facts.scores[0].spell),
+                cell(summary.overall_ratio, ratio),
                 cell(summary.compression_ratio, ratio),
             ),
         )
     return table
 
 
-def comparison_table(comparison: Comparison) -> Table:
-    (first, *headings), *rows = table_rows(comparison)
+def comparison_table(comparison: Comparison) -> Group:
+    """In two halves, since all its columns do not fit a terminal."""
+    rows = table_rows(comparison)
+    times = [[row[0], *row[FIRST_TIME_COLUMN:]] for row in rows]
+    return Group(_plain_table([row[:FIRST_TIME_COLUMN] for row in rows]), "", _plain_table(times))
+
+
+def _plain_table(cells: Sequence[Sequence[str]]) -> Table:
+    (first, *headings), *rows = cells
     table = Table(first, *(Column(name, justify="right") for name in headings), box=None)
     for row in rows:
         table.add_row(*map(Text, row))

@@ -6,7 +6,9 @@ const digits = (value, count) => value.toLocaleString("en", { maximumSignificant
 export const count = orDash((value) => value.toLocaleString("en"));
 export const number = orDash((value) => digits(value, 3));
 export const percent = orDash((value) => `${(100 * value).toFixed(1)}%`);
-export const ratio = orDash((value) => `${digits(value, 4)}x`);
+export const ratio = orDash(
+  (value) => `${value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 2 : 1 })}x`,
+);
 export const milliseconds = orDash((value) => `${digits(value, 3)} ms`);
 export const bandwidth = (mbit) => (mbit < 1000 ? `${mbit} Mbit/s` : `${mbit / 1000} Gbit/s`);
 export const moment = (text) =>
@@ -21,6 +23,12 @@ export const duration = orDash((seconds) => {
   if (seconds < 120) return `${digits(seconds, seconds < 10 ? 2 : 3)} s`;
   return seconds < 7200 ? `${digits(seconds / 60, 3)} min` : `${digits(seconds / 3600, 3)} h`;
 });
+
+// Of a record or a summary.
+export const allBytes = ({ bytes_sent, other_bytes }) =>
+  other_bytes == null ? null : bytes_sent + other_bytes;
+export const stepsRatio = ({ compression_ratio }) =>
+  compression_ratio != null && `steps alone: ${ratio(compression_ratio)}`;
 
 // Without each start's first steps, as a comparison has it.
 export const pace = (summary) => summary.steady ?? summary;
