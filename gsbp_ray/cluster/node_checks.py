@@ -55,7 +55,7 @@ def require_files(storage: str, run_id: str, run: Run) -> None:
 def open_shared_folder(storage: str, run_id: str, run: Run) -> RunFolder:
     """On a worker. A node that has joined since the driver's check may not have the storage."""
     folder = Storage(storage).folder(run_id)
-    if not Outage("read the run", run.spec.cluster.storage_timeout_s).insist(folder.read_run):
+    if not Outage("read the run", run.spec.cluster.storage_timeout_s).retry(folder.read_run):
         raise SetupError(unshared_storage(storage))
     return folder
 

@@ -9,7 +9,7 @@ from typing import Any
 from gsbp_ray.compression.baselines.cast import Dense
 from gsbp_ray.compression.checks.status import flag_bytes
 from gsbp_ray.compression.method import GradientMethod, Method, Setup
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.methods import (
     METHODS,
@@ -20,7 +20,7 @@ from gsbp_ray.spec.methods import (
 )
 
 
-def make_method(settings: Settings, setup: Setup) -> Method:
+def make_method(settings: ExchangeSettings, setup: Setup) -> Method:
     """Without an optimizer in `setup`, it is a method on gradients."""
     method_class, facts = _find_class(settings, setup.optimizer is None), facts_of(settings.method)
     if settings.method in METHODS:
@@ -56,7 +56,7 @@ def make_method(settings: Settings, setup: Setup) -> Method:
     return method
 
 
-def _find_class(settings: Settings, on_gradients: bool) -> Any:
+def _find_class(settings: ExchangeSettings, on_gradients: bool) -> Any:
     found: Any = settings.method
     if found in METHODS:
         found = pkgutil.resolve_name(f"gsbp_ray.compression.{METHODS[found].implementation}")

@@ -20,7 +20,9 @@ from gsbp_ray.spec.methods import DEFAULT_RATIO, MAX_RATIO, METHODS, facts_of, r
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExchangeSettings:
+    """The method and its plan, as a script or a job gave them."""
+
     method: str | type[GradientMethod]
     ratio: float | Literal["auto"] | None
     seed: int
@@ -31,7 +33,7 @@ class Settings:
     decisions: Sequence[Mapping[str, Any]] | None = None
 
     @classmethod
-    def of_script(cls, options: dict[str, Any], **arguments: Any) -> "Settings":
+    def of_script(cls, options: dict[str, Any], **arguments: Any) -> "ExchangeSettings":
         """What a script leaves out is its job's, or else the default."""
         given = ScriptJob.current().compression_for(options, **arguments)
         method, ratio, seed = given.pop("method"), given.pop("ratio", None), given.pop("seed")
@@ -91,7 +93,7 @@ class Settings:
 
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What `Settings.given` returned, in one flat mapping with today's defaults filled in."""
+    """What `ExchangeSettings.given` returned, in one flat mapping with today's defaults."""
     values = dict(given)
     options = values.pop("options")
     defaults = {"ratio": DEFAULT_RATIO} | (

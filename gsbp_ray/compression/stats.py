@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gsbp_ray.records import ratios
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -34,4 +36,4 @@ class Stats:
     @property
     def overall_ratio(self) -> float | None:
         """Dense training's bytes over all that were sent, `other_bytes` included."""
-        return self.dense_bytes / (self.bytes_sent + self.other_bytes) if self.bytes_sent else None
+        return ratios.overall_ratio(self.dense_bytes, self.bytes_sent, self.other_bytes)

@@ -75,7 +75,7 @@ class Checkpoints:
         if may_wait:
             self._outage.attempt(write)
         else:
-            self._outage.insist(write)
+            self._outage.retry(write)
         self._tried_at = time.monotonic()
 
     def _write(self, step: int, position: dict[str, Any], prepare: Callable[[], None]) -> None:
@@ -114,7 +114,7 @@ class Checkpoints:
 
     def restore(self) -> tuple[Manifest | None, str | None]:
         """Load the latest sound checkpoint, if any. Also returns what was wrong with later ones."""
-        return self._outage.insist(self._restore)
+        return self._outage.retry(self._restore)
 
     def _restore(self) -> tuple[Manifest | None, str | None]:
         names = self._on_all_ranks(self._store.committed)[0]

@@ -32,7 +32,7 @@ from gsbp_ray.training.inspection import inspect, spell_findings
 from gsbp_ray.training.meter import Meter, Reading
 from gsbp_ray.training.parallel import parallelize
 from gsbp_ray.training.plan import Plan
-from gsbp_ray.training.polls import POLL_EVERY_STEPS, Polls, Wishes
+from gsbp_ray.training.polls import POLL_EVERY_STEPS, Polls, Requests
 from gsbp_ray.training.precision import uses_bf16
 from gsbp_ray.training.site_work import SiteWork, hub_access
 from gsbp_ray.training.step import take_step
@@ -74,7 +74,7 @@ class Trainer:
         self._loaders, self._folder = Loaders.of(spec, device), folder
 
         reading = Outage("read the run's folder", spec.cluster.storage_timeout_s)
-        self._task = open_task(spec, device, run.data_roots, reading.insist(folder.earlier_data))
+        self._task = open_task(spec, device, run.data_roots, reading.retry(folder.earlier_data))
         self._sampler = Sampler.of(
             spec, len(self._task.data.train), channel.rank, channel.world_size
         )
@@ -88,7 +88,7 @@ class Trainer:
         transport.timeout_s = spec.cluster.timeout_s
         self._require_same_data()
         if spec.model.is_pretrained and not run.has_joined:
-            has_checkpoint = bool(reading.insist(folder.checkpoints.committed))
+            has_checkpoint = bool(reading.retry(folder.checkpoints.committed))
             if not channel.gather_json(has_checkpoint)[0]:
                 self._score_start()
 
@@ -103,12 +103,14 @@ class Trainer:
         self._resumed, self._notice = self._checkpoints.restore()
         self._plan = Plan(spec, self._sampler, self._resumed)
         # The best model may be from after the checkpoint, so its own score is the one to beat.
-        best = reading.insist(folder.models).get("best")
+        best = reading.retry(folder.models).get("best")
         self._best_step, self._best_score = channel.gather_json(
             (best.step, best.score) if best else (None, None)
         )[0]
-        self._polls = Polls(channel, lambda: Wishes(interruption(), self._checkpoints.is_overdue()))
-        self._is_save_wished = False
+        self._polls = Polls(
+            channel, lambda: Requests(interruption(), self._checkpoints.is_overdue())
+        )
+        self._is_save_requested = False
 
     def _score_start(self) -> None:
         """Before any exchange, and while a stop has nothing to save."""
@@ -174,7 +176,7 @@ class Trainer:
             polls.start(step, meter.step_ms())
         is_asked_to_leave = self._take_answers(step)
         # A save by the clock waits for a record, so that timing does not decide which steps record.
-        waits = plan.evaluates(step) or plan.saves(step) or self._is_save_wished or not polls.lag
+        waits = plan.evaluates(step) or plan.saves(step) or self._is_save_requested or not polls.lag
         if is_asked_to_leave or (records and waits):
             return self._pause(step, meter)
         if records:
@@ -185,10 +187,10 @@ class Trainer:
     def _take_answers(self, due_by: float) -> bool:
         """Returns whether any worker has asked to leave."""
         is_asked_to_leave = False
-        for wishes, metric in self._polls.answers(due_by):
+        for requests, metric in self._polls.answers(due_by):
             self._record(metric)
-            is_asked_to_leave |= bool(wishes.interruption)
-            self._is_save_wished |= wishes.checkpoint
+            is_asked_to_leave |= bool(requests.interruption)
+            self._is_save_requested |= requests.checkpoint
         return is_asked_to_leave
 
     def _read(self, step: int, meter: Meter) -> Reading:
@@ -197,10 +199,10 @@ class Trainer:
     def _pause(self, step: int, meter: Meter) -> Interruption:
         self._take_answers(math.inf)  # a checkpoint covers all records up to its step
         self._polls.start(step, meter.step_ms(), self._read(step, meter))
-        [(wishes, metric)] = self._polls.answers(math.inf)
+        [(requests, metric)] = self._polls.answers(math.inf)
         assert metric
-        self._is_save_wished, saves = False, wishes.checkpoint or self._plan.saves(step)
-        return self._conclude(metric, meter, wishes.interruption, saves)
+        self._is_save_requested, saves = False, requests.checkpoint or self._plan.saves(step)
+        return self._conclude(metric, meter, requests.interruption, saves)
 
     def _conclude(
         self, metric: Metric, meter: Meter, asked: Interruption, saves: bool = False
@@ -217,18 +219,27 @@ class Trainer:
             except _ValidationCutShortError as cut:
                 [asked] = cut.args
             metric.elapsed_s, metric.other_bytes = meter.elapsed_s(), meter.other_bytes()
+            self._log_scores(metric)
         self._record(metric)
         is_done = is_last and metric.score is not None
         if keeps or (not is_done and (asked or saves)):
             self._save(metric, may_wait=not (asked or is_done))
         if is_done:
             return Interruption.NONE
-        if asked is Interruption.STOP_NOW:
-            with self.parallel.result_weights(self._channel, is_final=True):
+        if asked is Interruption.STOP_NOW:  # there is no time for the exact mean
+            with self.parallel.result_weights(self._channel, is_final=False):
                 self._calibrate(metric.step)
                 self._export("last", metric)
         meter.restart()
         return asked
+
+    def _log_scores(self, metric: Metric) -> None:
+        if self._leads and metric.scores:
+            figures = f"loss {metric.loss:.4f}, {spell_scores(SCORES, metric.scores)}"
+            if metric.overall_ratio:
+                figures += f", ratio {metric.overall_ratio:.1f}"
+                figures += f" (steps alone {metric.compression_ratio:.1f})"
+            logger.info(f"Step {metric.step} of {self._plan.total}: {figures}")
 
     def _record(self, metric: Metric | None) -> None:
         if metric and self._leads:
@@ -277,10 +288,6 @@ class Trainer:
                 self._export("best", metric)
             if export:
                 self._export("last", metric)
-        if self._leads:
-            ratio = f", ratio {metric.compression_ratio:.1f}" if metric.compression_ratio else ""
-            figures = f"loss {metric.loss:.4f}, {spell_scores(SCORES, found.scores)}{ratio}"
-            logger.info(f"Step {metric.step} of {self._plan.total}: {figures}")
         return is_best
 
     def _until_urgent(self, batches: Iterable[Any]) -> Iterator[Any]:

@@ -18,27 +18,27 @@ POLL_EVERY_STEPS = 10
 PATIENCE_MS = 2000
 
 
-class Wishes(NamedTuple):
-    """Of one worker. An answer has the highest of each."""
+class Requests(NamedTuple):
+    """What one worker asks for. An answer has the highest of each."""
 
     interruption: Interruption
     checkpoint: bool
 
 
-Answer = tuple[Wishes, Metric | None]
+Answer = tuple[Requests, Metric | None]
 
 
 class Polls:
     """All workers make the same calls, and so take each answer after the same step."""
 
-    def __init__(self, channel: Channel, wishes: Callable[[], Wishes]) -> None:
-        self._channel, self._wishes = channel, wishes
+    def __init__(self, channel: Channel, requests: Callable[[], Requests]) -> None:
+        self._channel, self._requests = channel, requests
         self._open: deque[tuple[int, Callable[[], Answer]]] = deque()
         # In steps. It follows from the last answer, which all workers have.
         self.lag = 0
 
     def start(self, step: int, step_ms: float, reading: Reading | None = None) -> None:
-        own = [*self._wishes(), step_ms, *(reading.figures if reading else [])]
+        own = [*self._requests(), step_ms, *(reading.figures if reading else [])]
         gathered = self._channel.start_all_gather(torch.tensor(own, device=self._channel.device))
 
         def answer() -> Answer:
@@ -46,8 +46,8 @@ class Polls:
             interruption, checkpoint, slowest_ms = rows[:, :3].amax(0).tolist()
             if self._channel.world_size > 1:
                 self.lag = min(int(PATIENCE_MS / slowest_ms), POLL_EVERY_STEPS)
-            wishes = Wishes(Interruption(int(interruption)), bool(checkpoint))
-            return wishes, reading.combine(rows[:, 3:]) if reading else None
+            requests = Requests(Interruption(int(interruption)), bool(checkpoint))
+            return requests, reading.combine(rows[:, 3:]) if reading else None
 
         self._open.append((step + self.lag, answer))
 

@@ -8,7 +8,7 @@ from torch import nn
 from gsbp_ray import Setup
 from gsbp_ray.compression.baselines import shared_draws
 from gsbp_ray.compression.registry import make_method
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.transport.channel import Channel
 from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import run_ranks
@@ -33,7 +33,7 @@ def zeros(rank, step):
 def drive(rank, name, steps, ratio=10, source=gradient, **options):
     """Feeds a method gradients directly."""
     setup = Setup(Channel(TorchTransport(), torch.device("cpu")), SHAPES, ratio, seed=0)
-    method = make_method(Settings(name, ratio, 0, None, options), setup)
+    method = make_method(ExchangeSettings(name, ratio, 0, None, options), setup)
     outputs, sent = [], []
     for step in range(steps):
         before = setup.channel.bytes_sent

@@ -27,6 +27,7 @@ def train(
     make_optimizer=adamw,
     step_s=0,
     data=None,
+    loss=loss_of,
     before_step=None,
     after_step=None,
     **settings,
@@ -44,7 +45,7 @@ def train(
             before_step(run, step)
         time.sleep(step_s)
         optimizer.zero_grad()
-        loss_of(model, optimizer.site if data is None else data, step).backward()
+        loss(model, optimizer.site if data is None else data, step).backward()
         optimizer.step()
         ends.append(time.monotonic())
         if after_step:

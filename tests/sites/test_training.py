@@ -34,17 +34,14 @@ def dense_loss(make_optimizer, sites, steps=150):
 
 
 @pytest.mark.parametrize(
-    ("sites", "make_optimizer", "settings", "over_dense"),
+    ("sites", "make_optimizer", "settings"),
     [
-        (2, adamw, {"ratio": 20}, 1.5),
-        # One bit a value is rounded twice, which slows so short a run: it ends at about 1.8.
-        (2, sgd, {"ratio": 100, "every": 3, "delay": 1}, 3.5),
-        (3, adamw, {"ratio": 50, "every": 2, "delay": 3}, 1.5),
+        (2, adamw, {"ratio": 20}),
+        (2, sgd, {"ratio": 100, "every": 3, "delay": 1}),
+        (3, adamw, {"ratio": 50, "every": 2, "delay": 3}),
     ],
 )
-def test_sites_learn_and_keep_to_the_ratio_asked(
-    start_hub, sites, make_optimizer, settings, over_dense
-):
+def test_sites_learn_and_keep_to_the_ratio_asked(start_hub, sites, make_optimizer, settings):
     hub = start_hub(min=sites)
     started = [
         hub.site(
@@ -55,7 +52,7 @@ def test_sites_learn_and_keep_to_the_ratio_asked(
     results = final_results(hub, started)
 
     assert sorted(result.site for result in results) == list(range(sites))
-    assert results[0].loss < over_dense * dense_loss(make_optimizer, sites)
+    assert results[0].loss < 1.5 * dense_loss(make_optimizer, sites)
     leader = max(results, key=lambda result: result.stats.steps).stats
     assert (leader.steps, leader.replicas) == (150, sites)
     assert 0.8 < leader.compression_ratio / settings["ratio"] < 1.3

@@ -77,11 +77,11 @@ class Attempt:
 
     def _train(self) -> Reason:
         folder, run = self._folder, self._launch.run
-        self.number = self._outage.insist(folder.begin_attempt)
+        self.number = self._outage.retry(folder.begin_attempt)
         if self._is_first:
-            self._outage.insist(lambda: require_files(self._storage, folder.id, run))
-            if report := inspect_data(run, self._outage.insist(folder.earlier_data)):
-                self._outage.insist(lambda: folder.write_data_report(report))
+            self._outage.retry(lambda: require_files(self._storage, folder.id, run))
+            if report := inspect_data(run, self._outage.retry(folder.earlier_data)):
+                self._outage.retry(lambda: folder.write_data_report(report))
         environment = install_requirements(run) if run.spec.script else None
         nodes, began_at = _ids(usable_nodes()), time.time()
         config = {
@@ -112,7 +112,7 @@ class Attempt:
             logger.error("Attempt %d failed: %s", self.number + 1, ending.text)
         self.interruptions.forget()
         if ending.cause in (Cause.RESIZED, Cause.NODE_LOST):
-            self.saved_checkpoint = self._outage.insist(lambda: self._has_saved_since(began_at))
+            self.saved_checkpoint = self._outage.retry(lambda: self._has_saved_since(began_at))
         return ending
 
     def _has_saved_since(self, moment: float) -> bool:

@@ -9,7 +9,7 @@ from gsbp_ray.spec.job import ClusterSpec, spell_resources, total_of
 _ANSWER_S = 1
 
 
-class Room:
+class Capacity:
     def __init__(self, cluster: ClusterSpec) -> None:
         self._cluster = cluster
         self._demand: PlacementGroup | None = None

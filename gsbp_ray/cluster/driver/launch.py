@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from gsbp_ray.cluster.driver.attempt import Attempt
-from gsbp_ray.cluster.driver.capacity import Room
+from gsbp_ray.cluster.driver.capacity import Capacity
 from gsbp_ray.cluster.driver.job_hub import JobHub
 from gsbp_ray.cluster.driver.ray_train import join_cluster
 from gsbp_ray.cluster.driver.records import DriverRecords
@@ -37,13 +37,13 @@ _INTERRUPTIONS = {
 class Driver:
     def __init__(self, storage: Storage, run_id: str, launch: int = 0) -> None:
         self._storage, folder = storage, storage.folder(run_id)
-        run = Outage("read the run", ClusterSpec().storage_timeout_s).insist(folder.read_run)
+        run = Outage("read the run", ClusterSpec().storage_timeout_s).retry(folder.read_run)
         if run is None:
             sys.exit(unshared_storage(storage.location))
         if run.launch != launch:
             sys.exit("The run has been launched again.")
         self._launch, self._cluster = Launch(folder, run), run.spec.cluster
-        self._records, self._room = DriverRecords(self._launch), Room(self._cluster)
+        self._records, self._capacity = DriverRecords(self._launch), Capacity(self._cluster)
         self._attempt: Attempt | None = None
         self._hub: JobHub | None = None
         self._attempts, self._faults = 0, run.losses
@@ -77,7 +77,7 @@ class Driver:
         attempt, stop = self._attempt, strongest_stop(self._records.stop, self._signal)
         if self._hub:
             self._hub.keep_running()
-        crowding = None if attempt else self._room.ask()
+        crowding = None if attempt else self._capacity.ask()
         if attempt is None:
             phase = Phase.WAITING
         else:  # which of the two matters only to a stop, and takes a read to tell
@@ -93,7 +93,7 @@ class Driver:
             saved_checkpoint=bool(ending and attempt and attempt.saved_checkpoint),
             storage_trouble=self._records.trouble,
             waiting=Reason(Cause.NO_ROOM, f"waiting for room: {crowding}") if crowding else None,
-            shortfall=self._shortfall_duration.of(self._room.shortfall()),
+            shortfall=self._shortfall_duration.of(self._capacity.shortfall()),
             had_enough_nodes=self._attempts > 0 or self._launch.run.losses > 0,
             last_fault=self._last_fault,
         )
@@ -103,7 +103,7 @@ class Driver:
         if action is Action.END:
             self._end(decision.as_result())
         elif action is Action.START:
-            self._room.stop_asking()
+            self._capacity.stop_asking()
             hub = self._hub.address if self._hub else None
             self._attempt = Attempt(self._storage.location, self._launch, not self._attempts, hub)
             self._attempts += 1

@@ -59,7 +59,7 @@ class DriverRecords:
 
         with self._lock:
             with suppress(StorageTimeoutError):
-                Outage("write the result", limit_s).insist(write)
+                Outage("write the result", limit_s).retry(write)
             _leave(0 if result.state == "succeeded" else 1)
 
     def _keep(self) -> None:

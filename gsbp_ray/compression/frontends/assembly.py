@@ -12,7 +12,7 @@ from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.parameters import Parameters
 from gsbp_ray.compression.replica.sharding import local_part
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.sync.base import Synchronizer
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
 from gsbp_ray.compression.sync.weights import WeightSynchronizer
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def make_synchronizer(
     model: nn.Module,
     named: Sequence[tuple[str, nn.Parameter]],
-    settings: Settings,
+    settings: ExchangeSettings,
     transport: Transport,
     optimizer: torch.optim.Optimizer | None,
     hub: HubAccess | None = None,
@@ -86,7 +86,7 @@ def with_other_parameters(
 def _assemble(
     model: nn.Module,
     parameters: Parameters,
-    settings: Settings,
+    settings: ExchangeSettings,
     links: Links,
     optimizer: torch.optim.Optimizer | None,
 ) -> Synchronizer:
@@ -100,7 +100,7 @@ def _assemble(
 
 def _setup(
     parameters: Parameters,
-    settings: Settings,
+    settings: ExchangeSettings,
     links: Links,
     optimizer: torch.optim.Optimizer | None,
 ) -> Setup:
@@ -110,7 +110,7 @@ def _setup(
 def _describe(
     model: nn.Module,
     named: Sequence[tuple[str, nn.Parameter]],
-    settings: Settings,
+    settings: ExchangeSettings,
     optimizer: torch.optim.Optimizer | None,
 ) -> dict[str, list[str]]:
     optimizers = [type(optimizer).__name__]

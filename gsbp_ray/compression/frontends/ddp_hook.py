@@ -19,7 +19,7 @@ from gsbp_ray.compression.frontends.assembly import make_synchronizer
 from gsbp_ray.compression.frontends.ddp_buckets import Buckets, CompressedBuckets, OverlappedBuckets
 from gsbp_ray.compression.frontends.script_checks import stop_watching, watch_for_resumed_optimizer
 from gsbp_ray.compression.method import GradientMethod
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.gradients import GradientSynchronizer
@@ -86,7 +86,7 @@ def register_ddp_hook(
                 "GSBP_JOIN is set, but a hook cannot join a hub: use CompressedOptimizer"
             )
         group = TorchTransport(ddp.process_group if group is None else group, timeout_s)
-    settings = Settings.of_script(
+    settings = ExchangeSettings.of_script(
         options, method=method, ratio=ratio, seed=seed, workers_per_replica=workers_per_replica
     )
     if settings.ratio == AUTO or settings.delay or settings.every not in (1, None):

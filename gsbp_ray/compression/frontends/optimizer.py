@@ -35,7 +35,7 @@ from gsbp_ray.compression.replica.sharding import (
     reshard,
     shard_mesh,
 )
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.resizing import with_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
@@ -128,7 +128,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             transport = counterparts(self._mesh, transport, named[0][1].device)
             workers_per_replica = workers_per_replica or 1
         plan = {"ratio": ratio, "every": every, "delay": delay, "decisions": decisions}
-        settings = Settings.of_script(
+        settings = ExchangeSettings.of_script(
             options, method=method, seed=seed, workers_per_replica=workers_per_replica, **plan
         )
         self._synchronizer = make_synchronizer(model, named, settings, transport, optimizer, hub)

@@ -4,7 +4,7 @@ from typing import Any
 
 from gsbp_ray.compression.checks.agreement import first_difference
 from gsbp_ray.compression.replica.parameters import Parameters, spell_layout
-from gsbp_ray.compression.settings import Settings, spell, with_defaults
+from gsbp_ray.compression.settings import ExchangeSettings, spell, with_defaults
 from gsbp_ray.errors import SetupError
 from gsbp_ray.transport.membership import Membership
 
@@ -15,7 +15,7 @@ BYTE_COUNTS = {"between": "exchange", "everyone": "world", "meetings": "control"
 
 
 def identify(
-    is_hook: bool, membership: Membership, settings: Settings, parameters: Parameters
+    is_hook: bool, membership: Membership, settings: ExchangeSettings, parameters: Parameters
 ) -> Identity:
     """It has no defaults, which a release may change, and no decisions, which may be replayed."""
     place = {name: getattr(membership, name) for name in ("rank", "workers", "replicas")}

@@ -13,7 +13,7 @@ from gsbp_ray.compression.method import Method
 from gsbp_ray.compression.replica.buffers import saved_buffers, share_buffers
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.replica.sharding import reshard
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.state import portable_state, saved_state
 from gsbp_ray.compression.state.portable_state import State
 from gsbp_ray.compression.state.resizing import mean_of_portable
@@ -58,7 +58,7 @@ class Synchronizer(ABC):
         self,
         model: nn.Module,
         parameters: Parameters,
-        settings: Settings,
+        settings: ExchangeSettings,
         links: Links,
         method: Method,
     ) -> None:

@@ -13,7 +13,7 @@ from gsbp_ray.compression.checks.agreement import require_same_weights
 from gsbp_ray.compression.method import GradientMethod
 from gsbp_ray.compression.replica.equalizing import differing_weights, equalize_weights
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.sync.base import OptimizerStep, Synchronizer
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
 from gsbp_ray.transport.links import Links
@@ -28,7 +28,7 @@ class GradientSynchronizer(Synchronizer):
         self,
         model: nn.Module,
         parameters: Parameters,
-        settings: Settings,
+        settings: ExchangeSettings,
         links: Links,
         method: GradientMethod,
     ) -> None:

@@ -11,7 +11,7 @@ from gsbp_ray.compression.gsbp.update_rule import at_rates
 from gsbp_ray.compression.replica.parameters import Parameters
 from gsbp_ray.compression.replica.sharding import reshard
 from gsbp_ray.compression.rounds.exchange import Exchange
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.base import OptimizerStep, Synchronizer
 from gsbp_ray.spec.decisions import Decision
@@ -25,7 +25,7 @@ class WeightSynchronizer(Synchronizer):
         self,
         model: nn.Module,
         parameters: Parameters,
-        settings: Settings,
+        settings: ExchangeSettings,
         links: Links,
         exchange: Exchange,
     ) -> None:

@@ -36,7 +36,7 @@ from gsbp_ray.compression.replica.replica import Replica
 from gsbp_ray.compression.rounds.exchange import Exchange
 from gsbp_ray.compression.rounds.planner import Planner
 from gsbp_ray.compression.rounds.round import Layout, Round
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.exchange.collective.mean import exact_mean, show_mean
 from gsbp_ray.exchange.collective.reviews import REPORT_BYTES, Reviews
@@ -52,7 +52,7 @@ class CollectiveExchange(Exchange):
         self,
         model: nn.Module,
         parameters: Parameters,
-        settings: Settings,
+        settings: ExchangeSettings,
         links: Links,
         method: WeightMethod,
     ) -> None:

@@ -67,7 +67,7 @@ class Recorder:
                 self.flush()
             raise
         else:
-            self._outage.insist(self.flush)
+            self._outage.retry(self.flush)
         finally:
             _recording.remove(self)
 
@@ -86,7 +86,7 @@ class Recorder:
             self._folder.write_layers(layers)
             self._folder.write_status(self.status)
 
-        self._outage.insist(write)
+        self._outage.retry(write)
 
     def skip_to(self, step: int) -> None:
         """Other sites have brought the run this far."""
@@ -105,7 +105,7 @@ class Recorder:
                 self._folder.write_data_report(data)
             self._folder.write_model_files(model_files)
 
-        self._outage.insist(write)
+        self._outage.retry(write)
 
     def notify(self, notice: str) -> None:
         with self._adding:

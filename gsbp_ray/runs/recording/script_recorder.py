@@ -20,9 +20,9 @@ class ScriptRecorder(Recorder):
 
     def begin_script(self) -> None:
         """It stays where it was, until the script says from which step it goes on."""
-        earlier = self._outage.insist(self._folder.read_status) or Status()
+        earlier = self._outage.retry(self._folder.read_status) or Status()
         self.status.progress, self.status.summary = earlier.progress, earlier.summary
-        self._outage.insist(lambda: self._folder.write_status(self.status))
+        self._outage.retry(lambda: self._folder.write_status(self.status))
 
     def note_settings(self, script: RunningScript) -> None:
         own, asked = script.compression, self._spec.compression
@@ -61,14 +61,14 @@ class ScriptRecorder(Recorder):
                 self.notify(f"the script's {names} was not finite at step {record.step:,}")
 
     def _go_on_after(self, step: int, elapsed_s: float) -> None:
-        self._outage.insist(lambda: self._folder.metrics.rewind(step))
-        kept = [m for m in self._outage.insist(self._folder.metrics.overview) if m.step <= step]
+        self._outage.retry(lambda: self._folder.metrics.rewind(step))
+        kept = [m for m in self._outage.retry(self._folder.metrics.overview) if m.step <= step]
         if step and not self._attempt and not self._launch.run.is_reported:
             self.notify(FOREIGN_CHECKPOINT)
         # A script's own clock goes on where only its reports were interrupted.
         self._earlier_s = kept[-1].elapsed_s if kept and not self._launch.run.is_reported else 0
         if step and self._launch.run.is_reported:
-            earlier = self._outage.insist(self._folder.read_decisions)
+            earlier = self._outage.retry(self._folder.read_decisions)
             self._all_decisions = [Decision(**each.model_dump()) for each in earlier]  # type: ignore[typeddict-item]
         if not step and self.status.progress.step:
             self.status.summary = Summary(initial_scores=self.status.summary.initial_scores)

@@ -19,7 +19,10 @@ class StorageTimeoutError(RuntimeError):
 
 
 class Outage:
-    """Each kind of work needs its own: a nearly full disk takes small files, but no checkpoint."""
+    """The time for which one kind of work has failed on the storage.
+
+    Each kind needs its own: a nearly full disk takes small files, but no checkpoint.
+    """
 
     def __init__(self, work: str, limit_s: float) -> None:
         self._work, self._limit_s = work, limit_s
@@ -31,7 +34,8 @@ class Outage:
         with suppress(OSError):
             self._run(action)
 
-    def insist(self, action: Callable[[], Outcome]) -> Outcome:
+    def retry(self, action: Callable[[], Outcome]) -> Outcome:
+        """Try until it works, or the limit is reached."""
         while True:
             with suppress(OSError):
                 return self._run(action)

@@ -10,7 +10,7 @@ from gsbp_ray.compression.blocks import BLOCK
 from gsbp_ray.compression.checks.agreement import describe_model, digest
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.parameters import Parameters
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.exchange.hub.protocol.messages import FROZEN, UNTRAINED, RunDescription
 from gsbp_ray.spec.methods import parse_options
 
@@ -19,7 +19,7 @@ _IMPLEMENTATION = "foreach", "fused", "capturable", "differentiable", "decoupled
 
 
 def describe_run(
-    model: nn.Module, parameters: Parameters, settings: Settings, optimizer: Optimizer
+    model: nn.Module, parameters: Parameters, settings: ExchangeSettings, optimizer: Optimizer
 ) -> RunDescription:
     """Its rule is left empty, since that depends on the number of sites."""
     trained = set(parameters.tensors)
@@ -51,7 +51,7 @@ def describe_run(
     )
 
 
-def choose_rule(sites: int, settings: Settings, optimizer: Optimizer) -> UpdateRule:
+def choose_rule(sites: int, settings: ExchangeSettings, optimizer: Optimizer) -> UpdateRule:
     options = parse_options(settings.name, settings.options)
     rule = UpdateRule.choose(sites, optimizer, options, settings.lowest_ratio)
     # A short stride counts on many replicas, and sites may leave.

@@ -31,7 +31,7 @@ from gsbp_ray.compression.replica.checksums import weight_checksums
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.replica.replica import Replica
 from gsbp_ray.compression.rounds.exchange import Exchange
-from gsbp_ray.compression.settings import Settings
+from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
@@ -67,7 +67,7 @@ class HubExchange(Exchange):
         self,
         model: nn.Module,
         parameters: Parameters,
-        settings: Settings,
+        settings: ExchangeSettings,
         links: Links,
         setup: Setup,
         access: HubAccess,
