@@ -30,7 +30,12 @@ OPTIMIZERS = {
 
 
 def train(
-    code: str | None, place: int, speeds: Sequence[float], name: str, seed: int, is_dense: bool = False
+    code: str | None,
+    place: int,
+    speeds: Sequence[float],
+    name: str,
+    seed: int,
+    is_dense: bool = False,
 ) -> float:
     """Each class is four clouds of points. Without a code, `place` is a rank of a cluster."""
     torch.manual_seed(seed)

@@ -25,11 +25,14 @@ class _Phase(NamedTuple):
     """One message from each replica to each other."""
 
     tag: int
-    rows: Tensor
+    buffer: Tensor
+    rows: tuple[Tensor, ...]  # its rows
     waits: list[Wait]
 
 
 class PostedLink(RoundLink):
+    """Sends a round as one message to each peer, whose receive is posted already."""
+
     takes_short_rows = True
 
     def __init__(
@@ -62,7 +65,7 @@ class PostedLink(RoundLink):
             received = finish_first()
             if not (reduce and second):
                 return Arrival(received, None)
-            return Arrival(received, self._send(second, reduce(received)[None].cpu())())
+            return Arrival(received, self._send(second, reduce(received).cpu())())
 
         if not at_once:
             return self._threads.submit(finish).result
@@ -75,20 +78,24 @@ class PostedLink(RoundLink):
     def _post(self, phase: int) -> None:
         tag = self._first_tag + self._counts[phase] % _ROUNDS * _TAGS_PER_ROUND + 2 * phase
         self._counts[phase] += 1
-        rows = torch.empty(self._replicas, self._row_bytes, dtype=torch.uint8, device="cpu")
-        peers = self._peers
+        buffer = torch.empty(self._replicas, self._row_bytes, dtype=torch.uint8, device="cpu")
+        peers, rows = self._peers, buffer.unbind()
         waits = [peers.start_receive(rows[r], r, tag) for r in self._others] if peers else []
-        self._posted[phase].append(_Phase(tag, rows, waits))
+        self._posted[phase].append(_Phase(tag, buffer, rows, waits))
 
     def _send(self, phase: _Phase, sent: Tensor) -> Callable[[], Tensor]:
-        sent, peers = sent.expand(self._replicas, -1), self._peers
-        sends = [peers.start_send(sent[r], r, phase.tag) for r in self._others] if peers else []
+        """`sent` is one row for all, or a row for each."""
+        peers, length = self._peers, sent.shape[-1]
+        rows = (sent,) * self._replicas if sent.numel() == length else sent.unbind()
+        sends = [peers.start_send(rows[r], r, phase.tag) for r in self._others] if peers else []
 
         def finish() -> Tensor:
             for wait in *phase.waits, *sends:
                 wait()
-            received = phase.rows[:, : sent.shape[1]]
-            received[self._rank] = sent[self._rank]
+            received, own = phase.buffer, phase.rows[self._rank]
+            if length < self._row_bytes:
+                received, own = received[:, :length], own[:length]
+            own.copy_(rows[self._rank].view(-1))
             return self._relay(received, phase.tag + 1).to(self._device)
 
         return finish

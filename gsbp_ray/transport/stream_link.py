@@ -14,6 +14,8 @@ from gsbp_ray.transport.channel import Channel
 
 
 class StreamLink(RoundLink):
+    """Sends a round as an all-gather, or as an all-to-all and then an all-gather."""
+
     def __init__(self, replicas: Transport, device: torch.device) -> None:
         self._channel, self._device = Channel(replicas, device), device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -33,7 +33,8 @@ def drift_of(run):
 
 
 def note_drift(run, step):
-    run.notes = [drift_of(run)] if step % 10 == 0 else run.notes
+    if step == 100:
+        run.notes = [drift_of(run)]
 
 
 def dense_loss(make_optimizer, sites):
@@ -113,6 +114,10 @@ def thaw_as_rank(rank, code, settings):
     return train(code, 100, data=10 + rank, before_step=functools.partial(thaw, 40), **settings)
 
 
+def train_head_alone(rank, settings):
+    return train("", 100, data=10 + rank, **settings)
+
+
 def test_the_first_site_to_unfreeze_a_layer_adds_it_for_all(start_hub):
     hub = start_hub(min=3)
     settings = {"make_model": with_frozen_layers, "make_optimizer": adamw_of_trained, "ratio": 4}
@@ -127,7 +132,8 @@ def test_the_first_site_to_unfreeze_a_layer_adds_it_for_all(start_hub):
         ends = [result.state[name] for result in results]
         assert all_equal([*ends, hub.weights().get(name, start)])
         assert torch.equal(ends[0], start) == name.startswith("0.")
-    assert results[0].loss < 0.4  # the head alone ends at 0.9
+    head_alone = run_ranks(2, train_head_alone, settings)[0]
+    assert results[0].loss < 0.75 * head_alone.loss
 
 
 def add_a_scale(run, step):

@@ -16,9 +16,11 @@ def allow_late_gradients(optimizer: Optimizer) -> None:
 
 
 def _start_momenta(optimizer: Optimizer, *_: Any) -> None:
+    if len(optimizer.state) >= sum(len(group["params"]) for group in optimizer.param_groups):
+        return  # all have had a gradient
     for group in optimizer.param_groups:
         if group.get("fused") and group["momentum"]:
             used = [p for p in group["params"] if p.grad is not None]
-            late = [p for p in used if optimizer.state[p].get("momentum_buffer") is None]
+            late = [p for p in used if optimizer.state.get(p, {}).get("momentum_buffer") is None]
             for parameter in late if len(late) < len(used) else []:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -13,7 +13,7 @@ from gsbp_ray.compression.replica.parameters import flat_view, to_host
 WINDOW, LONGEST_GAP = 16, 1024
 # Between what a replica's gradient has beyond the mean, in the two halves of a window. Samples
 # that are drawn alike give about 0, and classes that are divided among the replicas about 0.9.
-LEAST_CORRELATION = 0.3
+LEAST_CORRELATION, SURE_CORRELATION = 0.3, 0.7
 RESCALE_EVERY = 100
 SAMPLE_SHAPE = 2, (_TENSORS := 8), (_VALUES := 128)
 
@@ -30,13 +30,14 @@ class Survey(NamedTuple):
     data_differ: bool = False
 
     def after_check(self, step: int, samples: Tensor) -> "Survey":
-        """The verdict takes two windows running, so that chance seldom decides it."""
+        """A weak sign must show in two windows running, so that chance seldom decides."""
         samples = samples.cpu().double()
         early, late = (samples - samples.mean(0)).permute(1, 2, 0, 3).flatten(2)
         correlation = ((early * late).sum(1) / early.norm(dim=1) / late.norm(dim=1)).nanmean()
         if not correlation > LEAST_CORRELATION:
             return Survey(step + min(3 * step, LONGEST_GAP))
-        return Survey(step + 1, True, True) if self.is_suspected else Survey(step + WINDOW, True)
+        is_sure = self.is_suspected or correlation > SURE_CORRELATION
+        return Survey(step + 1, True, True) if is_sure else Survey(step + WINDOW, True)
 
     def after_measuring(self, step: int, ratio: float) -> "Survey":
         """Its bytes are a fixed share of the steps' at any ratio."""

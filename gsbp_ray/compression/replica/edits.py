@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from gsbp_ray.compression.replica.parameters import Parameters
 RARE_EDIT_STEPS = 500
 # A habit shows in the first steps, which read every value, whatever the script writes through.
 _STEPS_READ_WHOLE = 2
-
-_version_of = attrgetter("_version")
 
 
 def is_habit(step: int, last_edit: int | None) -> bool:
@@ -40,7 +37,9 @@ class Edits:
         self.is_paused = False  # while the optimizer steps, or the model shows other weights
         self._sample = Spans(self._views, is_sample=True)
         self._large = {i for i, view in enumerate(self._views) if len(view) > LONGEST_SPAN}
+        self._large_tensors = {index: parameters.tensors[index] for index in self._large}
         self._touched = {i for i in self._large if not can_be_watched(parameters.tensors[i])}
+        self._has_unwatched = not all(map(can_be_watched, parameters.tensors))
         self._written: set[int] = set()  # since `remember`, and not read whole then
         self._steps = 0
         self._whole_reader: tuple[list[int], Spans] | None = None
@@ -53,7 +52,7 @@ class Edits:
         self._sample.remember()
         self._touched |= self._written
         self._written.clear()
-        self._versions = self._current_versions()
+        self._versions, self._may_have_moved = self._current_versions(), self._has_unwatched
         self._whole = sorted(self._touched if self._steps >= _STEPS_READ_WHOLE else self._large)
         self._whole_sums = self._read_whole() if self._whole else None
 
@@ -84,17 +83,20 @@ class Edits:
 
     def expect_write(self, index: int) -> None:
         """Take the whole tensor's checksum, while its values are still the known ones."""
-        if self.is_paused or index not in self._large:
+        if self.is_paused:
+            return
+        self._may_have_moved = True
+        if index not in self._large:
             return
         with self._lock:
             self._touched.add(index)
-            is_written = _version_of(self._parameters.tensors[index]) != self._versions[index]
+            is_written = self._large_tensors[index]._version != self._versions[index]
             if index not in self._whole and not is_written:
                 self._read_from_now_on(index)
 
     def _flag_changes(self, flags: Tensor) -> None:
         versions = self._current_versions()
-        if versions != self._versions or self._whole:
+        if versions != self._versions or self._whole or self._may_have_moved:
             self._follow_moves()
             written = (i for i in self._large if versions[i] != self._versions[i])
             self._written.update(i for i in written if i not in self._whole)
@@ -133,5 +135,5 @@ class Edits:
             self._whole_places = torch.tensor(self._whole, device=self._flags.device)
         return self._whole_reader[1].totals()
 
-    def _current_versions(self) -> list[int]:
-        return list(map(_version_of, self._parameters.tensors))
+    def _current_versions(self) -> dict[int, int]:
+        return {index: tensor._version for index, tensor in self._large_tensors.items()}

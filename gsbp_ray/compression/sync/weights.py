@@ -34,11 +34,8 @@ class WeightSynchronizer(Synchronizer):
 
     @contextmanager
     def stepping(self, update: OptimizerStep) -> Iterator[bool]:
-        exchange, method, optimizer = (
-            self.exchange,
-            self.exchange.method,
-            self.method.setup.optimizer,
-        )
+        exchange, method = self.exchange, self.exchange.method
+        optimizer = method.setup.optimizer
         assert optimizer is not None
         if (rates := exchange.begin_step(self.steps)) is None:
             yield False

@@ -66,11 +66,21 @@ def reduce(
 
 
 def reduce_weighted(
-    blocks: Blocks, drawn: Tensor, received: Tensor, weights: Tensor, error: Tensor, reduced: Tensor
+    blocks: Blocks,
+    drawn: Tensor,
+    received: Tensor,
+    weights: Tensor,
+    reduced: Tensor,
+    error: Tensor,
+    unsent: Tensor | None,
+    payback: float,
 ) -> None:
-    """For a hub: encode the flat `error` plus the weighted sum of `received`; the rest stays."""
-    arguments = _records(received), weights.numpy(), error.data_ptr(), _records(reduced)
-    _reduce_weighted(_places(blocks, drawn), *arguments)
+    """For a hub: encode r = m + `error`, of which the rest stays there. m is the weighted sum.
+
+    Where there is `unsent`, that adds up m - r as a drift does, and r gets a `payback` of it.
+    """
+    arguments = _records(received), weights.numpy(), _records(reduced), error.data_ptr()
+    _reduce_weighted(_places(blocks, drawn), *arguments, _address(unsent), payback)
 
 
 def land(
@@ -303,20 +313,26 @@ def _reduce(
         _write(_record(reduced, 0, slot), reduced[4], mean, _scale(mean, length))
 
 
-@compiled(f"void({_PLACES}, {_RECORDS}, f4[::1], i8, {_RECORDS})")
+@compiled(f"void({_PLACES}, {_RECORDS}, f4[::1], {_RECORDS}, i8, i8, f4)")
 def _reduce_weighted(
-    places: Places, received: Records, weights: np.ndarray, errors: int, reduced: Records
-) -> None:
+    places: Places, received: Records, weights: np.ndarray, reduced: Records,
+    errors: int, unsent: int, payback: float,
+) -> None:  # fmt: skip
     size = reduced[4]
     for slot in range(places[3]):
         simd.prefetch(errors + 4 * _locate(places, slot + AHEAD)[3])
         _, _, _, offset, length = _locate(places, slot)
-        total, record = simd.load(errors + 4 * offset, length), _record(reduced, 0, slot)
+        mean, record = simd.fill(0), _record(reduced, 0, slot)
         for site in range(len(weights)):
-            total = total + simd.fill(weights[site]) * _read(_record(received, site, slot), size)
-        total = _inside(total, length)
+            mean = mean + simd.fill(weights[site]) * _read(_record(received, site, slot), size)
+        owed = simd.load(unsent + 4 * offset, length) if unsent else simd.fill(0)
+        total = _inside(mean, length) + simd.load(errors + 4 * offset, length)
+        total = total + simd.fill(payback) * owed
         _write(record, size, total, _scale(total, length))
         simd.store(errors + 4 * offset, length, total - _read(record, size))
+        if unsent:
+            owed = simd.fill(1 - a.DRIFT_DECAY) * owed + mean - _read(record, size)
+            simd.store(unsent + 4 * offset, length, owed)
 
 
 @compiled(

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from gsbp_ray.compression.gsbp.data_check import Survey
 from gsbp_ray.compression.gsbp.kernels.arguments import Landing
 from gsbp_ray.compression.gsbp.shared_state import SharedState, copy_start
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
@@ -142,9 +143,13 @@ class Ledger:
     def apply(self, parcel: Parcel) -> None:
         entry, body = parcel
         assert isinstance(entry, m.Entry)
-        self.progress, self.has_ended = entry.progress, entry.kind == "final"
+        earlier, self.progress = self.progress, entry.progress
+        self.has_ended = entry.kind == "final"
         if entry.run:
             self._grow(entry.run)
+        drifts = [(Survey(*p.survey).data_differ, p.drift_resets) for p in (earlier, self.progress)]
+        if drifts[1][0] and (entry.run or drifts[0] != drifts[1]):
+            self.reducer.follow_drifts()
         if entry.kind == "round":
             mean = mean_in(entry, body, self.rounds.oldest.plan, self.shared.rule)
             plan, draw = self.rounds.close_oldest(mean.terms, entry.progress)

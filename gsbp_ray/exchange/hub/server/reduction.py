@@ -17,6 +17,7 @@ from gsbp_ray.exchange.hub.state import Tensors, buffers_in, name_weights, weigh
 WILD_FACTOR = 100
 _REMEMBERED_ROUNDS = 50
 _SAME_BYTES = 0.98  # different processors round a little differently
+_PAYBACK = 0.25
 _CPU = torch.device("cpu")
 
 
@@ -26,13 +27,23 @@ class Reducer:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self.error = torch.zeros(blocks.size)
+        self._unsent: Tensor | None = None
+
+    def follow_drifts(self) -> None:
+        """The sites' drifts start from zero now.
+
+        They learn from the rounded mean, so they sum to what the rounding has held back, and not
+        to zero. That slows all sites, and a share of it in each later mean makes up for that.
+        """
+        self._unsent = torch.zeros_like(self.error)
 
     def mean(self, drawn: Tensor, terms: Sequence[tuple[Tensor, float]], bits: int) -> Tensor:
         """The records of the sum of `terms`, which are records with their weights."""
         mean = torch.empty(1, len(drawn), wire.record_size(bits), dtype=torch.uint8)
         received = torch.cat([mean[:0], *(records for records, _ in terms)])
         weights = torch.tensor([weight for _, weight in terms], dtype=torch.float32)
-        cpu.reduce_weighted(self._blocks, drawn, received, weights, self.error, mean)
+        errors = self.error, self._unsent, _PAYBACK
+        cpu.reduce_weighted(self._blocks, drawn, received, weights, mean, *errors)
         return mean
 
 
