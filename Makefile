@@ -49,7 +49,6 @@ test-lowest:
 bench: install
 	$(BIN)/python -m benchmarks.speed.step
 
-# Installs nothing: any Python that has torch and Triton will do.
+# Installs nothing: any Python that has torch and Triton will do. Takes DATA=FOLDER and PARTS='a b'.
 gpu:
-	$(PYTHON) -m unittest --verbose tests.gpu.test_gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m harness.gpu $(PARTS) $(if $(DATA),--data '$(DATA)')

@@ -36,7 +36,7 @@ TABLES = {
     "script_job": (script_job.table, "script_job"),
 }
 # Until these have run, the page says so in their place.
-GPU_TABLES = {"gpu_codec": (gpu.codec, "gpu"), "gpu_training": (gpu.training, "gpu")}
+GPU_TABLES = {"gpu_cost": gpu.cost, "gpu_accuracy": gpu.accuracy}
 
 
 def with_block(page: str, marker: str, text: str) -> str:
@@ -47,11 +47,15 @@ def with_block(page: str, marker: str, text: str) -> str:
 
 def with_all_tables(page: str) -> str:
     page = with_block(page, "break_even", saved.as_markdown(break_even.table()))
-    for marker, (table, suite) in (TABLES | (GPU_TABLES if saved.load("gpu") else {})).items():
+    for marker, (table, suite) in TABLES.items():
         try:
             page = with_block(page, marker, saved.as_markdown(table(saved.load(suite))))
         except LookupError as error:
             sys.exit(f"The table {marker} lacks {error}: run its benchmark first.")
+    for suite, table in GPU_TABLES.items():
+        if results := saved.load(suite):
+            origin = f"Measured on {saved.machines(suite)[0]}.\n\n"
+            page = with_block(page, suite, origin + saved.as_markdown(table(results)))
     timed = "race_steps", "step", "sites", "codec", "hub_load", "startup", "script_job"
     machines = dict.fromkeys(name for suite in timed for name in saved.machines(suite))
     return with_block(page, "machines", f"All times are from {' and '.join(machines)}.\n")

@@ -7,6 +7,7 @@ import signal
 import socket
 import tempfile
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -76,6 +77,15 @@ def outcomes(
         return [KILLED if p.exitcode else _load(f"{folder}/{r}") for r, p in enumerate(processes)]
 
 
+def use_device(device_type):
+    """This rank's device, which becomes the current one. Ranks share cards only if they must."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
 def _load(path):
     with open(path, "rb") as file:
         return pickle.load(file)
@@ -86,7 +96,11 @@ def _main(rank, world_size, backend, folder, call):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
     # Where ranks outnumber cores, a gloo thread that interrupts its own rank spins on a lock.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # a sandbox may have only one policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if backend == "nccl" and world_size > torch.cuda.device_count():
+        # NCCL refuses two ranks of one host on a card, so each poses as a host, and uses sockets.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=deadline_s), world_size, rank)
     if backend == "gloo":

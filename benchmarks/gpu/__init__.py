@@ -1,1 +1,1 @@
-"""The codec and training on a GPU, with only torch and Triton."""
+"""The parts of `make gpu` that measure. Their models need nothing but torch."""

@@ -2,16 +2,29 @@
 
 from benchmarks.saved import Results, Rows
 
+# By a pair of figures: its heading, and its digits after the point.
+_PAIRS = {
+    "step_ms": ("Step, ms", 0),
+    "host_ms": ("`step()` on the host, ms", 1),
+    "gpu_ms": ("On the GPU, ms", 1),
+    "kernels": ("Kernels", 0),
+    "peak_gib": ("Peak, GiB", 1),
+}
 
-def codec(results: Results) -> Rows:
-    yield ["Tensors of", "Values", "Codec, ms", "Copy, ms", "Codec over copy", "Host syncs"]
-    for name, row in results["codec"].items():
-        times = (f"{row[key]:.2f}" for key in ("codec_ms", "copy_ms", "codec_over_copy"))
-        yield [name, f"{row['values'] / 1e6:.1f} M", *times, str(row["host_syncs"])]
+
+def cost(results: Results) -> Rows:
+    headings = (heading for heading, _ in _PAIRS.values())
+    yield ["Model", "Weights", "Replicas", *headings, "`global_weights()`, ms"]
+    for name, row in results.items():
+        pairs = (
+            ", ".join(f"{figure:.{digits}f}" for figure in row[key])
+            for key, (_, digits) in _PAIRS.items()
+        )
+        yield [*name.split("/"), *pairs, f"{row['global_weights_ms']:,.0f}"]
 
 
-def training(results: Results) -> Rows:
-    yield ["Model", "Method", "Backend", "Ratio", "Held-out loss", "Step, ms"]
-    for name, row in results["training"].items():
-        figures = f"{row['compression_ratio']:.1f}x", f"{row['loss']:.3f}", f"{row['step_ms']:.1f}"
-        yield [*name.split("/"), row["backend"], *figures]
+def accuracy(results: Results) -> Rows:
+    yield ["Method", "Replicas", "Ratio", "Test accuracy", "Test loss"]
+    for method, row in results.items():
+        scores = f"{row['accuracy']:.1%}", f"{row['loss']:.3f}"
+        yield [f"`{method}`", str(row["replicas"]), f"{row['ratio']:g}x", *scores]

@@ -1,0 +1,1 @@
+"""The parts of `make gpu` that test. They need no pytest, which only rehearses them."""
