@@ -38,7 +38,7 @@ class _EchoLink(StreamLink):
         def arrival():
             received, reduced = wait()
             if reduced is not None:
-                # Each peer owns other blocks, and the mean of equal payloads is that payload.
+                # Each peer owns other blocks. But for its rounding, their mean is what was sent.
                 reduced[1:] = sent[1:, -reduced.shape[1] :]
             return Arrival(received, reduced)
 

@@ -108,7 +108,7 @@ def measure(_: int, device_type: str, model: str, dtype: str, replicas: int) -> 
     with device:
         workload = workloads[model](DTYPES[dtype])
     plain = Stepper(workload, workload.optimizer, device)
-    before = plain.times_and_memory(steps)
+    before = plain.times_and_memory(steps._replace(warm_up=steps.warm_up // 4 + 1))
     optimizer = CompressedOptimizer(
         workload.optimizer, workload.model, group=EchoTransport(replicas), join=""
     )
