@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 _FOR_A_HUB = "filelock httpx msgspec numba psutil pyarrow pydantic safetensors zmq"
-_FOR_A_JOB = f"{_FOR_A_HUB} PIL ray sklearn tensorboardX torchvision yaml"
+_FOR_A_JOB = f"{_FOR_A_HUB} imagecodecs jinja2 PIL pycocotools ray sklearn tensorboardX torchvision"
 PARTS = {
     "kernels": Part("tests.gpu.kernels", 180),
     "nccl": Part("tests.gpu.nccl", 200),
