@@ -6,9 +6,18 @@ from argparse import ArgumentParser
 from functools import partial
 
 from benchmarks import saved
-from benchmarks.cost import codec, hub_load, memory, script_job, startup
+from benchmarks.cost import codec, host, hub_load, memory, script_job, startup
 from benchmarks.gpu import tables as gpu
-from benchmarks.quality import chat, different_data, images, language, methods, plans
+from benchmarks.quality import (
+    all_bytes,
+    chat,
+    different_data,
+    images,
+    language,
+    methods,
+    plans,
+    site_data,
+)
 from benchmarks.race import picture
 from benchmarks.race import tables as race
 from benchmarks.race.contenders import RACES
@@ -24,12 +33,15 @@ TABLES = {
     "language": (language.table, "language"),
     "chat": (chat.table, "chat"),
     "different_data": (different_data.table, "different_data"),
+    "site_data": (site_data.table, "site_data"),
+    "all_bytes": (all_bytes.table, "all_bytes"),
     "plans": (plans.table, "plans"),
     "methods": (methods.table, "methods"),
     "step": (step.table, "step"),
     "site_step": (site_tables.step, "sites"),
     "site_runs": (site_tables.runs, "sites"),
     "codec": (codec.table, "codec"),
+    "host": (host.table, "host"),
     "memory": (memory.table, "memory"),
     "hub_load": (hub_load.table, "hub_load"),
     "startup": (startup.table, "startup"),
@@ -56,7 +68,7 @@ def with_all_tables(page: str) -> str:
         if results := saved.load(suite):
             origin = f"Measured on {saved.machines(suite)[0]}.\n\n"
             page = with_block(page, suite, origin + saved.as_markdown(table(results)))
-    timed = "race_steps", "step", "sites", "codec", "hub_load", "startup", "script_job"
+    timed = "race_steps", "step", "sites", "codec", "host", "hub_load", "startup", "script_job"
     machines = dict.fromkeys(name for suite in timed for name in saved.machines(suite))
     return with_block(page, "machines", f"All times are from {' and '.join(machines)}.\n")
 

@@ -8,9 +8,9 @@ import math
 import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,9 @@ import torch.distributed as dist
 
 from benchmarks.training import Options, Training
 from benchmarks.workloads.base import Workload
-from harness.hosts import bytes_on_the_link, run_on, shape_own_link, switched_hosts, two_hosts
+from gsbp_ray.transport.lone_transport import LoneTransport
+from harness.hosts import Host, bytes_on_the_link, run_on, shape_own_link, switched_hosts, two_hosts
+from harness.sites import LiveHub
 
 ALONE = "no exchange"
 _SCHEDULED_STEPS, _SEED = 800, 0
@@ -65,9 +67,25 @@ def time_methods(
 ) -> dict[str, Any]:
     """By method, its `opening`, its `stretches`, and any `decisions` of its exchange."""
     network = two_hosts(LINKS[link].round_trip_s) if replicas == 2 else switched_hosts(replicas)
-    with network as hosts, NamedTemporaryFile() as order:
-        Path(order.name).write_bytes(pickle.dumps((workload, methods, LINKS[link], turns)))
-        output = run_on(hosts, 1, "-m", "benchmarks.timing", order.name)
+    with network as hosts:
+        return _time_on(hosts, workload, methods, LINKS[link], turns)
+
+
+def time_sites(workload: Callable[[], Workload], link: str, turns: Turns) -> dict[str, Any]:
+    """As `time_methods`, for two sites whose hub is on a third host, and for no exchange."""
+    with switched_hosts(3) as (first, *hosts), TemporaryDirectory() as home:
+        with first.entered():
+            shape_own_link(*LINKS[link][:2])
+        with LiveHub(home, first, listen=f"{first.address}:0", min=len(hosts)) as hub:
+            as_site = {"method": "gsbp", "join": hub.code, "group": LoneTransport()}
+            methods = {ALONE: {"method": "none"}, "gsbp": as_site}
+            return _time_on(hosts, workload, methods, LINKS[link], turns)
+
+
+def _time_on(hosts: Sequence[Host], *order: Any) -> dict[str, Any]:
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(pickle.dumps(order))
+        output = run_on(hosts, 1, "-m", "benchmarks.timing", file.name)
     return json.loads(output.splitlines()[-1])
 
 
@@ -106,6 +124,7 @@ def _take_turns(
         opening, *stretches = timed[name]
         decisions = training.exchange and training.exchange.decisions()
         results[name] = {"opening": opening, "stretches": stretches, "decisions": decisions}
+        results[name]["data_differ"] = training.has_found_that_data_differ()
     return results
 
 

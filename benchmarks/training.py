@@ -70,15 +70,19 @@ class Training:
         plan = RoundPlan.of(decisions[-1]) if decisions else method.own_plan
         return plan.every, plan.delay
 
+    def has_found_that_data_differ(self) -> bool:
+        drift = self.exchange and getattr(self.exchange.method_in_use, "drift", None)
+        return bool(drift and drift.survey.data_differ)
+
     def drain(self) -> None:
         if self.exchange:
             self.exchange.drain()
 
-    def evaluate(self, split: Split) -> dict[str, float]:
+    def evaluate(self, split: Split, exact: bool = True) -> dict[str, float]:
         if self._averager:
             averaging.average_parameters(self.model.parameters(), dist.group.WORLD)
         shared: AbstractContextManager[None] = (
-            self.exchange.global_weights(exact=True) if self.exchange else nullcontext()
+            self.exchange.global_weights(exact=exact) if self.exchange else nullcontext()
         )
         with shared, torch.no_grad():
             return self._workload.evaluate(self.model, split)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gsbp_ray.exchange.hub.client.loaders import site_loader
     from gsbp_ray.script.reporting import log
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CompressedOptimizer",

@@ -22,24 +22,10 @@ from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.compression.rounds.round import Round
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
-from gsbp_ray.transport.base import Arrival, Reduce, RoundLink
 from gsbp_ray.transport.channel import Channel
+from harness.echo import EchoTransport
 
 ROUNDS = 60
-
-
-class Echo(RoundLink):
-    """Peers that always send what this rank sent. It also stands in for a channel's transport."""
-
-    rank = 0
-
-    def __init__(self, world_size: int) -> None:
-        self.world_size = world_size
-
-    def start(self, sent: Tensor, reduce: Reduce | None, at_once: bool) -> Callable[[], Arrival]:
-        received = sent[:1].repeat(self.world_size, 1)
-        arrival = Arrival(received, reduce and reduce(received).repeat(self.world_size, 1))
-        return lambda: arrival
 
 
 def resnet50_sizes() -> list[int]:
@@ -63,10 +49,12 @@ def random_weights(sizes: list[int], device: torch.device) -> list[Tensor]:
 
 
 def codec_step(weights: list[Tensor], workers: int) -> Callable[[], None]:
-    link, device, plan, options = Echo(workers), weights[0].device, RoundPlan(100), GsbpOptions()
+    echo, device = EchoTransport(workers), weights[0].device
+    plan, options = RoundPlan(100), GsbpOptions()
     sgd = torch.optim.SGD(weights, momentum=0.9)
-    setup = Setup(Channel(link, device), [w.shape for w in weights], plan.ratio, 0, sgd)
+    setup = Setup(Channel(echo, device), [w.shape for w in weights], plan.ratio, 0, sgd)
     method, local, steps = Gsbp(setup, options, plan.ratio), LocalWeights(weights), count(2)
+    link = echo.open_round_link(device)
     method.configure(plan)
     method.restart({index: w + 0.001 * torch.randn_like(w) for index, w in enumerate(weights)})
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.saved import Results, Rows
-from benchmarks.timing import ALONE, Stretch, Turns, time_methods
+from benchmarks.timing import ALONE, Stretch, Turns, time_methods, time_sites
 from benchmarks.workloads import chat
 from benchmarks.workloads.random_data import RandomImages, RandomText
 from gsbp_ray.compression.gsbp.data_check import WINDOW
@@ -29,6 +29,18 @@ def time_default(model: str, folder: Path) -> Results:
     return time_methods(partial(MODELS[model], folder), methods, FAST_LINK, turns)
 
 
+def time_different_data(model: str, folder: Path) -> Results:
+    turns = Turns(2 * WINDOW + 2, stretches=5, stretch_s=2)
+    timed = time_methods(partial(MODELS[model], folder, differ=True), _DEFAULT, FAST_LINK, turns)
+    assert timed["gsbp"]["data_differ"], "the step was timed without the correction"
+    return timed
+
+
+def time_through_hub(model: str, folder: Path) -> Results:
+    turns = Turns(WINDOW + 2, stretches=5, stretch_s=2, least_steps=8)
+    return time_sites(partial(MODELS[model], folder), FAST_LINK, turns)
+
+
 def time_auto(model: str, folder: Path) -> Results:
     """The opening passes the first review, and the first check of the data."""
     methods = _DEFAULT | {"gsbp": {"method": "gsbp", "ratio": "auto"}}
@@ -45,6 +57,8 @@ def time_chat(trained: str, folder: Path) -> Results:
 
 TRIALS = {
     **{f"{FAST_LINK}/{model}": partial(time_default, model) for model in MODELS},
+    **{f"{FAST_LINK}, different data/{m}": partial(time_different_data, m) for m in MODELS},
+    **{f"{FAST_LINK}, through a hub/{m}": partial(time_through_hub, m) for m in MODELS},
     **{f"{FAR_LINK}/{model}": partial(time_auto, model) for model in MODELS},
     **{f"{CHAT_LINK}/SmolLM2, {trained}": partial(time_chat, trained) for trained in chat.MODELS},
 }

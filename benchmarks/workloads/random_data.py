@@ -8,16 +8,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.transformer import VOCABULARY, Transformer
-from benchmarks.workloads.base import Workload
+from benchmarks.workloads.base import Workload, own_part
 
 _IMAGES, _CLASSES, _SEQUENCES, _CONTEXT = 32, 10, 4, 64
 
 
-class RandomImages(Workload):
+class RandomData(Workload):
+    """Where the data `differ`, each rank has labels of its own."""
+
     rate = 0.0001
 
-    def __init__(self, name: str, pixels: int, folder: Path) -> None:
+    def __init__(self, folder: Path, differ: bool = False) -> None:
         super().__init__(folder)
+        self._differ = differ
+
+    def draw_labels(self, count: int, shape: tuple[int, ...], own: torch.Generator) -> Tensor:
+        labels = own_part(torch.arange(count)) if self._differ else torch.arange(count)
+        return labels[torch.randint(len(labels), shape, generator=own)]
+
+
+class RandomImages(RandomData):
+    """A model of torchvision's, with SGD."""
+
+    def __init__(self, name: str, pixels: int, folder: Path, differ: bool = False) -> None:
+        super().__init__(folder, differ)
         self._name, self._shape = name, (_IMAGES, 3, pixels, pixels)
 
     def model(self) -> nn.Module:
@@ -31,17 +45,15 @@ class RandomImages(Workload):
     def batches(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         own = _own_generator(seed)
         while True:
-            labels = torch.randint(_CLASSES, (_IMAGES,), generator=own)
+            labels = self.draw_labels(_CLASSES, (_IMAGES,), own)
             yield torch.randn(self._shape, generator=own), labels
 
     def backward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
         nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
 
 
-class RandomText(Workload):
-    """25 M parameters."""
-
-    rate = 0.0001
+class RandomText(RandomData):
+    """A transformer of 25 M parameters, with AdamW."""
 
     def model(self) -> nn.Module:
         return Transformer(layers=8, width=512, heads=8, context=_CONTEXT)
@@ -52,7 +64,7 @@ class RandomText(Workload):
     def batches(self, seed: int) -> Iterator[Tensor]:
         own = _own_generator(seed)
         while True:
-            yield torch.randint(VOCABULARY, (_SEQUENCES, _CONTEXT + 1), generator=own)
+            yield self.draw_labels(VOCABULARY, (_SEQUENCES, _CONTEXT + 1), own)
 
     def backward(self, model: nn.Module, batch: Tensor) -> None:
         model(batch).backward()

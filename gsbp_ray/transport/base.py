@@ -104,8 +104,8 @@ class Transport(ABC):
         """A transport whose ranks are the replicas, and one inside this worker's replica."""
 
     @abstractmethod
-    def on_the_host(self) -> "Transport":
-        """The same ranks, on one machine, for the host's tensors. All of them call it."""
+    def on_the_host(self) -> "Transport | None":
+        """The same ranks, on one machine, for the host's tensors, if any. All of them call it."""
 
     @abstractmethod
     def await_setup(self, timeout_s: float) -> None:

@@ -42,7 +42,8 @@ class Links:
         """
         if self.world.device.type == "cpu" or len(set(self._nodes)) > 1:
             return self.world
-        return Channel(self._transport.on_the_host(), torch.device("cpu"))
+        on_host = self._transport.on_the_host()
+        return Channel(on_host, torch.device("cpu")) if on_host else self.world
 
     def wait_seconds(self) -> float:
         intra_replica = self.intra_replica.waiting.seconds() if self.intra_replica else 0.0

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.transport.base import Arrival, Reduce, RoundLimits, RoundLink, Transport, Wait
+from gsbp_ray.transport.stream_link import on_this_stream
 
 # A link has a tag for each of its two phases and their relays, in so many rounds running.
 _TAGS_PER_ROUND, _ROUNDS = 4, 32
@@ -59,13 +60,14 @@ class PostedLink(RoundLink):
 
     def start(self, sent: Tensor, reduce: Reduce | None, at_once: bool) -> Callable[[], Arrival]:
         first, second = self._take(0), self._take(1) if reduce else None
-        finish_first = self._send(first, sent.cpu())
+        finish_first, on_stream = self._send(first, sent.cpu()), on_this_stream(self._device)
 
         def finish() -> Arrival:
-            received = finish_first()
-            if not (reduce and second):
-                return Arrival(received, None)
-            return Arrival(received, self._send(second, reduce(received).cpu())())
+            with on_stream:
+                received = finish_first()
+                if not (reduce and second):
+                    return Arrival(received, None)
+                return Arrival(received, self._send(second, reduce(received).cpu())())
 
         if not at_once:
             return self._threads.submit(finish).result

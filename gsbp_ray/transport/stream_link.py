@@ -5,12 +5,19 @@ starts, and the GPU runs that beside the next steps.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from gsbp_ray.transport.base import Arrival, Reduce, RoundLink, Transport
 from gsbp_ray.transport.channel import Channel
+
+
+def on_this_stream(device: torch.device) -> AbstractContextManager[object]:
+    """A context in which another thread's work on a GPU queues behind this thread's."""
+    is_gpu = device.type == "cuda"
+    return torch.cuda.stream(torch.cuda.current_stream(device)) if is_gpu else nullcontext()
 
 
 class StreamLink(RoundLink):

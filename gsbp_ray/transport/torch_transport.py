@@ -28,7 +28,7 @@ from gsbp_ray.transport.posted_link import PostedLink
 from gsbp_ray.transport.stream_link import StreamLink
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-_twins: WeakKeyDictionary[Any, dict[str | None, Any]] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 # gloo's thread needs the interpreter's lock to free a call's tensors, after the call has returned.
 # If it is still waiting when the interpreter ends, the process aborts.
@@ -36,6 +36,8 @@ atexit.register(time.sleep, 0.05)
 
 
 class TorchTransport(Transport):
+    """The ranks of a torch process group."""
+
     def __init__(
         self, group: dist.ProcessGroup | None = None, timeout_s: float = DEFAULT_TIMEOUT_S
     ) -> None:
@@ -92,7 +94,7 @@ class TorchTransport(Transport):
         if self._uses_gloo(device):
             return PostedLink(self, self, None, device, limits)
         # In a group of its own, or a script's collective call would queue behind a round.
-        return StreamLink(self._twin(), device)
+        return StreamLink(self._twin(dist.get_backend(self._group)) or self, device)
 
     def split(self, groups: Sequence[Sequence[int]]) -> "TorchTransport | None":
         if self._group is not dist.group.WORLD:
@@ -109,7 +111,7 @@ class TorchTransport(Transport):
         replicas = _NodeTransport(self, leaders, membership)
         return replicas, replicas.workers
 
-    def on_the_host(self) -> "TorchTransport":
+    def on_the_host(self) -> "TorchTransport | None":
         return self if self._uses_gloo(torch.device("cpu")) else self._twin("gloo")
 
     def await_setup(self, timeout_s: float) -> None:
@@ -133,17 +135,16 @@ class TorchTransport(Transport):
     def _store(self) -> dist.Store:
         return dist.distributed_c10d._get_process_group_store(self._group)
 
-    def _twin(self, backend: str | None = None) -> "TorchTransport":
-        """Another group of the same ranks, which is made once. All of them call it."""
+    def _twin(self, backend: str) -> "TorchTransport | None":
+        """Another group of the same ranks, which is made once. All of them call it.
+
+        Only the default group has one: torch needs every rank's call to make a group.
+        """
+        if self._group is not dist.group.WORLD:
+            return None
         twins = _twins.setdefault(self._group, {})
         if backend not in twins:
-            twins[backend] = dist.new_group(
-                dist.get_process_group_ranks(self._group),
-                self._timeout,
-                backend or dist.get_backend(self._group),
-                # Other ranks of the default group know nothing of this one.
-                use_local_synchronization=self._group is not dist.group.WORLD,
-            )
+            twins[backend] = dist.new_group(timeout=self._timeout, backend=backend)
         return TorchTransport(twins[backend], self.timeout_s)
 
     def _uses_gloo(self, device: torch.device) -> bool:

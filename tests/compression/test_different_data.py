@@ -105,3 +105,19 @@ def test_a_parameter_that_one_rank_alone_uses_goes_on_learning():
     for is_corrected, loss in run_ranks(2, with_own_heads):
         assert is_corrected
         assert loss < 0.2
+
+
+def with_a_fixed_mask(rank):
+    model = mlp()
+    mask = torch.rand(96, 96) < 0.5
+    model[2].weight.data *= mask
+    model[2].weight.register_hook(lambda gradient: gradient * mask)
+    script = Script("optimizer", model, ratio=100).train(rank, 100, loss=loss_on_own_classes)
+    assert drift_of(script).any()
+    own = model[2].weight.detach().clone()
+    script.optimizer.finish()
+    return own[~mask], model[2].weight.detach()[~mask]
+
+
+def test_the_correction_leaves_masked_weights_at_zero():
+    assert not any(part.any() for parts in run_ranks(2, with_a_fixed_mask) for part in parts)

@@ -192,3 +192,55 @@ def use_the_state(rank):
 
 def test_a_models_state_stays_tied_and_a_change_to_it_reaches_the_model():
     assert run_ranks(2, use_the_state) == [(False, True)] * 2
+
+
+def through_data(weight):
+    weight.data[300, 7] = 5
+
+
+def without_gradient(weight):
+    with torch.no_grad():
+        weight[300, 7] = 5
+
+
+def through_a_detached_view(weight):
+    weight.detach().view(-1)[300 * 512 + 7] = 5
+
+
+def by_new_storage(weight):
+    changed = weight.detach().clone()
+    changed[300, 7] = 5
+    weight.data = changed
+
+
+def edit_one_of_many(rank, edit):
+    script = Script("optimizer", mlp(width=512), ratio=100).train(rank, 6)
+    edit(script.model[2].weight)
+    script.optimizer.param_groups[0]["lr"] = 0
+    with script.train(rank, 150, first=6).optimizer.global_weights():
+        return float(script.model[2].weight.detach()[300, 7])
+
+
+@pytest.mark.parametrize(
+    "edit", [through_data, without_gradient, through_a_detached_view, by_new_storage]
+)
+def test_one_value_of_a_large_tensor_is_edited_although_a_step_reads_only_a_sample(edit):
+    assert run_ranks(2, edit_one_of_many, edit) == [pytest.approx(5, abs=0.01)] * 2
+
+
+class ReadsData(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) / self.weight.data.norm()
+
+
+def compile_a_reader_of_data(rank):
+    torch.manual_seed(0)
+    model = nn.Sequential(ReadsData(32, 1024), nn.Linear(1024, 4))
+    plain = Script("optimizer", copy.deepcopy(model)).train(rank, 5)
+    script = Script("optimizer", model)
+    script.module = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(script.train(rank, 5).weights(), plain.weights())
+
+
+def test_a_model_that_reads_data_still_compiles_as_one_graph():
+    run_ranks(2, compile_a_reader_of_data)

@@ -10,6 +10,7 @@ from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, Posterior, rate_
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica import checksums, checksums_cpu
 from gsbp_ray.compression.replica.local_weights import LocalWeights
+from gsbp_ray.exchange.hub.server.reduction import Reducer
 from gsbp_ray.spec.methods import GsbpOptions
 from tests.support import kernel_checks
 
@@ -157,3 +158,29 @@ def test_with_no_energy_and_no_temperature_blocks_take_turns():
         turns.append(cpu.draw(posterior, 2, step).blocks.tolist())
         posterior.age[turns[-1]] = 0
     assert turns == [[0, 1], [2, 3], [4, 5], [0, 1]]
+
+
+@pytest.mark.parametrize("kernels", [cpu, reference])
+def test_the_drift_is_taken_off_gradients_in_the_order_of_their_memory(kernels):
+    gradients = [
+        torch.zeros(2, 3, 5, 7).to(memory_format=torch.channels_last),
+        None,
+        torch.zeros(9),
+    ]
+    kernels.correct(Blocks([210, 4, 9], CPU), torch.arange(223).bfloat16(), gradients)
+    assert torch.equal(gradients[0].permute(0, 2, 3, 1).flatten(), -torch.arange(210.0))
+    assert torch.equal(gradients[2], -torch.arange(214.0, 223))
+
+
+@pytest.mark.parametrize(("follows_drifts", "least", "most"), [(False, 0.5, 1), (True, 0, 0.05)])
+def test_a_hub_pays_back_what_its_rounding_has_held_from_the_drifts(follows_drifts, least, most):
+    torch.manual_seed(0)
+    reducer, steady = Reducer(Blocks([6400], CPU)), torch.randn(6400)
+    if follows_drifts:
+        reducer.follow_drifts()
+    sites, held = [encoded(steady)[None], encoded(torch.randn(6400))[None]], []
+    exact = reference.decode(torch.cat(sites)).mean(0)
+    for _ in range(200):
+        mean = reducer.mean(torch.arange(100), [(records, 0.5) for records in sites], bits=2)
+        held.append((exact - reference.decode(mean)).flatten())
+    assert least < torch.stack(held).cumsum(0)[100:].mean(0).norm() / exact.norm() < most

@@ -92,6 +92,38 @@ def test_the_users_own_numbers_are_back_after_a_step():
     assert all(group[key] is value for key, value in before.items())
 
 
+class OwnAdamW(torch.optim.Optimizer):
+    """As a third party writes one."""
+
+    def __init__(self, weights, **more):
+        super().__init__(weights, {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8} | more)
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            (first, second), rate = group["betas"], group["lr"]
+            for weight in group["params"]:
+                state = self.state[weight]
+                step = state["step"] = state.get("step", 0) + 1
+                mean = state.setdefault("mean", torch.zeros_like(weight))
+                square = state.setdefault("square", torch.zeros_like(weight))
+                mean.lerp_(weight.grad, 1 - first)
+                square.lerp_(weight.grad.square(), 1 - second)
+                size = (square / (1 - second**step)).sqrt() + group["eps"]
+                weight.data -= rate * mean / (1 - first**step) / size
+
+
+def loss_with(rank, make_optimizer):
+    model = mlp()
+    script = Script("optimizer", model, ratio=100, inner=make_optimizer(model.parameters()))
+    return script.train(rank, 60).test_loss()
+
+
+def test_a_third_partys_adamw_learns_as_torchs_does():
+    own, torchs = (run_ranks(2, loss_with, kind)[0] for kind in (OwnAdamW, torch.optim.Adam))
+    assert own == pytest.approx(torchs, rel=0.02)
+    assert rule_for(OwnAdamW(mlp().parameters(), trust_clip=True)) == UpdateRule(), "as LAMB"
+
+
 def progress(rank, method):
     """How far the loss has fallen after 1, 2, 4, 8, 16 and 32 steps."""
     model = mlp()
@@ -135,6 +167,7 @@ def test_sgd_ends_where_dense_sgd_would_and_the_residuals_die_away(replicas, del
     )
     dense = -RATE / (1 - 0.9) * torch.stack(pushed).mean(0)
     assert all_equal(weights)
-    # Only a restart drops anything, which here is up to 5.2%.
-    assert torch.dist(weights[0], dense) < (0.06 if may_restart else 0.01) * dense.norm()
+    # A restart drops a block's momentum on purpose, and late rounds bring about more restarts.
+    dropped = (0.055 if delay else 0.015) if may_restart else 0.002
+    assert torch.dist(weights[0], dense) < dropped * dense.norm()
     assert max(residuals) < 0.01 * dense.norm()

@@ -1,4 +1,4 @@
-"""A step makes no temporary of the model's size, which an ordinary allocator would page in."""
+"""A step makes no temporary of the model's size, and asks little of a GPU's host."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import gsbp_ray
+from benchmarks.cost.host import added_operations
 from harness.ranks import run_ranks
 
 OPTIMIZERS = {
@@ -14,14 +15,17 @@ OPTIMIZERS = {
 }
 
 
-def allocated_share(rank, name, dtype):
+def allocated_share(rank, name, dtype, keeps_zeros):
     """What torch allocates in one step, over the model's size in fp32."""
     # Cast, since torch 2.6 draws many zeros in bf16, and keeping those takes masks.
     model = nn.Linear(1024, 1024, bias=False).to(dtype)
     model.weight.grad = torch.randn_like(model.weight)
+    if keeps_zeros:
+        model.weight.data[:, ::2] = model.weight.grad[:, ::2] = 0
     optimizer = gsbp_ray.CompressedOptimizer(OPTIMIZERS[name](model.parameters()), model)
     for _ in range(3):
         optimizer.step()
+    assert (model.weight[:, ::2] == 0).all() == keeps_zeros
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         optimizer.step()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in recorded.events())
@@ -31,5 +35,11 @@ def allocated_share(rank, name, dtype):
 @pytest.mark.parametrize(
     ("name", "dtype"), [("sgd", torch.float32), ("adamw", torch.float32), ("sgd", torch.bfloat16)]
 )
-def test_a_step_allocates_only_the_buffers_of_its_round(name, dtype):
-    assert 0.01 < run_ranks(2, allocated_share, name, dtype)[0] < 0.06
+@pytest.mark.parametrize("keeps_zeros", [False, True])
+def test_a_step_allocates_only_the_buffers_of_its_round(name, dtype, keeps_zeros):
+    assert 0.01 < run_ranks(2, allocated_share, name, dtype, keeps_zeros)[0] < 0.06
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_a_step_with_many_tensors_dispatches_few_operations(replicas):
+    assert 0 < added_operations(replicas) <= 25

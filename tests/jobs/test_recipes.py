@@ -80,7 +80,7 @@ def average_and_global_weights(rank, folder):
 
     def watch(self, step):
         update(self, step)
-        with parallel.exchange.global_weights():
+        with parallel.exchange.global_weights(exact=True):
             seen.append(trainer.model.fc.weight.detach().clone())
 
     type(parallel).update_average = watch

@@ -49,17 +49,18 @@ def totals_at_the_end(rank, folder, asked):
     run, device = folder.read_run(), torch.device("cpu")
     trainer = Trainer(run, folder, TorchTransport(), device, 0, lambda: asked)
     trainer.train()
-    return trainer.parallel.exchange.stats()
+    return trainer.parallel.exchange.stats(), trainer._channel.bytes_sent
 
 
 @pytest.mark.parametrize("asked", [Interruption.NONE, Interruption.STOP])
 def test_the_summarys_ratio_counts_the_last_evaluation_and_export(tmp_path, colours, asked):
     folder = create_run(tmp_path, data=colours, training={"batch_size": 8, "epochs": 20})
-    stats, _ = run_ranks(2, totals_at_the_end, folder, asked)
+    (stats, messages), _ = run_ranks(2, totals_at_the_end, folder, asked)
     summary = folder.read_status().summary
     assert folder.has_model()
     # The loop's own messages, such as the scores, are not among the exchange's totals.
-    assert 0.99 * stats.overall_ratio < summary.overall_ratio <= stats.overall_ratio
+    all_bytes = stats.bytes_sent + stats.other_bytes + messages
+    assert summary.overall_ratio == pytest.approx(stats.dense_bytes / all_bytes, rel=0.001)
     for name in "status.json", "overview.jsonl":
         assert b"overall_ratio" not in folder.files.read(name)
 

@@ -126,7 +126,9 @@ def test_its_weights_are_those_of_the_release(ranks_of, stored_by, release, name
         then = safetensors.torch.load_file(folder / f"weights-{rank}.safetensors")
         assert torch.equal(now["local"], then["local"])
         shown = now.get("drained", now["global"]) if release == "e02dd01" else now["global"]
-        torch.testing.assert_close(shown, then["global"], rtol=0, atol=1e-6)
+        # What was in flight has landed on an outer momentum that is in bf16 now.
+        has_landed = release == "e02dd01" and "drained" in now
+        torch.testing.assert_close(shown, then["global"], rtol=0, atol=2e-4 if has_landed else 1e-6)
 
 
 @each_case

@@ -225,7 +225,11 @@ def test_a_lora_job_on_a_bf16_base_is_exported_merged_and_asked(tmp_path, llama,
     assert "Assistant:\n[[naïve peer" in command("inspect", tmp_path / "spec.json")
     run = run_locally(tmp_path / "runs", **spec)
     summary = run.read_status().summary
-    assert summary.score < summary.initial_scores["eval_loss"] - 0.3
+    # The frozen, random head limits what any adapter can gain, so dense training sets the bound.
+    # In so few steps, gsbp gets three quarters as far.
+    dense = run_locally(tmp_path / "dense", **spec | {"compression": {"method": "dense"}})
+    start, best = summary.initial_scores["eval_loss"], dense.read_status().summary.score
+    assert start - summary.score > 0.7 * (start - best) > 0.7
 
     adapter, merged = tmp_path / "adapter", tmp_path / "merged"
     command("export", run.path, "-o", adapter)

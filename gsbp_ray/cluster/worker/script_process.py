@@ -28,7 +28,7 @@ _LOST_PEER = re.compile(
     r"ExchangeError|Connection (closed|reset) by peer|gloo/transport/|Dist(Network|Store)Error"
 )
 # What NCCL and CUDA say to a script that takes each rank to have a card of its own.
-_WANTS_OWN_GPU = re.compile("Duplicate GPU detected|invalid device ordinal")
+_WANTS_OWN_GPU = re.compile("Duplicate GPU|are using the same GPU|invalid device ordinal")
 _RANK_PREFIX = re.compile(r"^\[rank\d+]: ?")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b")
 

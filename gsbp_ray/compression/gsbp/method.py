@@ -187,10 +187,8 @@ class Gsbp(WeightMethod):
                 draw.blocks, Mean(records_in(received, bits)[:, None], (0.5, 0.5)), sent
             )
         else:
-            mean = Mean(records_in(reduced, bits, start=0)[None])
-            landing = Landing(
-                draw.blocks, mean, sent, records_in(received, bits), self.channel.rank
-            )
+            mean, owned = Mean(reduced.view(1, *sent.shape)), records_in(received, bits)
+            landing = Landing(draw.blocks, mean, sent, owned, self.channel.rank)
         self.land_blocks(self.plan._replace(every=round_.span), landing, local, rate)
         blocks = self._load_of(self.plan, self.plan.every).blocks
         state.sampler.configure(state.rule, self.plan.every, blocks)  # if the round was loaded
@@ -256,11 +254,11 @@ class Gsbp(WeightMethod):
         posterior.energy.copy_(energies.clamp(min=NO_ENERGY)[state.blocks.tensor_of])
 
 
-def records_in(rows: Tensor, bits: int, start: int = HEADER_BYTES) -> Tensor:
-    """A view of the records that rows of bytes hold from `start` on."""
+def records_in(rows: Tensor, bits: int) -> Tensor:
+    """A view of the records that rows of bytes hold behind their headers."""
     size, (owners, length) = wire.record_size(bits), rows.shape
-    shape, strides = (owners, (length - start) // size, size), (rows.stride(0), size, 1)
-    return rows.as_strided(shape, strides, rows.storage_offset() + start)
+    shape, strides = (owners, (length - HEADER_BYTES) // size, size), (rows.stride(0), size, 1)
+    return rows.as_strided(shape, strides, rows.storage_offset() + HEADER_BYTES)
 
 
 def _draw_of(round_: Round) -> Draw:

@@ -94,6 +94,7 @@ class CollectiveExchange(Exchange):
         rate = self._rate("lr")
         self._peak_rate = max(self._peak_rate, rate)
         with self._noting_divergence():
+            self._verdict.flush()  # or a GPU would start a round with a peer that has stopped
             self._land_due(step)
             if plan := self._plan_starting_at(step):
                 if plan != self._plan:
@@ -321,10 +322,8 @@ class CollectiveExchange(Exchange):
 
     def _survey(self, drift: Drift, step: int) -> None:
         assert isinstance(self.method, Gsbp)
-        sample, control = (
-            drift.sample(self.replica.parameters.tensors, self.method.rule),
-            self._links.control,
-        )
+        sample = drift.sample(self.replica.parameters.tensors, self.method.rule)
+        control = self._links.control
         with self._links.exchange.waiting.running():
             if drift.survey.data_differ:
                 mean: Tensor = control.all_reduce(sample.div_(control.world_size))

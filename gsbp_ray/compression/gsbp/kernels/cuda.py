@@ -45,6 +45,8 @@ HAS_DIVERGED, OCTAVE = _constant(int(status.Status.NON_FINITE)), _constant(poste
 CHECKSUM_BITS, CHECKSUM_LIMIT = _constant(a.CHECKSUM_BITS), _constant(a.CHECKSUM_LIMIT)
 KEPT_DRIFT = _constant(1 - a.DRIFT_DECAY)
 HAS_FP32, HAS_BF16, HAS_FP16 = (_constant(1 << kind) for kind in (w.FP32, w.BF16, w.FP16))
+# Triton would compile a kernel anew for some values of these, as a plan changes in mid-run.
+_OF_A_MEAN = "count", "stride", "share", "apart"
 
 
 def encode(
@@ -295,7 +297,7 @@ def _store_field(header, field: tl.constexpr, value, live):
     tl.store(header + 2 * field + 1, (value >> 8 & 0xFF).to(tl.uint8), live)
 
 
-@triton.jit(do_not_specialize=["rate"])
+@triton.jit(do_not_specialize=["count", "stride", "share", "rate"])
 def _encode(
     table, tensor_of, drawn, count, steps, shared,
     local, types: tl.constexpr, has_remainders: tl.constexpr,
@@ -328,7 +330,7 @@ def _encode(
     _write(record_at(records, stride, share, size, position), size, live, residual, scale, steps)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "stride"])
 def _reduce(
     table, tensor_of, owned, count, steps, received, stride, replicas: tl.constexpr,
     size: tl.constexpr, reduced, shared_gain, least_cut,
@@ -341,7 +343,7 @@ def _reduce(
     _write(reduced + position * size, size, live, mean, _scale(mean, length), steps)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*_OF_A_MEAN, "sent_stride", "received_stride", "owner"])
 def _land(
     table, tensor_of, drawn, count, steps,
     means, stride, share, size: tl.constexpr, terms: tl.constexpr, apart, first, second,
@@ -400,7 +402,7 @@ def _land(
             tl.store(_as_bits(drift) + offset, _bf16_bits(learned), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_OF_A_MEAN)
 def _show(
     table, tensor_of, drawn, count, steps,
     means, stride, share, size: tl.constexpr, terms: tl.constexpr, apart, first, second,

@@ -187,7 +187,7 @@ def _list_drawn(found, blocks, spans: tl.constexpr, keys, counts, age, drawn, ag
     tl.atomic_add(checksum, tl.sum(squares))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "to_second", "stride", "share"])
 def _learn(
     energy, age, drawn, drawn_ages, count, terms, to_second, stride, share, size: tl.constexpr,
     rate, log_age, ages, log_add, distances, scale_energy,

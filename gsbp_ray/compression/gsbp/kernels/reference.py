@@ -28,6 +28,7 @@ from gsbp_ray.compression.gsbp.kernels.arguments import (
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.local_weights import LocalWeights
+from gsbp_ray.compression.replica.parameters import flat_view
 
 
 def draw(posterior: Posterior, count: int, salt: int) -> Draw:
@@ -155,10 +156,11 @@ def show(blocks: Blocks, drawn: Tensor, shared: Tensor, mean: Mean, local: Local
 
 
 def correct(blocks: Blocks, drift: Tensor, gradients: Sequence[Tensor | None]) -> None:
-    """Take the drift off each flat gradient."""
+    """Take the drift off each gradient, in the order of its memory."""
     for gradient, own in zip(gradients, drift.split(blocks.sizes), strict=True):
         if gradient is not None:
-            gradient.copy_(gradient.float() - own)
+            values = flat_view(gradient)
+            values.copy_(values.float() - own)
 
 
 def status_of(scales: Tensor) -> Tensor:

@@ -145,11 +145,8 @@ class HubExchange(Exchange):
 
         def has_grown(participant: Participant) -> bool:
             def missing() -> list[int]:
-                return [
-                    i
-                    for i, name in enumerate(parameters.names)
-                    if name not in participant.run.names
-                ]
+                known = set(participant.run.names)
+                return [i for i, name in enumerate(parameters.names) if name not in known]
 
             if missing() and not participant.has_requested("growth"):
                 body = _pack({index: parameters.views[index].float() for index in missing()})
@@ -323,10 +320,8 @@ class HubExchange(Exchange):
     def _offer_sample(self, participant: Participant) -> None:
         drift = self.method.drift
         if drift and drift.has_sample and not participant.has_requested("sample"):
-            sample, due = (
-                drift.sample(self.replica.parameters.tensors, self.method.rule),
-                drift.survey.due,
-            )
+            sample = drift.sample(self.replica.parameters.tensors, self.method.rule)
+            due = drift.survey.due
             parcel = Parcel(m.Sample(due), safetensors.torch.save({"sample": to_host(sample)}))
             participant.request(
                 "sample", lambda: parcel, lambda: participant.progress.survey[0] != due

@@ -21,6 +21,7 @@ from torch import Tensor
 from gsbp_ray.compression.checks.status import HEADER_BYTES
 from gsbp_ray.compression.gsbp.method import records_in
 from gsbp_ray.compression.gsbp.shared_state import Sampler
+from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.parameters import start_copy_to_host, to_device
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
@@ -37,6 +38,7 @@ from gsbp_ray.exchange.hub.state import (
     most_bytes,
     plan_of,
 )
+from gsbp_ray.transport.stream_link import on_this_stream
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +117,7 @@ class Participant:
         self._outbox: deque[Callable[[], Parcel]] = deque()
         self._is_admitted = self._is_leaving = False
         self._wake_at = 0.0
-        self._wake = os.pipe()
+        self._wake, self._on_stream = os.pipe(), on_this_stream(self._device)
         self._thread = threading.Thread(target=self._run, name="gsbp hub link", daemon=True)
         self._thread.start()
 
@@ -196,7 +198,7 @@ class Participant:
         link = HubLink(self._code, self._most_bytes)
         os.set_blocking(self._wake[0], False)
         try:
-            with torch.no_grad(), torch.cuda.device_of(torch.empty(0, device=self._device)):
+            with torch.no_grad(), self._on_stream:
                 self._talk(link)
         except Exception as error:
             failure = m.Refusal("exchange", f"the link to the hub failed: {error!r}")
@@ -359,14 +361,8 @@ class Participant:
             None if any(map(_replaces_weights, self.events)) else self._site.encode(opened, is_due)
         )
         bits = rounds.rule.at(plan_of(opened.plan)).bits
-        # What an earlier round has taken is still in the residual until that round lands.
-        for event in self.events if row is not None else ():
-            if event.plan and "sent" in event.tensors:
-                earlier = records_in(
-                    event.tensors["sent"], rounds.rule.at(plan_of(event.plan)).bits
-                )
-                taken = event.tensors["drawn"][earlier[0, :, 0] > 0]
-                records_in(row, bits)[0, torch.isin(opened.draw.blocks, taken)] = 0  # type: ignore[arg-type]
+        if row is not None:
+            self._withhold_taken(records_in(row, bits)[0], opened.draw.blocks, rounds.rule)
         copied = None if row is None else start_copy_to_host(row)
 
         @cache
@@ -381,6 +377,15 @@ class Participant:
         self.request(
             ("answer", number), lambda: Parcel(answer, body()), lambda: number not in rounds
         )
+
+    def _withhold_taken(self, records: Tensor, drawn: Tensor, rule: UpdateRule) -> None:
+        """What an earlier round has taken is still in the residual until that round lands."""
+        for event in self.events:
+            if event.plan and "sent" in event.tensors:
+                earlier = records_in(event.tensors["sent"], rule.at(plan_of(event.plan)).bits)
+                is_taken = torch.zeros_like(self._sampler.posterior.age, dtype=torch.bool)
+                is_taken[event.tensors["drawn"]] = earlier[0, :, 0] > 0
+                records.masked_fill_(is_taken[drawn, None], 0)
 
 
 def _replaces_weights(event: Event) -> bool:

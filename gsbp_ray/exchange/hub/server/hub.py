@@ -354,7 +354,7 @@ class Hub:
 
     def _try_to_close(self, ledger: Ledger) -> bool:
         number = ledger.rounds.closed + 1
-        patience_s = self._grace_s + membership.FIRST_ROUND_S * (number == 1)
+        patience_s = self._grace_s + membership.FIRST_ROUND_S * (number <= membership.FIRST_ROUNDS)
         if not self._is_complete(self._polls[number], patience_s):
             return False
         self._publish(self._rounds.close(self._polls.pop(number).answers))

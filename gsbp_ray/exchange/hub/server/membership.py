@@ -8,8 +8,8 @@ Answer = TypeVar("Answer")
 
 # A site counts as caught up if the last entry that it has is no older than this and its ping.
 CAUGHT_UP_S = 0.25
-# The first step may have to compile, or to open its data.
-FIRST_ROUND_S = 60
+# The first step may have to open its data, and it and the first landing may have to compile.
+FIRST_ROUNDS, FIRST_ROUND_S = 2, 60
 
 
 @dataclass
