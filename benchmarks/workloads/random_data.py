@@ -14,7 +14,7 @@ _IMAGES, _CLASSES, _SEQUENCES, _CONTEXT = 32, 10, 4, 64
 
 
 class RandomData(Workload):
-    """Where the data `differ`, each rank has labels of its own."""
+    """Where the data `differ`, each rank has classes of its own."""
 
     rate = 0.0001
 
@@ -44,9 +44,10 @@ class RandomImages(RandomData):
 
     def batches(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         own = _own_generator(seed)
+        patterns = torch.randn(_CLASSES, *self._shape[1:], generator=own) * self._differ
         while True:
             labels = self.draw_labels(_CLASSES, (_IMAGES,), own)
-            yield torch.randn(self._shape, generator=own), labels
+            yield patterns[labels] + torch.randn(self._shape, generator=own), labels
 
     def backward(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> None:
         nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()

@@ -6,8 +6,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import gsbp_ray
-from benchmarks.cost.host import added_operations
 from harness.ranks import run_ranks
+from harness.tiny_tensors import added_operations
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
