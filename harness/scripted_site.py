@@ -16,11 +16,11 @@ from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.state import (
     OpenRounds,
+    blocks_of,
     checksum_of,
     load_snapshot,
     mean_in,
     name_weights,
-    sizes_of,
     weights_in,
 )
 from gsbp_ray.spec.decisions import RoundPlan
@@ -57,7 +57,7 @@ class ScriptedSite:
         self._generator = torch.Generator().manual_seed(seed)
         self._history, self._seen, self._is_awaited, self._answered = None, 0, False, set()
         rule, self._sent = UpdateRule(**setup.rule), {}
-        self.shared = SharedState(sizes_of(setup), rule, GsbpOptions(), setup.seed, CPU)
+        self.shared = SharedState(blocks_of(setup), rule, GsbpOptions(), setup.seed)
         self.rounds = OpenRounds(self.shared.sampler, setup)
 
     def join(self):

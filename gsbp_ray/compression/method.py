@@ -33,6 +33,8 @@ class Setup:
         seed: Of the method's random draws.
         optimizer: The user's own optimizer, or None in a DDP hook.
         reserved_bytes: What a step sends besides the method's own payload.
+        widths: For each parameter that is a table, of which a step trains only some rows, the
+            length of a row. For the others it is 0.
     """
 
     channel: Channel
@@ -41,6 +43,7 @@ class Setup:
     seed: int
     optimizer: torch.optim.Optimizer | None = None
     reserved_bytes: float = 0
+    widths: Sequence[int] = ()
 
     @property
     def device(self) -> torch.device:
@@ -199,6 +202,10 @@ class WeightMethod(Method, ABC):
     def notes(self) -> dict[str, Any]:
         """What is saved besides `state`: plain values, and tensors on the CPU."""
         return {}
+
+    def refit(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Comes first in loading: the `saved` state, as this method can take it."""
+        return saved
 
     def load_notes(self, saved: dict[str, Any], local: LocalWeights) -> bool:
         """Comes last in loading the `saved` state. Returns whether its rounds can still land."""

@@ -38,7 +38,9 @@ ALL_TYPES = (*MIXED, torch.float16)
 def make_replica(sizes, seed, device, types=FP32, has_momentum=True):
     """Its tensors lie at odd addresses between guard values, and every other one keeps zeros."""
     generator, device = torch.Generator().manual_seed(seed), torch.empty(0, device=device).device
-    blocks, buffers, shared = Blocks(sizes, device), [], []
+    # Every third is a table, with rows as long as its largest odd factor or a fifth of it.
+    widths = [(s // 5 if s % 5 == 0 else s // (s & -s)) * (i % 3 == 2) for i, s in enumerate(sizes)]
+    blocks, buffers, shared = Blocks(sizes, device, widths), [], []
     for index, size in enumerate(sizes):
         dtype = types[index % len(types)]
         # From below the smallest scale to above the largest; every fourth has no residual.
@@ -48,7 +50,7 @@ def make_replica(sizes, seed, device, types=FP32, has_momentum=True):
         own = x - scale * torch.randn(size, generator=generator) * (index % 4 != 3)
         own[size // 2 :: 3] *= index % 2 == 0 or types == FP32
         buffers.append(torch.nn.functional.pad(own, (1, 1), value=GUARD).to(device, dtype))
-    local = LocalWeights([buffer[1:-1] for buffer in buffers])
+    local = LocalWeights([buffer[1:-1] for buffer in buffers], widths)
     tensors = SharedTensors.zeros(blocks, has_momentum)
     tensors.weights.copy_(torch.cat(shared))
     tensors.velocity.copy_(torch.randn(len(tensors.velocity), generator=generator))

@@ -10,7 +10,7 @@ from gsbp_ray.compression.checks.agreement import describe_model, require_same
 from gsbp_ray.compression.method import GradientMethod, Setup, WeightMethod
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
-from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.replica.parameters import Parameters, row_widths
 from gsbp_ray.compression.replica.sharding import local_part
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.sync.base import Synchronizer
@@ -50,7 +50,7 @@ def make_synchronizer(
         # Only here, since all else needs no more than torch.
         from gsbp_ray.exchange.hub.client.exchange import HubExchange
 
-        setup = _setup(parameters, settings, links, optimizer)
+        setup = _setup(model, parameters, settings, links, optimizer)
         exchange = HubExchange(model, parameters, settings, links, setup, hub)
         return WeightSynchronizer(model, parameters, settings, links, exchange)
     return _assemble(model, parameters, settings, links, optimizer)
@@ -90,7 +90,7 @@ def _assemble(
     links: Links,
     optimizer: torch.optim.Optimizer | None,
 ) -> Synchronizer:
-    method = make_method(settings, _setup(parameters, settings, links, optimizer))
+    method = make_method(settings, _setup(model, parameters, settings, links, optimizer))
     if isinstance(method, WeightMethod):
         exchange = CollectiveExchange(model, parameters, settings, links, method)
         return WeightSynchronizer(model, parameters, settings, links, exchange)
@@ -99,12 +99,14 @@ def _assemble(
 
 
 def _setup(
+    model: nn.Module,
     parameters: Parameters,
     settings: ExchangeSettings,
     links: Links,
     optimizer: torch.optim.Optimizer | None,
 ) -> Setup:
-    return Setup(links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer)
+    given = links.exchange, parameters.shapes, settings.budget_ratio, settings.seed, optimizer
+    return Setup(*given, widths=row_widths(model, parameters.tensors))
 
 
 def _describe(

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gsbp_ray.compression.blocks import BLOCK, blocks_in
+from gsbp_ray.compression.blocks import BLOCK
 from gsbp_ray.compression.gsbp.kernels import wire
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.rounds.auto import Load
@@ -15,7 +15,8 @@ from gsbp_ray.spec.decisions import RoundPlan
 class Budget:
     """The bytes of a round on one kind of exchange, against those of dense training there."""
 
-    sizes: list[int]
+    values: int
+    blocks: int
     rule: UpdateRule
     dense_bytes: float  # that a replica would send in a step
     fixed_bytes: int  # that it sends in a round besides the records
@@ -36,7 +37,7 @@ class Budget:
 
     def load_of(self, plan: RoundPlan, span: int | None = None) -> Load:
         """Of a round that has `span` steps' bytes, or else those of the plan's period."""
-        bits, blocks = self.rule.at(plan).bits, sum(map(blocks_in, self.sizes))
+        bits, blocks = self.rule.at(plan).bits, self.blocks
         most = blocks // (self.owners * plan.in_flight)  # a block in flight is not drawn again
         if not most:
             rounds = f" and each of {plan.in_flight} exchanges in flight" * (plan.in_flight > 1)
@@ -50,7 +51,7 @@ class Budget:
             )
             advice = advice if reachable >= 1 else "Use method='dense'"
             raise SetupError(
-                f"gsbp cannot reach a ratio of {plan.ratio:g} with {sum(self.sizes):,} parameters "
+                f"gsbp cannot reach a ratio of {plan.ratio:g} with {self.values:,} parameters "
                 f"and {self.among}: the most it can reach is {reachable:g}. {advice}."
             )
         per_share = self.copies * wire.record_size(bits)

@@ -62,9 +62,12 @@ class Drift:
         self._shared.kernels.correct(blocks, self._drift, gradients)
         if step >= self.survey.due and self._squares is None:
             self._squares = self._drift.new_zeros(blocks.count, dtype=torch.float32)
-            for squares, tensor in zip(self._squares.split(blocks.counts), parameters, strict=True):
+            parts = zip(self._squares.split(blocks.counts), blocks.widths, parameters, strict=True)
+            for squares, width, tensor in parts:
                 if (gradient := ordered_gradient(tensor)) is not None:
-                    _write_mean_squares(flat_view(gradient), squares)
+                    _write_mean_squares(
+                        flat_view(gradient).view(-1, width or gradient.numel()), squares
+                    )
 
     @property
     def has_sample(self) -> bool:
@@ -141,9 +144,9 @@ class Drift:
         self._squares = None if state["squares"] is None else state["squares"].to(device)
 
 
-def _write_mean_squares(gradient: Tensor, squares: Tensor) -> None:
-    """Of each block, without a temporary of the gradient's size."""
-    whole = len(gradient) // BLOCK
-    squares[:whole] = gradient[: whole * BLOCK].view(-1, BLOCK).norm(dim=1)
-    squares[whole:] = gradient[whole * BLOCK :].norm()
+def _write_mean_squares(rows: Tensor, squares: Tensor) -> None:
+    """Of each block of a gradient's rows, without a temporary of its size."""
+    whole, squares = rows.shape[1] // BLOCK, squares.view(len(rows), -1)
+    squares[:, :whole] = rows[:, : whole * BLOCK].unflatten(1, (whole, BLOCK)).norm(dim=2)
+    squares[:, whole:] = rows[:, whole * BLOCK :].norm(dim=1, keepdim=True)
     squares.square_().div_(BLOCK).nan_to_num_(0, 0, 0)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gsbp_ray.compression.blocks import Blocks
 from gsbp_ray.compression.checks.status import (
     HEADER_BYTES,
     RATE,
@@ -58,12 +59,13 @@ class Gsbp(WeightMethod):
     ) -> None:
         """A site gives the `rule`, which depends on its hub."""
         super().__init__(setup)
+        blocks = Blocks(setup.sizes, setup.device, setup.widths)
         if not rule:
-            highest = _budget_of(setup, UpdateRule()).highest_ratio(every=1, bits=1)
+            highest = _budget_of(setup, blocks, UpdateRule()).highest_ratio(every=1, bits=1)
             lowest_ratio = min(lowest_ratio, highest)
             rule = UpdateRule.choose(setup.replicas, setup.optimizer, options, lowest_ratio)
-        self.shared_state = SharedState(setup.sizes, rule, options, setup.seed, setup.device)
-        self._budget, self.rule = _budget_of(setup, rule), rule
+        self.shared_state = SharedState(blocks, rule, options, setup.seed)
+        self._budget, self.rule = _budget_of(setup, blocks, rule), rule
         self._load_of = cache(self._budget.load_of)
         self._name_tensors()
         if options.restraint and setup.optimizer and follows_its_rate(setup.optimizer):
@@ -128,10 +130,10 @@ class Gsbp(WeightMethod):
         if self.drift:
             self.drift.forget(weights)
 
-    def resize(self, shapes: Sequence[torch.Size]) -> None:
+    def resize(self, shapes: Sequence[torch.Size], widths: Sequence[int]) -> None:
         """For a hub's run that has gained tensors, which come last."""
-        self.setup = dataclasses.replace(self.setup, shapes=shapes)
-        self.shared_state.resize(self.setup.sizes)
+        self.setup = dataclasses.replace(self.setup, shapes=shapes, widths=widths)
+        self.shared_state.resize(Blocks(self.setup.sizes, self.setup.device, widths))
         self._name_tensors()
         if self.drift:
             self.drift.resize()
@@ -213,7 +215,26 @@ class Gsbp(WeightMethod):
             "stride": self.rule.stride,
             "outer_momentum": self.rule.outer_momentum,
             "drift": drift,
+            "widths": tuple(self.shared_state.blocks.widths),
         }
+
+    def refit(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Where its tables were cut otherwise, a block inherits from the one it begins in."""
+        blocks, notes, host = self.shared_state.blocks, saved["notes"], torch.device("cpu")
+        if (widths := list(notes.get("widths", [0] * len(blocks.sizes)))) == blocks.widths:
+            return saved
+        earlier = Blocks(blocks.sizes, host, blocks.widths).among(
+            Blocks(blocks.sizes, host, widths)
+        )
+
+        def recut(tensors: dict[str, Any], *names: str) -> dict[str, Any]:
+            return tensors | {n: tensors[n][earlier] for n in names if tensors.get(n) is not None}
+
+        tensors = recut(saved["method"], "energy", "age", "cooldown")
+        tensors["age"] = tensors["age"].clamp(min=0)  # what was in flight is still in the residual
+        notes = notes | {"drift": notes["drift"] and recut(notes["drift"], "scales", "squares")}
+        rounds = saved["rounds"] | {"in_flight": []}
+        return saved | {"method": tensors, "notes": notes, "rounds": rounds}
 
     def load_notes(self, saved: dict[str, Any], local: LocalWeights) -> bool:
         self._own_share = saved["own_share"]
@@ -270,11 +291,12 @@ def _opening_layout(setup: Setup) -> Layout:
     return Layout.in_shares(setup.replicas, -(-len(setup.sizes) // setup.replicas))
 
 
-def _budget_of(setup: Setup, rule: UpdateRule) -> Budget:
+def _budget_of(setup: Setup, blocks: Blocks, rule: UpdateRule) -> Budget:
     replicas = setup.replicas
     headers, opening = Layout.in_shares(replicas, 0), _opening_layout(setup)
     return Budget(
-        setup.sizes,
+        blocks.size,
+        blocks.count,
         rule,
         setup.dense_bytes,
         fixed_bytes=headers.bytes_sent(replicas),

@@ -1,6 +1,6 @@
 """What all replicas hold alike under `gsbp`, and a hub too: x, the outer momentum, the sampler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -72,17 +72,10 @@ class Sampler:
 class SharedState:
     """Whoever lands the same rounds in the same order holds the same state, bit for bit."""
 
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        rule: UpdateRule,
-        options: GsbpOptions,
-        seed: int,
-        device: torch.device,
-    ) -> None:
-        self.rule, self.kernels = rule, kernels_for(device)
-        self._allocate(Blocks(sizes, device))
-        self.sampler = Sampler(self.blocks.count, options, seed, device)
+    def __init__(self, blocks: Blocks, rule: UpdateRule, options: GsbpOptions, seed: int) -> None:
+        self.rule, self.kernels = rule, kernels_for(blocks.device)
+        self._allocate(blocks)
+        self.sampler = Sampler(self.blocks.count, options, seed, blocks.device)
 
     def rule_at(self, plan: RoundPlan, uses_gain: bool = True) -> UpdateRule:
         rule = self.rule.at(plan)
@@ -109,10 +102,10 @@ class SharedState:
                 velocities[index].zero_()
                 cooldowns[index].zero_()
 
-    def resize(self, sizes: Sequence[int]) -> None:
+    def resize(self, blocks: Blocks) -> None:
         """For a run that has gained tensors, which come last. The sampler is resized apart."""
         earlier = self.tensors
-        self._allocate(Blocks(sizes, self.blocks.device))
+        self._allocate(blocks)
         for source, target in zip(earlier, self.tensors, strict=True):
             copy_start(source, target)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gsbp_ray.compression.blocks import BLOCK
+from gsbp_ray.compression.blocks import BLOCK, as_blocks, as_flat
 from gsbp_ray.compression.replica.parameters import DTYPES, to_host
 
 # The columns of `LocalWeights.table`, which has a row for each tensor. A type is its place in
@@ -46,8 +46,8 @@ class LocalWeights:
     `read` and `write` define what the kernels do with `table`.
     """
 
-    def __init__(self, views: Sequence[Tensor]) -> None:
-        self.views = views
+    def __init__(self, views: Sequence[Tensor], widths: Sequence[int] = ()) -> None:
+        self.views, self.widths = views, list(widths) or [0] * len(views)
         self.remainders: dict[int, Remainder] = {}
         self._keeping_zeros: set[int] = set()
         self.restart(range(len(views)))
@@ -66,8 +66,9 @@ class LocalWeights:
     def restart(self, indices: Iterable[int]) -> None:
         """Find the zeros that these tensors keep from now on."""
         for index in indices:
-            view = self.views[index]
-            counts = torch.cat([_zeros(part).sum(1) for part in view.split(_CHUNK)])
+            view, width = self.views[index], self.widths[index]
+            parts = view.split(-(-_CHUNK // width) * width if width else _CHUNK)
+            counts = torch.cat([_zeros(part, width).sum(1) for part in parts])
             blocks = (counts >= _LEAST_ZEROS_IN_A_BLOCK).nonzero()
             self._keeping_zeros.discard(index)
             if view.dtype == torch.float32:
@@ -76,6 +77,7 @@ class LocalWeights:
                 self.remainders[index] = Remainder(0, torch.zeros_like(view, dtype=torch.float32))
             if len(blocks):
                 span = slice(BLOCK * int(blocks[0]), BLOCK * (int(blocks[-1]) + 1))
+                span = slice(0, len(view)) if width else span
                 self.remainders.setdefault(
                     index, Remainder(span.start, torch.zeros_like(view[span]))
                 )
@@ -122,7 +124,8 @@ class LocalWeights:
         kept = torch.zeros_like(view, dtype=torch.bool)
         if self.keeps_zeros(index):
             span = self.remainders[index].span
-            kept[span] = _zeros(view[span]).flatten()[: len(view[span])]
+            part, width = view[span], self.widths[index]
+            kept[span] = as_flat(_zeros(part, width), len(part), width)
         return kept
 
     def copy_zeros(self, index: int, target: Tensor) -> None:
@@ -144,6 +147,11 @@ class LocalWeights:
             # The kernels follow these without a check of their own.
             if values.dtype != torch.float32 or start + len(values) > len(self.views[index]):
                 raise ValueError(f"the remainder of tensor {index} does not fit it")
+            if self.widths[index]:  # its blocks may have been cut otherwise
+                start, values = (
+                    0,
+                    pad(values, (start, len(self.views[index]) - start - len(values))),
+                )
             self.remainders[index] = Remainder(start, values.to(device, copy=True))
         for index in self.remainders.keys() - state["remainders"].keys():
             self.remainders[index].values.zero_()
@@ -151,8 +159,7 @@ class LocalWeights:
         self.bind(self.views)
 
 
-def _zeros(values: Tensor) -> Tensor:
+def _zeros(values: Tensor, width: int) -> Tensor:
     """By blocks. One that is all zeros moves only if another replica trains it, so it is free."""
-    others = pad(values != 0, (0, -len(values) % BLOCK)).view(-1, BLOCK)
-    zeros = pad(values == 0, (0, -len(values) % BLOCK)).view(-1, BLOCK)
+    others, zeros = as_blocks(values != 0, width), as_blocks(values == 0, width)
     return zeros & others.any(1, keepdim=True)

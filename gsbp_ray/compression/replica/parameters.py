@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gsbp_ray.compression.blocks import BLOCK
 from gsbp_ray.compression.replica.sharding import is_sharded, local_part
 from gsbp_ray.errors import SetupError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHUNK = 2**20
+_TABLES = nn.Embedding, nn.EmbeddingBag
 
 
 def flat_view(tensor: Tensor) -> Tensor:
@@ -118,6 +120,15 @@ class Parameters:
                     f"{describe(parameter)} on {parameter.device}. Convert or move the model first."
                 )
         self._addresses, self.views = addresses, [flat_view(tensor) for tensor in self.tensors]
+
+
+def row_widths(model: nn.Module, tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor with an embedding's shape, whose rows do not fill whole blocks. Else 0."""
+    tables = {m.weight.shape for m in model.modules() if isinstance(m, _TABLES)}
+    return [
+        t.shape[1] if t.shape in tables and t.shape[1] % BLOCK and t.is_contiguous() else 0
+        for t in tensors
+    ]
 
 
 def _require_supported(names: Sequence[str], tensors: Sequence[Tensor]) -> None:

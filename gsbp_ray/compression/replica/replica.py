@@ -38,7 +38,8 @@ class Replica:
     ) -> None:
         self.parameters, self._method = parameters, method
         self.lock = lock or threading.Condition()
-        self.local, self.edits = LocalWeights(parameters.views), Edits(parameters, self.lock)
+        self.local = LocalWeights(parameters.views, method.setup.widths)
+        self.edits = Edits(parameters, self.lock)
         self._saved = SavedWeights(model, parameters, self._writers_of_estimate)
         self._aside: _SetAside | None = None
         self.is_stepping = False

@@ -182,6 +182,7 @@ class CollectiveExchange(Exchange):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = self.method.refit(state)
         method, rounds, device = self.method, state["rounds"], self._links.exchange.device
         self._await_in_flight()
         self.replica.load_state_dict(state)

@@ -65,7 +65,7 @@ def _show_coded_mean(
 ) -> None:
     """As one round over all blocks of these tensors, which has no gain and no error feedback."""
     device, replicas = channel.device, channel.world_size
-    kernels, blocks = kernels_for(device), Blocks([len(view) for view in local.views], device)
+    kernels, blocks = kernels_for(device), Blocks([*map(len, local.views)], device, local.widths)
     is_chosen = torch.isin(blocks.tensor_of, torch.tensor(indices, device=device))
     owners = 1 if replicas == 2 else replicas  # two just swap their records
     for chosen in is_chosen.nonzero().flatten().split(_BLOCKS_AT_ONCE):

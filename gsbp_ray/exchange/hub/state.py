@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.blocks import BLOCK, blocks_in
+from gsbp_ray.compression.blocks import BLOCK, Blocks, count_blocks
 from gsbp_ray.compression.gsbp.kernels import wire
 from gsbp_ray.compression.gsbp.kernels.arguments import CHECKSUM_BITS, CHECKSUM_LIMIT, Draw, Mean
 from gsbp_ray.compression.gsbp.kernels.posterior import rate_bytes
@@ -29,9 +29,22 @@ def sizes_of(run: RunDescription) -> list[int]:
     return [math.prod(layout["shape"]) for layout in run.layouts]
 
 
+def widths_of(run: RunDescription) -> list[int]:
+    return [layout.get("width", 0) for layout in run.layouts]
+
+
+def blocks_of(run: RunDescription) -> Blocks:
+    """On the host."""
+    return Blocks(sizes_of(run), torch.device("cpu"), widths_of(run))
+
+
+def block_count_of(run: RunDescription) -> int:
+    return count_blocks(sizes_of(run), widths_of(run))
+
+
 def most_bytes(run: RunDescription, buffer_bytes: int = 2**28) -> int:
     """Of a message's body. A snapshot takes under 7 for each value of whole blocks."""
-    return 7 * max(sum(size + BLOCK for size in sizes_of(run)), run.most_values) + buffer_bytes
+    return 7 * max(BLOCK * block_count_of(run), run.most_values) + buffer_bytes
 
 
 def plan_of(plan: Plan) -> RoundPlan:
@@ -106,7 +119,7 @@ class OpenRounds(dict[int, OpenRound]):
         return self[self.closed + 1]
 
     def resize(self, run: RunDescription) -> None:
-        self._blocks = sum(map(blocks_in, sizes_of(run)))
+        self._blocks = block_count_of(run)
         self._sampler.resize(self._blocks, _NEVER_DRAWN)
 
     def open_next(self, plans: Sequence[Plan]) -> None:

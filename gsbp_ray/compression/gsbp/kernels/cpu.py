@@ -144,8 +144,11 @@ def _locate(places: Places, position: int) -> tuple[int, int, int, int, int]:
     block = simd.load_int64(drawn + 8 * min(position, count - 1))
     tensor = simd.load_int32(tensor_of + 4 * block)
     row = table + 8 * b.COLUMNS * tensor
-    start = (block - _column(row, b.FIRST_BLOCK)) * BLOCK
-    length = min(_column(row, b.SIZE) - start, BLOCK)
+    start, width = (block - _column(row, b.FIRST_BLOCK)) * BLOCK, _column(row, b.WIDTH)
+    length = min(width - start, BLOCK)
+    if length <= 0:  # past the first row
+        padded = (width + BLOCK - 1) // BLOCK * BLOCK
+        start, length = start // padded * width + start % padded, min(width - start % padded, BLOCK)
     return block, tensor, start, _column(row, b.OFFSET) + start, length
 
 

@@ -29,7 +29,7 @@ __all__ = ["correct", "draw", "encode", "land", "learn", "reduce", "show"]
 # A kernel sees only the globals that are marked as constant.
 _constant = tl.constexpr
 ROWS, BLOCK = _constant(16), _constant(b.BLOCK)  # a program has so many blocks
-FIRST_BLOCK, SIZE, OFFSET = map(_constant, (b.FIRST_BLOCK, b.SIZE, b.OFFSET))
+FIRST_BLOCK, WIDTH, OFFSET = map(_constant, (b.FIRST_BLOCK, b.WIDTH, b.OFFSET))
 BLOCKS_COLUMNS, LOCAL_COLUMNS = _constant(b.COLUMNS), _constant(w.COLUMNS)
 ADDRESS, TYPE, KEEPS_ZEROS = map(_constant, (w.ADDRESS, w.TYPE, w.KEEPS_ZEROS))
 REMAINDER_ADDRESS, REMAINDER_START = _constant(w.REMAINDER_ADDRESS), _constant(w.REMAINDER_START)
@@ -137,8 +137,11 @@ def _locate(table, tensor_of, block, live):
     """For each block: its tensor, its values' places in that and in the model, and which exist."""
     tensor = tl.load(tensor_of + block, live, 0)
     row = table + BLOCKS_COLUMNS * tensor
-    start = (block - tl.load(row + FIRST_BLOCK)) * BLOCK
-    length = tl.minimum(tl.load(row + SIZE) - start, BLOCK)
+    # In 32 bits, since a GPU divides 64 slowly.
+    own, width = (block - tl.load(row + FIRST_BLOCK)).to(tl.int32), tl.load(row + WIDTH)
+    in_a_row = ((width + BLOCK - 1) // BLOCK).to(tl.int32)
+    in_row = (own % in_a_row).to(tl.int64) * BLOCK
+    start, length = own // in_a_row * width + in_row, tl.minimum(width - in_row, BLOCK)
     lane = tl.arange(0, BLOCK)[None, :]
     place, inside = start[:, None] + lane, live[:, None] & (lane < length[:, None])
     return tensor, place, tl.load(row + OFFSET)[:, None] + place, inside, length

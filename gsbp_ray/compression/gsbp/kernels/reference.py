@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from gsbp_ray.compression.blocks import BLOCK, FIRST_BLOCK, SIZE, Blocks
+from gsbp_ray.compression.blocks import BLOCK, Blocks, as_blocks, as_flat
 from gsbp_ray.compression.checks.status import Status, withhold_if_edited, write_header
 from gsbp_ray.compression.gsbp.kernels import posterior as p
 from gsbp_ray.compression.gsbp.kernels import wire
@@ -73,8 +72,8 @@ def encode(
     header: Header | None = None,
 ) -> None:
     """Write x - w of the drawn blocks into `records`."""
-    residual = _stack(shared.split(blocks.sizes))[drawn] - _read(local)[drawn]
-    records.copy_(_encode(residual, _lengths(blocks, drawn), records).view_as(records))
+    residual = _stack(blocks, shared)[drawn] - _read(blocks, local)[drawn]
+    records.copy_(_encode(residual, blocks.locate(drawn)[1], records).view_as(records))
     if header:
         checksum = (header.checksum[0] & CHECKSUM_BITS) % CHECKSUM_LIMIT
         write_header(header.rows, checksum, header.rate, status_of(records[..., 0]))
@@ -85,7 +84,7 @@ def reduce(
     blocks: Blocks, owned: Tensor, received: Tensor, reduced: Tensor, rule: UpdateRule
 ) -> None:
     """Encode the replicas' mean m as r, into `reduced`."""
-    lengths = _lengths(blocks, owned)
+    lengths = blocks.locate(owned)[1]
     total, cut = _total(received, lengths, rule)
     reduced.copy_(_encode(total * cut / len(received), lengths, reduced))
 
@@ -104,11 +103,11 @@ def land(
     alone. A block that is cooling down after a restart has μ = 0 and β = k = 1. The owner first
     keeps what `reduce` lost, as error feedback: w -= β N (m - r). The drift learns from q - m.
     """
-    drawn, lengths = landing.drawn, _lengths(blocks, landing.drawn)
+    drawn, lengths = landing.drawn, blocks.locate(landing.drawn)[1]
     mean = decode_mean(landing.mean) * _inside(lengths)
     is_plain = torch.zeros(len(drawn), 1, dtype=torch.bool, device=drawn.device)
     if rule.outer_momentum:
-        u = _stack(shared.velocity.split(blocks.sizes))[drawn].float()
+        u = _stack(blocks, shared.velocity)[drawn].float()
     if rule.cooldown:
         # A count of signs is the same on any processor.
         restarts = ((u + 2 * mean).sign() * u.sign()).sum(1) <= -rule.restart_margin
@@ -120,12 +119,12 @@ def land(
         u = momentum * u + move
         move += momentum * u
         _put(blocks, shared.velocity, drawn, u)
-    _put(blocks, shared.weights, drawn, _stack(shared.weights.split(blocks.sizes))[drawn] - move)
+    _put(blocks, shared.weights, drawn, _stack(blocks, shared.weights)[drawn] - move)
     if local is None:
         return
 
     q = torch.zeros_like(mean) if landing.sent is None else decode(landing.sent).flatten(0, 1)
-    weights, excess = _read(local), (update.weight if update else 1) * q - mean
+    weights, excess = _read(blocks, local), (update.weight if update else 1) * q - mean
     if (received := landing.received) is not None:
         owned = slice(landing.owner * received.shape[1], (landing.owner + 1) * received.shape[1])
         total, cut = _total(received, lengths[owned], rule)
@@ -134,11 +133,11 @@ def land(
     weights[drawn] += torch.where(is_plain, 1, rule.overshoot) * q - move
     if update and landing.sent is not None:
         # A drift would give a kept zero the gradient that it lacks.
-        excess *= ~_stack([local.kept_zeros(index) for index in range(len(local.views))])[drawn]
+        excess *= ~_stack(blocks, list(map(local.kept_zeros, range(len(local.views)))))[drawn]
         gain = (
             update.gain * 2 ** (-log_rate_in(update.rate) / p.OCTAVE) * update.scales[drawn, None]
         )
-        drift = _stack(update.drift.split(blocks.sizes))[drawn].float()
+        drift = _stack(blocks, update.drift)[drawn].float()
         _put(blocks, update.drift, drawn, (1 - DRIFT_DECAY) * drift + gain * excess)
     is_drawn = torch.zeros_like(weights, dtype=torch.bool).index_fill_(0, drawn, True)
     parts = zip(_unstack(blocks, weights), _unstack(blocks, is_drawn), strict=True)
@@ -148,8 +147,8 @@ def land(
 
 def show(blocks: Blocks, drawn: Tensor, shared: Tensor, mean: Mean, local: LocalWeights) -> None:
     """Put x - r into the model's drawn blocks, but for its kept zeros. The remainders stay."""
-    shown = _stack(local.views).float()
-    shown[drawn] = _stack(shared.split(blocks.sizes))[drawn] - decode_mean(mean)
+    shown = _stack(blocks, local.views).float()
+    shown[drawn] = _stack(blocks, shared)[drawn] - decode_mean(mean)
     for index, values in enumerate(_unstack(blocks, shown)):
         local.copy_zeros(index, values)
         local.views[index].copy_(values)
@@ -238,29 +237,24 @@ def _look_up(table: Tensor, index: Tensor) -> Tensor:
     return table.index_select(0, index.clamp(0, len(table) - 1))
 
 
-def _lengths(blocks: Blocks, chosen: Tensor) -> Tensor:
-    rows = blocks.table[blocks.tensor_of[chosen]]
-    return (rows[:, SIZE] - (chosen - rows[:, FIRST_BLOCK]) * BLOCK).clamp(max=BLOCK)
-
-
 def _inside(lengths: Tensor) -> Tensor:
     return torch.arange(BLOCK, device=lengths.device) < lengths.unsqueeze(1)
 
 
-def _read(local: LocalWeights) -> Tensor:
-    return _stack([local.read(index) for index in range(len(local.views))])
+def _read(blocks: Blocks, local: LocalWeights) -> Tensor:
+    return _stack(blocks, [local.read(index) for index in range(len(local.views))])
 
 
-def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    """A row for each block."""
-    return torch.cat([pad(t, (0, -len(t) % BLOCK)) for t in tensors]).view(-1, BLOCK)
+def _stack(blocks: Blocks, tensors: Tensor | Sequence[Tensor]) -> Tensor:
+    """A row for each block, from the model's tensors or from one that has all their values."""
+    parts = tensors.split(blocks.sizes) if isinstance(tensors, Tensor) else tensors
+    return torch.cat(list(map(as_blocks, parts, blocks.widths)))
 
 
 def _unstack(blocks: Blocks, rows: Tensor) -> list[Tensor]:
-    parts = zip(rows.split(blocks.counts), blocks.sizes, strict=True)
-    return [part.flatten()[:size] for part, size in parts]
+    return list(map(as_flat, rows.split(blocks.counts), blocks.sizes, blocks.widths))
 
 
 def _put(blocks: Blocks, flat: Tensor, chosen: Tensor, values: Tensor) -> None:
-    rows = _stack(flat.split(blocks.sizes)).index_copy_(0, chosen, values.to(flat.dtype))
+    rows = _stack(blocks, flat).index_copy_(0, chosen, values.to(flat.dtype))
     torch.cat(_unstack(blocks, rows), out=flat)

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gsbp_ray.compression.blocks import BLOCK
+from gsbp_ray.compression.blocks import BLOCK, count_blocks
 from gsbp_ray.compression.checks.agreement import describe_model, digest
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.replica.parameters import Parameters, row_widths
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.exchange.hub.protocol.messages import FROZEN, UNTRAINED, RunDescription
 from gsbp_ray.spec.methods import parse_options
@@ -35,11 +35,12 @@ def describe_run(
         if tensor not in trained:
             topic = UNTRAINED if tensor.requires_grad else FROZEN
             facts[topic].append(f"{name} with the checksum {digest([tensor])}")
+    widths, everything = row_widths(model, parameters.tensors), list(model.parameters())
     decisions: Any = settings.known_decisions()
     return RunDescription(
         facts,
         parameters.names,
-        parameters.layouts,
+        [each | {"width": width} for each, width in zip(parameters.layouts, widths, strict=True)],
         rule={},
         options=dataclasses.asdict(parse_options(settings.name, settings.options)),
         seed=settings.seed,
@@ -47,7 +48,8 @@ def describe_run(
         every=settings.every,
         delay=settings.delay,
         groups=len(optimizer.param_groups),
-        most_values=sum(tensor.numel() + BLOCK for tensor in model.parameters()),
+        most_values=BLOCK
+        * count_blocks([*map(Tensor.numel, everything)], row_widths(model, everything)),
     )
 
 

@@ -25,6 +25,7 @@ from gsbp_ray.exchange.hub.state import (
     rate_of,
     sizes_of,
     weights_in,
+    widths_of,
 )
 
 
@@ -128,7 +129,7 @@ class Follower:
         own: Mapping[str, Any] = dict(self._model.named_parameters()) | self._trained
         named: list[Any] = []
         for name, layout, size in zip(run.names, run.layouts, sizes_of(run), strict=True):
-            if name in own and layout_of(own[name]) != layout:
+            if name in own and layout_of(own[name]) | {"width": 0} != layout | {"width": 0}:
                 raise SetupError(
                     f"the sites have different models: the run has {name} {spell_layout(layout)}, "
                     f"and this site has {spell_layout(layout_of(own[name]))}"
@@ -138,10 +139,11 @@ class Follower:
                 tensor = nn.Parameter(torch.zeros(size, device=earlier.parameters.device), False)
             named.append((name, tensor))
         is_new = [held.get(name) is not tensor for name, tensor in named]
-        if run.names == earlier.parameters.names and not any(is_new):
+        is_cut_alike = widths_of(run) == earlier.local.widths
+        if run.names == earlier.parameters.names and is_cut_alike and not any(is_new):
             return
         parameters = Parameters(named, trained=range(len(named)))
-        self._method.resize(parameters.shapes)
+        self._method.resize(parameters.shapes, widths_of(run))
         self.replica = Replica(self._model, parameters, self._method, earlier.lock)
         self.replica.take_over(earlier)
         made = [index for index, name in enumerate(run.names) if name in held and is_new[index]]

@@ -27,6 +27,7 @@ from gsbp_ray.exchange.hub.state import (
     SCALES,
     OpenRounds,
     Tensors,
+    blocks_of,
     buffers_in,
     load_snapshot,
     mean_in,
@@ -69,11 +70,9 @@ class Ledger:
         self.has_ended = False
         self.plans = RoundPlans(run)
         rule, options = UpdateRule(**run.rule), GsbpOptions(**run.options)
-        self.shared = SharedState(sizes_of(run), rule, options, run.seed, _CPU)
-        self.rounds, self.reducer = (
-            OpenRounds(self.shared.sampler, run),
-            Reducer(self.shared.blocks),
-        )
+        self.shared = SharedState(blocks_of(run), rule, options, run.seed)
+        self.rounds = OpenRounds(self.shared.sampler, run)
+        self.reducer = Reducer(self.shared.blocks)
         self._besides: Tensors = {}  # the final buffers and the drift's scales
         self._kept: deque[Kept] = deque()
         self._kept_bytes = self._unsaved_bytes = self._saved_number = 0
@@ -198,7 +197,7 @@ class Ledger:
     def _grow(self, run: m.RunDescription) -> None:
         self.run, error = run, self.reducer.error
         self.plans = RoundPlans(run, self.plans.decisions, self.progress.step)
-        self.shared.resize(sizes_of(run))
+        self.shared.resize(blocks_of(run))
         self.rounds.resize(run)
         self.reducer = Reducer(self.shared.blocks)
         copy_start(error, self.reducer.error)

@@ -5,13 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from gsbp_ray.compression.blocks import blocks_in
 from gsbp_ray.compression.gsbp.budget import Budget
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.rounds.auto import Measurement, transfer_seconds
 from gsbp_ray.compression.rounds.planner import Planner
 from gsbp_ray.exchange.hub.protocol.messages import Plan, RunDescription
-from gsbp_ray.exchange.hub.state import plan_of, sizes_of
+from gsbp_ray.exchange.hub.state import block_count_of, plan_of, sizes_of
 from gsbp_ray.spec.decisions import Decision
 
 # What an answer takes beside its records, and the share that further pieces add to those.
@@ -24,9 +23,11 @@ class RoundPlans:
 
     def __init__(self, run: RunDescription, decisions: Sequence[Any] = (), step: int = 0) -> None:
         """It refuses now a plan that a later round could not keep to."""
-        sizes, head_bytes = sizes_of(run), _HEAD_BYTES + _BYTES_PER_GROUP * run.groups
-        rule, self._blocks = UpdateRule(**run.rule), sum(map(blocks_in, sizes))
-        self._budget = Budget(sizes, rule, 4 * sum(sizes), head_bytes, 1, _PIECE_SHARE, "a hub")
+        values, head_bytes = sum(sizes_of(run)), _HEAD_BYTES + _BYTES_PER_GROUP * run.groups
+        rule, self._blocks = UpdateRule(**run.rule), block_count_of(run)
+        self._budget = Budget(
+            values, self._blocks, rule, 4 * values, head_bytes, 1, _PIECE_SHARE, "a hub"
+        )
         known: Any = run.decisions
         self._planner = Planner(known, self._budget, run.every, run.delay)
         self._planner.continue_from(list(decisions), step)
