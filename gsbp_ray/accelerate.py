@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import recursively_apply, slice_tensors
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -42,7 +41,7 @@ class CompressedAccelerator(Accelerator):
 
     dataloader_config: Any
     _has_called_finish = False
-    _ends_training_loader = True  # with a hub's run, unless a framework has its own way to stop
+    _has_own_loop = True  # or else a framework validates, and stops with a hub's run
 
     def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
         options = take_options(keywords)
@@ -53,12 +52,12 @@ class CompressedAccelerator(Accelerator):
     def _take_over(cls, accelerator: Any, options: dict[str, Any], overlap_backward: bool) -> None:
         """For a framework that makes its `Accelerator` itself."""
         accelerator.__class__ = cls
-        accelerator._ends_training_loader = False
+        accelerator._has_own_loop = False
         accelerator._begin(options, overlap_backward)
 
     def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
         self._overlaps_backward = overlap_backward
-        self._next_loader_trains, self._dispatched_bytes = True, 0
+        self._next_loader_trains = True
         self._options, kind = options, self.distributed_type.value
         splits = self.parallelism_config and self.parallelism_config.non_data_parallel_size > 1
         if splits or not (kind == "NO" or kind.startswith("MULTI_")):
@@ -70,9 +69,7 @@ class CompressedAccelerator(Accelerator):
 
     @property
     def _compressed(self) -> Optimizers:
-        return Optimizers(
-            [prepared.optimizer for prepared in self._optimizers], self._dispatched_bytes
-        )
+        return Optimizers([prepared.optimizer for prepared in self._optimizers])
 
     @property
     def finished(self) -> bool:
@@ -133,7 +130,10 @@ class CompressedAccelerator(Accelerator):
         if device_placement is not False:
             optimizer.load_state_dict(optimizer.state_dict())
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
-        return super().prepare_optimizer(compress(optimizer, model, self._options), False)
+        compressed = compress(optimizer, model, self._options)
+        if self._has_own_loop:
+            compressed.follow_evaluation_mode()
+        return super().prepare_optimizer(compressed, False)
 
     def prepare_data_loader(
         self,
@@ -150,12 +150,6 @@ class CompressedAccelerator(Accelerator):
         config, trains = self.dataloader_config, self._next_loader_trains
         self._next_loader_trains = False
 
-        def counted(batch: Any, *arguments: Any, **keywords: Any) -> Any:
-            sizes: list[int] = []
-            recursively_apply(lambda tensor: sizes.append(tensor.nbytes), batch)
-            self._dispatched_bytes += sum(sizes) * (self.num_processes - 1) // self.num_processes
-            return (slice_fn_for_dispatch or slice_tensors)(batch, *arguments, **keywords)
-
         if (
             trains
             and has_other_ranks()
@@ -164,12 +158,14 @@ class CompressedAccelerator(Accelerator):
         ):
             self.dataloader_config = dataclasses.replace(config, dispatch_batches=False)
         try:
-            prepared = super().prepare_data_loader(data_loader, device_placement, counted)
+            prepared = super().prepare_data_loader(
+                data_loader, device_placement, slice_fn_for_dispatch
+            )
         finally:
             self.dataloader_config = config
         if trains and joins_hub(self._options):
             site_loader(prepared.base_dataloader)
-            if self._ends_training_loader:
+            if self._has_own_loop:
                 _end_early(prepared, lambda: self.finished and not self._has_called_finish)
         return prepared
 

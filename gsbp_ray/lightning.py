@@ -228,7 +228,7 @@ class _Hooks(Callback):
         self._logged_at = -1
 
     def on_validation_start(self, *_: Any) -> None:
-        self._strategy._validating.enter_context(self._strategy.global_weights())
+        self._strategy._validating.enter_context(self._strategy._compressed.validating())
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs

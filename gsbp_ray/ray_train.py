@@ -32,7 +32,8 @@ def prepare(
         **options: The other arguments of `CompressedOptimizer`, but for `group`.
     """
     model = ray.train.torch.prepare_model(model, parallel_strategy=None)
-    return model, compress(optimizer, model, options)
+    (compressed := compress(optimizer, model, options)).follow_evaluation_mode()
+    return model, compressed
 
 
 def report(

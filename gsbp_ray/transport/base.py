@@ -107,6 +107,15 @@ class Transport(ABC):
     def on_the_host(self) -> "Transport | None":
         """The same ranks, on one machine, for the host's tensors, if any. All of them call it."""
 
+    def agree_on(self, topic: str, own: bytes) -> bytes:
+        """The same for all ranks that ask about a topic, which need not be all: rank 0's if it
+        asks about as soon as the others, or else the first one's."""
+        return own
+
+    def ranks_in_default_group(self) -> list[int]:
+        """Each rank's number there. None have one, unless it is one of torch's groups."""
+        return []
+
     @abstractmethod
     def await_setup(self, timeout_s: float) -> None:
         """Wait for all ranks, for longer than an exchange may."""

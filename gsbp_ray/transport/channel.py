@@ -73,6 +73,11 @@ class Channel:
         self._timed(self.transport.start_broadcast(tensor))()
         return tensor
 
+    def agree_on(self, topic: str, own: bytes) -> bytes:
+        """As `Transport.agree_on`. Not all ranks need to call it."""
+        self.group_bytes += self.world_size * len(own)
+        return self.transport.agree_on(topic, own)
+
     def gather_json(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""
         text = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=self.device)

@@ -45,6 +45,11 @@ class Links:
         on_host = self._transport.on_the_host()
         return Channel(on_host, torch.device("cpu")) if on_host else self.world
 
+    def remote_ranks(self) -> list[int]:
+        """The workers of the other replicas, by their numbers in torch's default group."""
+        own = self.membership.groups[self.membership.replica]
+        return [r for i, r in enumerate(self._transport.ranks_in_default_group()) if i not in own]
+
     def wait_seconds(self) -> float:
         intra_replica = self.intra_replica.waiting.seconds() if self.intra_replica else 0.0
         return self.exchange.waiting.seconds() + intra_replica

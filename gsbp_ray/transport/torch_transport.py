@@ -28,6 +28,7 @@ from gsbp_ray.transport.posted_link import PostedLink
 from gsbp_ray.transport.stream_link import StreamLink
 
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+_WAIT_FOR_RANK_0_S, _KEPT_TOPICS = 2, 16
 _twins: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 # gloo's thread needs the interpreter's lock to free a call's tensors, after the call has returned.
@@ -48,6 +49,7 @@ class TorchTransport(Transport):
             )
         self._group: Any = dist.group.WORLD if group is None else group
         self.timeout_s = timeout_s
+        self._topics: list[str] = []
 
     @property
     def rank(self) -> int:
@@ -113,6 +115,20 @@ class TorchTransport(Transport):
 
     def on_the_host(self) -> "TorchTransport | None":
         return self if self._uses_gloo(torch.device("cpu")) else self._twin("gloo")
+
+    def agree_on(self, topic: str, own: bytes) -> bytes:
+        store, key, deadline = self._store, f"gsbp/{topic}", time.monotonic() + _WAIT_FOR_RANK_0_S
+        while self.rank and not store.check([key]) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if store.check([key]):
+            return store.get(key)
+        self._topics.append(key)
+        if len(self._topics) > _KEPT_TOPICS:
+            store.delete_key(self._topics.pop(0))
+        return store.compare_set(key, "", own)  # type: ignore[arg-type]
+
+    def ranks_in_default_group(self) -> list[int]:
+        return dist.get_process_group_ranks(self._group)
 
     def await_setup(self, timeout_s: float) -> None:
         """Through the group's store, since NCCL ignores a single call's timeout."""

@@ -9,6 +9,7 @@ from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.checksums import checksums
 from gsbp_ray.compression.replica.equalizing import differing_weights
 from gsbp_ray.compression.replica.parameters import Parameters, describe
+from gsbp_ray.compression.replica.rank_local import is_rank_local
 from gsbp_ray.errors import RankMismatchError
 from gsbp_ray.transport.channel import Channel
 
@@ -32,7 +33,7 @@ def first_difference(first: list[str], second: list[str]) -> tuple[str, str] | N
 
 def describe_model(model: nn.Module) -> list[str]:
     tensors = [*model.named_parameters(), *saved_buffers(model).items()]
-    return [f"{name} {describe(tensor)}" for name, tensor in tensors]
+    return [f"{name} {describe(tensor)}" for name, tensor in tensors if not is_rank_local(tensor)]
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

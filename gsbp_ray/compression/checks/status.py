@@ -28,7 +28,8 @@ class Status(IntEnum):
 # The header's int16 fields. A rank that has stopped sends its step count in the first two.
 CHECKSUM, RATE, STATUS = range(3)
 HEADER_BYTES = 6
-EDITED = 0x100  # in the status, as its second byte: the script has edited the weights
+# In the status, as its second byte: the script has edited the weights, or tensors beside them.
+EDITED, UNTRAINED_CHANGED = 0x100, 0x200
 _FIELD = 2**15
 # The all-reduce has a byte for each status, then one for each parameter.
 _FLAGS = 3
@@ -62,8 +63,12 @@ def withhold_if_edited(rows: Tensor, is_edited: Tensor | None) -> None:
         rows[:, HEADER_BYTES:].masked_fill_(is_edited, 0)
 
 
-def any_edited(headers: list[tuple[int, ...]]) -> bool:
-    return any(header[STATUS] & EDITED for header in headers)
+def raise_flag(rows: Tensor, flag: int) -> None:
+    rows[:, HEADER_BYTES - 1] |= flag >> 8
+
+
+def any_has(flag: int, headers: list[tuple[int, ...]]) -> bool:
+    return any(header[STATUS] & flag for header in headers)
 
 
 class FlagExchange:
@@ -119,7 +124,7 @@ def check_headers(steps: int, headers: list[tuple[int, ...]]) -> None:
     """Of a round that started in the step after so many."""
     ranks: dict[Status, list[int]] = {}
     for rank, header in enumerate(headers):
-        ranks.setdefault(Status(header[STATUS] & ~EDITED), []).append(rank)
+        ranks.setdefault(Status(header[STATUS] & 0xFF), []).append(rank)
     counts = {r: headers[r][0] * _FIELD + headers[r][1] for r in ranks.get(Status.STOPPED, [])}
     if counts:
         steps = min(counts.values())

@@ -10,7 +10,8 @@ from gsbp_ray.compression.checks.agreement import describe_model, require_same
 from gsbp_ray.compression.method import GradientMethod, Setup, WeightMethod
 from gsbp_ray.compression.registry import make_method
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
-from gsbp_ray.compression.replica.parameters import Parameters, row_widths
+from gsbp_ray.compression.replica.parameters import Parameters, is_to_be_exchanged, row_widths
+from gsbp_ray.compression.replica.rank_local import is_rank_local
 from gsbp_ray.compression.replica.sharding import local_part
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.sync.base import Synchronizer
@@ -73,7 +74,8 @@ def with_other_parameters(
         earlier.finish()
     require_same(links.world, {"trained parameters": [named[place][0] for place in trained]})
     known, parameters = set(earlier.parameters.tensors), Parameters(named, trained)
-    broadcast_tensors(links.world, [local_part(p) for _, p in named if not (hub and p in known)])
+    copied = (p for _, p in named if not (is_rank_local(p) or (hub and p in known)))
+    broadcast_tensors(links.world, map(local_part, copied))
     if hub:
         hub.train(parameters)
         later: Synchronizer = WeightSynchronizer(model, parameters, settings, links, hub)
@@ -122,6 +124,6 @@ def _describe(
     return {
         "settings": settings.describe(),
         "models": describe_model(model),
-        "trained parameters": [name for name, parameter in named if parameter.requires_grad],
+        "trained parameters": [name for name, parameter in named if is_to_be_exchanged(parameter)],
         "optimizers": optimizers,
     }

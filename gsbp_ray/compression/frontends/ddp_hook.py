@@ -17,7 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gsbp_ray.compression.frontends.assembly import make_synchronizer
 from gsbp_ray.compression.frontends.ddp_buckets import Buckets, CompressedBuckets, OverlappedBuckets
-from gsbp_ray.compression.frontends.script_checks import stop_watching, watch_for_resumed_optimizer
+from gsbp_ray.compression.frontends.kept_ddp import keep_averaging
+from gsbp_ray.compression.frontends.script_checks import (
+    note_exchange,
+    stop_watching,
+    watch_for_resumed_optimizer,
+)
 from gsbp_ray.compression.method import GradientMethod
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.state import portable_state
@@ -108,6 +113,8 @@ def register_ddp_hook(
         else CompressedBuckets(synchronizer, scaler, ddp.find_unused_parameters)
     )
     handle = HookHandle(synchronizer, buckets, _ddp_bytes_per_step(ddp, synchronizer))
+    keep_averaging(ddp)
+    note_exchange(synchronizer)
     ddp.register_comm_hook(handle, HookHandle._add)
     watch_for_resumed_optimizer(synchronizer)
     reporting.add_exchange(handle, settings)

@@ -21,6 +21,7 @@ from gsbp_ray.compression.state.resizing import mean_of_portable, with_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.script import reporting
 from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S
 from gsbp_ray.transport.lone_transport import LoneTransport
 from gsbp_ray.transport.torch_transport import TorchTransport
@@ -40,6 +41,8 @@ OPTIONS = (
     "timeout_s",
     "join",
 )
+# The options of an adapter that `gsbp run` has put in, whose checkpoints stay the script's own.
+AS_UNDER_DDP = {"saves as under DDP": True}
 
 
 class _FrameworkTransport(TorchTransport):
@@ -51,6 +54,27 @@ class _FrameworkTransport(TorchTransport):
 
 class FrameworkOptimizer(CompressedOptimizer):
     """A `CompressedOptimizer` with what the trainers' adapters and a job's loop need besides."""
+
+    _follows_evaluation_mode = False  # they validate inside `global_weights`
+    saves_as_under_ddp = False  # its state is then the inner optimizer's, for DDP to load too
+
+    def follow_evaluation_mode(self) -> None:
+        """For a script that validates by itself."""
+        self._synchronizer.follow_evaluation_mode()
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """As `global_weights`, but weights that a callback leaves in the model stay there."""
+        with reporting.outside_steps(), self._synchronizer.global_weights(keeps_edits=True):
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.plain_state() if self.saves_as_under_ddp else super().state_dict()
+
+    def portable_state_dict(self, everywhere: bool = False) -> dict[str, Any]:
+        if self.saves_as_under_ddp:
+            return self.plain_state()
+        return super().portable_state_dict(everywhere)
 
     @property
     def wrapped(self) -> Optimizer:
@@ -106,12 +130,18 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def compress(
-    optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, options: Mapping[str, Any]
+    optimizer: Optimizer | Sequence[Optimizer],
+    model: nn.Module,
+    options: Mapping[str, Any],
+    group: dist.ProcessGroup | None = None,
 ) -> FrameworkOptimizer:
     timeout_s = options.get("timeout_s", DEFAULT_TIMEOUT_S)
     is_lone_site = joins_hub(options) and not has_other_ranks()
-    transport = LoneTransport() if is_lone_site else _FrameworkTransport(timeout_s=timeout_s)
-    return FrameworkOptimizer(optimizer, model, group=transport, **options)
+    transport = LoneTransport() if is_lone_site else _FrameworkTransport(group, timeout_s)
+    given = {name: value for name, value in options.items() if name not in AS_UNDER_DDP}
+    compressed = FrameworkOptimizer(optimizer, model, group=transport, **given)
+    compressed.saves_as_under_ddp = len(given) < len(options)
+    return compressed
 
 
 def has_other_ranks() -> bool:
@@ -155,13 +185,14 @@ def _enter_all(contexts: Iterable[AbstractContextManager[None]]) -> Iterator[Non
 class Optimizers:
     """A trainer's compressed optimizers. A single process has none, and nothing to exchange."""
 
-    def __init__(self, candidates: Sequence[object] = (), other_bytes: int = 0) -> None:
-        """`other_bytes` are what the framework itself has sent."""
-        self._other_bytes = other_bytes
+    def __init__(self, candidates: Sequence[object] = ()) -> None:
         self.all = [each for each in candidates if isinstance(each, FrameworkOptimizer)]
 
     def global_weights(self, exact: bool = False) -> AbstractContextManager[None]:
         return _enter_all(optimizer.global_weights(exact) for optimizer in self.all)
+
+    def validating(self) -> AbstractContextManager[None]:
+        return _enter_all(optimizer.validating() for optimizer in self.all)
 
     def shared_weights(self) -> AbstractContextManager[None]:
         return _enter_all(optimizer.shared_weights() for optimizer in self.all)
@@ -215,7 +246,6 @@ class Optimizers:
         each = [dataclasses.asdict(optimizer.stats()) for optimizer in self.all]
         names = [field.name for field in dataclasses.fields(Stats)]
         totals = {name: sum(stats[name] for stats in each) for name in names}
-        totals["other_bytes"] += self._other_bytes
         totals["steps"] = max((stats["steps"] for stats in each), default=0)
         return Stats(**totals | {"replicas": each[0]["replicas"] if each else 1})
 

@@ -1,46 +1,62 @@
 """A script may keep its DDP wrapper. That then stops averaging, since the optimizer exchanges."""
 
+from functools import cache
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
+from torch.optim import Optimizer
 
-# A copy of the model takes the hook along, and its own wrapper is no business of ours.
-_watched: WeakSet[nn.Module] = WeakSet()
+# As inside `no_sync()`. A static graph would average its first step regardless.
+_FLAGS = "require_backward_grad_sync", "require_forward_param_sync", "static_graph"
+_exchanging: WeakSet[Optimizer] = WeakSet()
+_replaced_by: WeakKeyDictionary[nn.Module, ref[Optimizer]] = WeakKeyDictionary()
+_needed: WeakSet[nn.Module] = WeakSet()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     wrapper = getattr(model, "_orig_mod", model)  # torch.compile wraps the model
-    if not isinstance(wrapper, DistributedDataParallel):
-        return model
-    _stop_averaging(wrapper)
-    return wrapper.module
+    return wrapper.module if isinstance(wrapper, DistributedDataParallel) else model
 
 
-def watch_for_wrapper(model: nn.Module) -> RemovableHandle | None:
-    """For one that we were not shown, which the first forward pass goes through."""
-    if isinstance(model, torch.jit.ScriptModule):  # it takes no hooks
-        return None
-    _watched.add(model)
-    return model.register_forward_pre_hook(_before_forward)
+def stop_averaging_for(optimizer: Optimizer) -> None:
+    """While it lives, no wrapper of its parameters averages, whenever that was made."""
+    _install()
+    _exchanging.add(optimizer)
 
 
-def _before_forward(model: nn.Module, _: Any) -> None:
-    wrapper = DistributedDataParallel._active_ddp_module
-    if wrapper is not None:
-        _stop_if_watched(model, wrapper)
+def keep_averaging(wrapper: DistributedDataParallel) -> None:
+    """For one that has a hook of ours."""
+    _needed.add(wrapper)
 
 
 @torch.compiler.disable
-def _stop_if_watched(model: nn.Module, wrapper: DistributedDataParallel) -> None:
-    if model in _watched:
-        _stop_averaging(wrapper)
+def is_replaced(wrapper: DistributedDataParallel) -> bool:
+    if wrapper in _needed or "module" not in wrapper._modules:
+        return False
+    if (known := _replaced_by.get(wrapper)) and known():
+        return True
+    wrapped = set(wrapper.parameters())
+    for optimizer in _exchanging:
+        if any(p in wrapped for group in optimizer.param_groups for p in group["params"]):
+            _replaced_by[wrapper] = ref(optimizer)
+            return True
+    return False
 
 
-def _stop_averaging(wrapper: DistributedDataParallel) -> None:
-    """As inside `no_sync()`, for good. A static graph would average its first step regardless."""
-    wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
-    wrapper.static_graph = False
+@cache
+def _install() -> None:
+    # On the class, since scripts set these flags themselves and check a wrapper's exact type.
+    def overruled(name: str) -> property:
+        def get(wrapper: DistributedDataParallel) -> bool:
+            return vars(wrapper)[name] and not is_replaced(wrapper)
+
+        def keep(wrapper: DistributedDataParallel, value: Any) -> None:
+            vars(wrapper)[name] = value
+
+        return property(get, keep)
+
+    for name in _FLAGS:
+        setattr(DistributedDataParallel, name, overruled(name))

@@ -50,7 +50,7 @@ class LocalStep:
         def adjusted() -> Any:
             loss = closure() if closure else None
             with torch.no_grad():
-                self._unscale()
+                self.unscale()
                 adjust()
             return loss
 
@@ -71,13 +71,14 @@ class LocalStep:
             return
         if found_inf:
             return
-        self._unscale()
+        self.unscale()
         loss = optimizer.step(self._closure) if self._closure else optimizer.step()
         if self.loss is None:
             self.loss = loss
 
-    def _unscale(self) -> None:
+    def unscale(self, others: Sequence[Tensor] = ()) -> None:
+        """Take the loss scale off the gradients, and those of `others`."""
         scale, self._scale = self._scale, None
-        for parameter in self._parameters:
-            if scale is not None and parameter.grad is not None:
+        for parameter in () if scale is None else (*self._parameters, *others):
+            if parameter.grad is not None:
                 parameter.grad.div_(scale)

@@ -3,8 +3,9 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import filterfalse
 from typing import Any, Literal
 
 import torch
@@ -12,22 +13,26 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from gsbp_ray.compression.frontends import private_weights
 from gsbp_ray.compression.frontends.assembly import hub_of, make_synchronizer, with_other_parameters
 from gsbp_ray.compression.frontends.distributed_state import DistributedState
 from gsbp_ray.compression.frontends.join import Joining
-from gsbp_ray.compression.frontends.kept_ddp import unwrap, watch_for_wrapper
+from gsbp_ray.compression.frontends.kept_ddp import stop_averaging_for, unwrap
 from gsbp_ray.compression.frontends.late_gradients import allow_late_gradients
 from gsbp_ray.compression.frontends.local_step import LocalStep
+from gsbp_ray.compression.frontends.other_traffic import OtherTraffic
 from gsbp_ray.compression.frontends.own_methods import with_exchange
 from gsbp_ray.compression.frontends.script_checks import (
     UnexchangedWatch,
-    is_schedule_free,
     note_exchange,
 )
+from gsbp_ray.compression.frontends.skipped_steps import SkippedSteps
 from gsbp_ray.compression.method import GradientMethod, WeightMethod
 from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain, members_of
+from gsbp_ray.compression.replica.parameters import is_to_be_exchanged
+from gsbp_ray.compression.replica.rank_local import at_own_settings, is_rank_local, mark_ignored
 from gsbp_ray.compression.replica.sharding import (
     as_sharded,
     counterparts,
@@ -41,6 +46,7 @@ from gsbp_ray.compression.state.resizing import with_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.base import Synchronizer
+from gsbp_ray.compression.sync.weights import WeightSynchronizer
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.exchange.hub.client.loaders import PLACE
@@ -52,6 +58,7 @@ from gsbp_ray.transport.torch_transport import TorchTransport
 
 _CALL_THE_CLOSURE_FIRST = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 _THE_INNERS_OWN = "param_groups", "state", "defaults"
+_FROM_A_SCALER = "grad_scale", "found_inf"
 
 
 class CompressedOptimizer(torch.optim.Optimizer, Joinable):
@@ -92,6 +99,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
 
     # GradScaler must call `step` on a rank that overflowed too, or the others would wait for it.
     _step_supports_amp_scaling = True
+    _follows_evaluation_mode = True
 
     def __init__(
         self,
@@ -118,6 +126,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             raise SetupError("this optimizer is a CompressedOptimizer already")
         model = unwrap(model)
         reshard(model)
+        mark_ignored(model)
         named = _name_parameters(optimizer, model)
         hub = HubAccess.of(join, timeout_s)
         transport = _transport_of(group, timeout_s, is_site=hub is not None)
@@ -143,14 +152,19 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self._inner, self._unexchanged = optimizer, UnexchangedWatch(model)
         self._group = dist.group.WORLD if group is None or isinstance(group, Transport) else group
         self._joining: Joining | None = None
-        self._wrapper_watch = watch_for_wrapper(model)
         self._settings_outside_step: list[dict[str, Any]] | None = None
+        stop_averaging_for(self)
         allow_late_gradients(optimizer)
         self._copy_rank_0()
         # As of the last look, so that a step need not go through all parameters.
         self._group_sizes: list[int] = []
         self._frozen: list[nn.Parameter] = []
-        self._hub = hub_of(self._synchronizer)
+        self._rank_local: list[nn.Parameter] = []
+        self._hub, links = hub_of(self._synchronizer), self._synchronizer.links
+        self._traffic = OtherTraffic(links.world, links.remote_ranks())
+        self._skips = SkippedSteps(self._synchronizer.parameters.tensors, self._take_idle_step)
+        if self._follows_evaluation_mode:
+            self._synchronizer.follow_evaluation_mode()
         if self._hub:
             self._hub.join()
         reporting.add_exchange(self, self._synchronizer.settings)
@@ -174,10 +188,21 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         return with_exchange(found, self._synchronizer.parameters.all, self._around_own_step)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _THE_INNERS_OWN and "_inner" in vars(self):
+        if self._is_the_inners(name):
             setattr(self._inner, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_the_inners(name):
+            delattr(self._inner, name)
+        else:
+            super().__delattr__(name)
+
+    def _is_the_inners(self, name: str) -> bool:
+        """Any public attribute, but those that a scheduler or a loss scale gives to its caller."""
+        is_ours = name.startswith("_") or name in _FROM_A_SCALER or hasattr(type(self), name)
+        return "_inner" in vars(self) and not is_ours
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step and exchange. All ranks call it the same number of times.
@@ -197,19 +222,57 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
                 update.evaluate_closure()
             with self._synchronizer.stepping(update) as has_gradients:
                 if has_gradients and not is_idle:
-                    update.apply()
+                    with self._around_the_inners_step():
+                        update.apply()
                 else:
                     update.evaluate_closure()  # its caller still expects a loss
         return update.loss
 
+    def _take_idle_step(self) -> None:
+        """In place of one that this rank alone has skipped. Its gradients are left out."""
+        synchronizer = self._synchronizer
+        if synchronizer.links.membership.workers == 1 or synchronizer.shows_other_weights:
+            return
+        gradients = [(tensor, tensor.grad) for tensor in _tensors_of(self._inner)]
+        for tensor, _ in gradients:
+            tensor.grad = None
+        self._step(None, is_idle=not synchronizer.averages_gradients)
+        for tensor, gradient in gradients:
+            tensor.grad = gradient
+        self._skips.settle()
+
     @contextmanager
     def _around_own_step(self) -> Iterator[None]:
-        with self._taking_step(None) as update, self._synchronizer.stepping(update):
+        with (
+            self._taking_step(None) as update,
+            self._synchronizer.stepping(update),
+            self._around_the_inners_step(),
+        ):
             yield
+
+    @contextmanager
+    def _around_the_inners_step(self) -> Iterator[None]:
+        synchronizer, inner = self._synchronizer, self._inner
+        with ExitStack() as stack:
+            if self._rank_local:
+                ids = map(id, self.param_groups)
+                settings = dict(zip(ids, self._settings_outside_step or (), strict=True))
+                stack.enter_context(at_own_settings(inner, settings))
+            is_due = private_weights.is_trial_due(inner, synchronizer.steps)
+            if is_due and isinstance(synchronizer, WeightSynchronizer) and self._has_peers:
+                replica = synchronizer.exchange.replica
+                stack.enter_context(private_weights.halving_some_weights(inner, replica))
+            yield
+        self._traffic.judge_step(synchronizer)
+
+    @property
+    def _has_peers(self) -> bool:
+        return bool(self._hub) or self._synchronizer.links.membership.replicas > 1
 
     @contextmanager
     def _taking_step(self, closure: Callable[[], Any] | None) -> Iterator[LocalStep]:
         self._synchronizer.require_outside_global_weights("step() was called")
+        self._skips.is_paused = True
         if self._joining:
             self._joining.announce_step(overlaps=False)
         if places := self._grown_places():
@@ -218,18 +281,19 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         if synchronizer.links.membership.workers > 1:
             self._unexchanged.look(synchronizer.steps)
         synchronizer.require_agreement()
-        scaling = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        scale, found_inf = map(vars(self).get, _FROM_A_SCALER)
+        update = LocalStep(self._inner, synchronizer.parameters.tensors, closure, scale, found_inf)
+        if self._rank_local:
+            update.unscale(self._rank_local)
         self._settings_outside_step = [group.copy() for group in self.param_groups]
         try:
-            yield LocalStep(self._inner, synchronizer.parameters.tensors, closure, *scaling)
+            yield update
         finally:
             self._settings_outside_step = None
         reporting.note_step(self, synchronizer.steps)
         if self._joining:
             self._joining.end_step()
-        if self._wrapper_watch:
-            self._wrapper_watch.remove()
-            self._wrapper_watch = None
+        self._skips.end_step(is_scaled=found_inf is not None)
 
     def _grown_places(self) -> list[int] | None:
         """Of all parameters to train, if the script has added or unfrozen any."""
@@ -240,11 +304,13 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         # Frozen ones stay, since scripts with several optimizers freeze and thaw in every step.
         earlier, tensors = {known.all[place] for place in known.trained}, _tensors_of(self._inner)
         places = [
-            i for i, tensor in enumerate(tensors) if tensor.requires_grad or tensor in earlier
+            i for i, each in enumerate(tensors) if is_to_be_exchanged(each) or each in earlier
         ]
+        self._rank_local = [each for each in tensors if is_rank_local(each) and each not in earlier]
         if len(places) > len(earlier):
             return places
-        self._group_sizes, self._frozen = sizes, [t for t in tensors if t not in earlier]
+        self._group_sizes = sizes
+        self._frozen = [each for each in tensors if not (each in earlier or is_rank_local(each))]
         return None
 
     def _train(self, places: list[int]) -> None:
@@ -253,6 +319,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         named = _name_parameters(self._inner, self._model)
         self._synchronizer = with_other_parameters(self._synchronizer, self._model, named, places)
         note_exchange(self._synchronizer)
+        self._skips.watch(self._synchronizer.parameters.tensors)
 
     def overlap_backward(self) -> AbstractContextManager[None]:
         """Around a step's last backward pass: a node's workers then average beside it, as in DDP.
@@ -283,7 +350,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             super().add_param_group(param_group)
 
     def join_hook(self, **_: Any) -> JoinHook:
-        averages = self._synchronizer.averages_gradients
+        averages, self._synchronizer.has_idle_ranks = self._synchronizer.averages_gradients, True
         self._joining = Joining(
             self, averages, partial(self._step, None, not averages), self._unjoin
         )
@@ -316,6 +383,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         the leading site ends the run for all, and any other waits here until it has.
         """
         self._synchronizer.require_outside_global_weights("finish() was called")
+        self._skips.reach_end()
         with reporting.outside_steps():
             self._synchronizer.finish()
 
@@ -345,6 +413,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         Args:
             exact: Take the exact mean, as `finish` does, for one uncompressed exchange.
         """
+        self._skips.reach_place()
         with reporting.outside_steps(), self._synchronizer.global_weights(exact):
             yield
 
@@ -442,7 +511,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _copy_rank_0(self) -> None:
         parameters = dict.fromkeys([*self._model.parameters(), *_tensors_of(self._inner)])
-        everything = [*parameters, *saved_buffers(self._model).values()]
+        everything = filterfalse(is_rank_local, [*parameters, *saved_buffers(self._model).values()])
         broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
 
 
@@ -463,13 +532,8 @@ def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -
             f"{name} cannot work on averaged dense gradients: "
             "use a method on weights, such as 'gsbp', with workers_per_replica=1"
         )
-    keeps_weights = isinstance(synchronizer.method, WeightMethod)
-    if keeps_weights and is_schedule_free(optimizer):
-        raise SetupError(
-            f"{name} is schedule-free: it keeps weights of its own, which "
-            f"{synchronizer.settings.name} cannot keep in step. Use an optimizer with a schedule, "
-            "or a method that exchanges gradients, such as powersgd."
-        )
+    if isinstance(synchronizer.method, WeightMethod):
+        private_weights.require_no_schedule_free(optimizer)
 
 
 def _tensors_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:

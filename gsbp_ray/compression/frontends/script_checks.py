@@ -5,11 +5,12 @@ import warnings
 from typing import Any
 from weakref import WeakSet
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gsbp_ray.compression.checks.agreement import digest
+from gsbp_ray.compression.replica.parameters import is_to_be_exchanged
 from gsbp_ray.compression.replica.sharding import local_part, reshard
 from gsbp_ray.compression.sync.base import Synchronizer
 
@@ -18,13 +19,13 @@ _exchanging: WeakSet[Synchronizer] = WeakSet()
 _fresh_hooks: WeakSet[Synchronizer] = WeakSet()
 
 
-def is_schedule_free(optimizer: Optimizer) -> bool:
-    named = "ScheduleFree" in type(optimizer).__name__
-    return named or any("train_mode" in group for group in optimizer.param_groups)
-
-
 def note_exchange(synchronizer: Synchronizer) -> None:
     _exchanging.add(synchronizer)
+
+
+def exchanged_parameters() -> set[Tensor]:
+    """By any optimizer or hook of ours."""
+    return {p for synchronizer in _exchanging for p in synchronizer.parameters.all}
 
 
 class UnexchangedWatch:
@@ -37,14 +38,14 @@ class UnexchangedWatch:
         """Ever more seldom, since it reads those parameters."""
         if steps & (steps - 1):
             return
-        exchanged = {p for synchronizer in _exchanging for p in synchronizer.parameters.all}
+        exchanged = exchanged_parameters()
         reshard(self._model)
         earlier, self._digests = (
             self._digests,
             {
                 name: digest([local_part(parameter)])
                 for name, parameter in self._model.named_parameters()
-                if parameter.requires_grad and parameter not in exchanged
+                if is_to_be_exchanged(parameter) and parameter not in exchanged
             },
         )
         if names := [name for name, now in self._digests.items() if earlier.get(name, now) != now]:

@@ -1,9 +1,12 @@
 """Buffers, such as batch-norm statistics, stay local in training and are shared for evaluation."""
 
+from itertools import filterfalse
+
 import torch
 from torch import Tensor, nn
 
 from gsbp_ray.compression.replica.equalizing import average_tensors, broadcast_tensors
+from gsbp_ray.compression.replica.rank_local import is_rank_local
 from gsbp_ray.transport.channel import Channel
 
 
@@ -23,7 +26,7 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def share_buffers(model: nn.Module, channel: Channel) -> None:
     """Running statistics become the mean of the ranks' finite ones, and other buffers rank 0's."""
-    statistics = running_statistics(model)
+    statistics = [tensor for tensor in running_statistics(model) if not is_rank_local(tensor)]
     if statistics:
         is_finite = torch.stack([tensor.isfinite().all() for tensor in statistics])
         shares = is_finite.float()
@@ -32,4 +35,5 @@ def share_buffers(model: nn.Module, channel: Channel) -> None:
         average_tensors(channel, [*statistics, shares])
         torch._foreach_div_(statistics, shares.unbind())
     averaged = {id(tensor) for tensor in statistics}
-    broadcast_tensors(channel, (b for b in saved_buffers(model).values() if id(b) not in averaged))
+    others = (b for b in saved_buffers(model).values() if id(b) not in averaged)
+    broadcast_tensors(channel, filterfalse(is_rank_local, others))

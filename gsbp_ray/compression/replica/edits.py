@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class Edits:
         """The weights as they are now are our own doing."""
         self._follow_views()
         self._sample.remember()
-        self._touched |= self._written
+        self._touched |= self._written & self._large
         self._written.clear()
         self._versions, self._may_have_moved = self._current_versions(), self._has_unwatched
         self._whole = sorted(self._touched if self._steps >= _STEPS_READ_WHOLE else self._large)
@@ -80,6 +81,11 @@ class Edits:
     def overlook_writes(self) -> None:
         """Those since the last look were our own, and have left every value as it was."""
         self._versions = self._current_versions()
+
+    def overrule(self, edited: Sequence[bool]) -> None:
+        """Just these differ from the known values, as a reading of them all has shown."""
+        self.overlook_writes()
+        self._written, self._may_have_moved = set(compress(count(), edited)), True
 
     def expect_write(self, index: int) -> None:
         """Take the whole tensor's checksum, while its values are still the known ones."""

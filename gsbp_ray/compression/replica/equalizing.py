@@ -46,10 +46,14 @@ def on_any_rank(channel: Channel, flags: Sequence[bool]) -> list[bool]:
     return channel.all_reduce(own, "max").bool().tolist()
 
 
-def broadcast_tensors(channel: Channel, tensors: Iterable[Tensor]) -> None:
+def broadcast_tensors(
+    channel: Channel,
+    tensors: Iterable[Tensor],
+    read: Callable[[Sequence[Tensor]], Tensor] = checksums,
+) -> None:
     """Give every rank rank 0's values, whatever the tensors' type, layout and device."""
     tensors = [tensor for tensor in tensors if tensor.numel()]
-    for tensor, differs in zip(tensors, differing(channel, tensors), strict=True):
+    for tensor, differs in zip(tensors, differing(channel, tensors, read), strict=True):
         if differs:
             values = tensor.detach().to(channel.device).contiguous()
             channel.broadcast(values.view(-1).view(torch.uint8))

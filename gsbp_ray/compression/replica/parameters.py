@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gsbp_ray.compression.blocks import BLOCK
+from gsbp_ray.compression.replica.rank_local import is_rank_local
 from gsbp_ray.compression.replica.sharding import is_sharded, local_part
 from gsbp_ray.errors import SetupError
 
@@ -83,8 +84,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
 
 
+def is_to_be_exchanged(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not is_rank_local(parameter)
+
+
 def needing_gradients(parameters: Sequence[Tensor]) -> list[int]:
-    return [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
+    return [place for place, parameter in enumerate(parameters) if is_to_be_exchanged(parameter)]
 
 
 class Parameters:

@@ -1,18 +1,21 @@
 """One replica's weights beside the shared ones, and what a script sees of them."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gsbp_ray.compression.replica.checksums import weight_checksums
 from gsbp_ray.compression.replica.edits import Edits
 from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.compression.replica.parameters import Parameters, distance, to_host
 from gsbp_ray.compression.replica.saved_weights import SavedWeights, Writers
+from gsbp_ray.compression.replica.stand_ins import StandIns, copies_of
 
 if TYPE_CHECKING:
     from gsbp_ray.compression.method import WeightMethod
@@ -40,8 +43,10 @@ class Replica:
         self.lock = lock or threading.Condition()
         self.local = LocalWeights(parameters.views, method.setup.widths)
         self.edits = Edits(parameters, self.lock)
-        self._saved = SavedWeights(model, parameters, self._writers_of_estimate)
+        self._saved = SavedWeights(model, parameters, self._writers_of_estimate, self._expect_load)
         self._aside: _SetAside | None = None
+        self._stand_ins: StandIns | None = None  # since the last step
+        self.shows_shared = False  # in their place, until it takes its own back
         self.is_stepping = False
         self.holds_the_mean = True  # as before the first step, and after the end
         # From then on, the global weights are the shared ones, which NaN never reaches.
@@ -52,12 +57,20 @@ class Replica:
         return range(len(self.parameters.tensors))
 
     @property
-    def shows_other_weights(self) -> bool:
+    def is_set_aside(self) -> bool:
         return self._aside is not None
+
+    @property
+    def may_show_other_weights(self) -> bool:
+        return self.is_set_aside or self._stand_ins is not None
+
+    @property
+    def can_show_shared(self) -> bool:
+        return not (self.holds_the_mean or self._aside or self.is_stepping or self.shows_shared)
 
     def begin_step(self) -> None:
         with self.lock:
-            self._saved.take_back()
+            self._take_back_for_good()
             self.edits.note()
             self.is_stepping = self.edits.is_paused = True
             self.holds_the_mean = False
@@ -72,7 +85,7 @@ class Replica:
         if self._aside:
             return self._aside.edited
         with self.lock:
-            self._saved.take_back()
+            self.take_back()
             edited = self.edits.listed()
             self._follow_views()
         return edited
@@ -80,6 +93,7 @@ class Replica:
     def note_edits(self) -> None:
         """Before the weights are changed between two steps."""
         with self.lock:
+            self._take_back_for_good()
             self.edits.load(self.edited())
 
     def values(self, index: int, is_edited: bool = False) -> Tensor:
@@ -106,28 +120,59 @@ class Replica:
 
     def assign(self, weights: Iterable[Tensor]) -> None:
         with self.lock:
-            self._saved.take_back()
+            self._take_back_for_good()
             self._follow_views()
             for index, values in enumerate(weights):
                 self.local.assign(index, values)
 
     @contextmanager
-    def setting_aside(self) -> Iterator[None]:
-        """Inside, anything may be written to the model. On exit it has its own weights again."""
-        with self.lock:
-            edited, views = self.edited(), self.local.views
-            place = views[0].device if _has_room_for(views) else torch.device("cpu")
-            self._aside = _SetAside([view.to(place, copy=True) for view in views], edited)
-            self.edits.is_paused = True
-        try:
-            yield
-        finally:
+    def setting_aside(self, keeps_edits: bool = False) -> Iterator[None]:
+        """Inside, anything may be written to the model. On exit it has its own weights again.
+
+        With `keeps_edits`, only those tensors have, which still hold what `note_shown` saw.
+        """
+        with self._with_own_weights():
             with self.lock:
-                self._follow_views()
-                for view, values in zip(self.local.views, self._aside.values, strict=True):
-                    view.copy_(values)
-                self._aside, self.edits.is_paused = None, self.is_stepping
-                self.edits.overlook_writes()
+                edited = self._keep_own() if keeps_edits else self.edited()
+                own = self._stand_ins.own if keeps_edits and self._stand_ins else None
+                self._aside = _SetAside(own or copies_of(self.local.views), edited)
+                self.edits.is_paused = True
+            try:
+                yield
+            finally:
+                with self.lock:
+                    self._follow_views()
+                    if not keeps_edits:
+                        for view, values in zip(self.local.views, self._aside.values, strict=True):
+                            view.copy_(values)
+                    self._aside = None
+                    self.edits.is_paused = self.is_stepping or bool(self._stand_ins)
+                    self.edits.overlook_writes()
+                    self.take_back()
+
+    def note_shown(self) -> None:
+        """The model's weights now stand in for its own."""
+        if self._stand_ins:
+            self._stand_ins.add(weight_checksums(self.local.views))
+
+    def show_shared(self) -> None:
+        """Until `take_back`. What the script then has changed stays, as an edit."""
+        with self.lock:
+            edited = self._keep_own()
+            for index in self.indices:
+                if not edited[index]:  # through `.data`, or autograd would count it as a write
+                    self._write_estimate(0, index, self.local.views[index].data)
+            self.note_shown()
+            self.shows_shared = True
+
+    def take_back(self) -> None:
+        """Between two steps: put its own weights where the model has stand-ins for them."""
+        self._saved.take_back()
+        self.shows_shared = False
+        if stand_ins := self._stand_ins:
+            self._follow_views()
+            replaced = stand_ins.take_back(self.local.views)
+            self.edits.overrule(list(map(or_, replaced, stand_ins.edited)))
 
     def show_estimate(self, own_share: float, indices: Iterable[int] | None = None) -> None:
         """Inside `setting_aside`: show x, and that share of the way to its own weights."""
@@ -145,12 +190,14 @@ class Replica:
         self.edits.remember()
 
     def residual_norm(self) -> float:
-        shared = enumerate(self._method.shared)
-        return float(torch.stack([distance(x, self.values(i)) for i, x in shared]).norm())
+        with self._with_own_weights():
+            shared = enumerate(self._method.shared)
+            return float(torch.stack([distance(x, self.values(i)) for i, x in shared]).norm())
 
     def state_dict(self) -> dict[str, Any]:
-        edited, values = self.edited(), self._aside.values if self._aside else self.local.views
-        own = {"weights": [to_host(tensor) for tensor in values], "edited": edited}
+        with self._with_own_weights():
+            edited, values = self.edited(), self._aside.values if self._aside else self.local.views
+            own = {"weights": [to_host(tensor) for tensor in values], "edited": edited}
         return own | self.local.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -170,6 +217,41 @@ class Replica:
         self.edits.load([index in kept and noted[index] for index in self.indices])
         self.holds_the_mean = earlier.holds_the_mean
 
+    def _keep_own(self) -> list[bool]:
+        """Before anything may stand in for them. Returns which tensors are edited."""
+        edited, views = self.edited(), self.local.views
+        if not self._stand_ins:
+            self._stand_ins = StandIns(copies_of(views), edited, weight_checksums(views))
+            self.edits.is_paused = True
+        return edited
+
+    def _expect_load(self) -> None:
+        """The script is about to load weights, and may later load back a state that it has."""
+        if self.holds_the_mean or self._aside or self.is_stepping:
+            return
+        with self.lock, self._with_own_weights():
+            self._keep_own()
+            assert self._stand_ins
+            writers = zip(self._writers_of_estimate(), self.local.views, strict=True)
+            sums = [weight_checksums([_written(write, view)]) for write, view in writers]
+            self._stand_ins.add(torch.cat(sums))
+
+    def _take_back_for_good(self) -> None:
+        self.take_back()
+        if self._stand_ins:
+            self._stand_ins, self.edits.is_paused = None, False
+
+    @contextmanager
+    def _with_own_weights(self) -> Iterator[None]:
+        """For a look at them, which must not end an evaluation on one rank alone."""
+        if showed_shared := self.shows_shared:
+            self.take_back()
+        try:
+            yield
+        finally:
+            if showed_shared:
+                self.show_shared()
+
     def _follow_views(self) -> None:
         self.parameters.refresh_views()
         if self.parameters.views is not self.local.views:
@@ -179,7 +261,13 @@ class Replica:
         """Only this replica's own values are sure to obey an edit, so such a tensor keeps them."""
         if self.holds_the_mean or self._aside:
             return [None] * len(self.indices)
+        if self.shows_shared:
+            with self._with_own_weights():
+                writers = zip(self._writers_of_estimate(), self.local.views, strict=True)
+                return [write and partial(_copy, _written(write, view)) for write, view in writers]
         with self.lock:
+            if self._stand_ins:
+                self.take_back()
             edited = self.edits.listed()
             self._follow_views()
         write = partial(self._write_estimate, self._method.own_share())
@@ -195,10 +283,12 @@ class Replica:
         target.copy_(estimate)
 
 
-def _has_room_for(tensors: Sequence[Tensor]) -> bool:
-    """Whether a GPU can hold a copy of them, and as much again for an evaluation."""
-    device = tensors[0].device
-    if device.type != "cuda":
-        return True
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached > 2 * sum(t.nbytes for t in tensors)
+def _written(write: Callable[[Tensor], None] | None, own: Tensor) -> Tensor:
+    """What one of the `Writers` gives."""
+    if write:
+        write(own := torch.empty_like(own))
+    return own
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    target.copy_(source)

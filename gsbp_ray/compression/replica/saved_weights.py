@@ -21,8 +21,13 @@ class SavedWeights:
     """A state's tensors are then copies. A change to one of them still reaches the model."""
 
     def __init__(
-        self, model: nn.Module, parameters: Parameters, writers: Callable[[], Writers]
+        self,
+        model: nn.Module,
+        parameters: Parameters,
+        writers: Callable[[], Writers],
+        expect_load: Callable[[], None],
     ) -> None:
+        self._expect_load, self._is_given = WeakMethod(expect_load), False
         self._parameters, self._get_writers = parameters, WeakMethod(writers)
         self._index: dict[Tensor, int] = {p: i for i, p in enumerate(parameters.tensors)}
         self._state: dict[str, Any] | None = None  # that is being filled, or was last
@@ -33,14 +38,31 @@ class SavedWeights:
             holds_ours = any(p in self._index for p in module.parameters(recurse=False))
             if holds_ours and _show not in module._state_dict_hooks.values():
                 module.register_state_dict_post_hook(_show)
+                module.register_load_state_dict_pre_hook(_before_load)
 
     def take_back(self) -> None:
         """Forget the copies, but not what the script did to them. Call it before weights change."""
         copies, self._copies, self._state, self._writers = self._copies, {}, None, []
         writers = self._current_writers() if copies else []
-        for index, given in copies.items():
-            if (write := writers[index]) and not torch.equal(given, self._copy(index, write)):
-                self._parameters.views[index].copy_(flat_view(given))
+        changed = [
+            index
+            for index, given in copies.items()
+            if (write := writers[index]) and not torch.equal(given, self._copy(index, write))
+        ]
+        if changed:
+            self._announce_load()
+        for index in changed:
+            self._parameters.views[index].copy_(flat_view(copies[index]))
+
+    def before_load(self, module: nn.Module) -> None:
+        if any(parameter in self._index for parameter in module.parameters(recurse=False)):
+            self._announce_load()
+
+    def _announce_load(self) -> None:
+        """Once after a state was given out."""
+        is_given, self._is_given = self._is_given, False
+        if is_given and (expect_load := self._expect_load()):
+            expect_load()
 
     def replace(self, state: dict[str, Any], key: str, parameter: Tensor) -> None:
         index = self._index.get(parameter)
@@ -53,7 +75,7 @@ class SavedWeights:
         if write := self._writers[index]:
             if index not in self._copies:  # tied weights must stay one tensor
                 self._copies[index] = self._copy(index, write)
-            state[key] = self._copies[index]
+            state[key], self._is_given = self._copies[index], True
 
     def _current_writers(self) -> Writers:
         writers = self._get_writers()
@@ -71,3 +93,8 @@ def _show(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None
         if state.get(prefix + name, parameter) is not parameter:  # it is, with keep_vars
             for saved in _active:
                 saved.replace(state, prefix + name, parameter)
+
+
+def _before_load(module: nn.Module, *_: Any) -> None:
+    for saved in _active:
+        saved.before_load(module)

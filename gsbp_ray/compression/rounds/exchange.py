@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gsbp_ray.compression.method import WeightMethod
@@ -42,6 +43,10 @@ class Exchange(ABC):
     @abstractmethod
     def show_mean(self, is_exact: bool) -> None:
         """Write the replicas' mean into the model, whose own weights are set aside."""
+
+    def showing_frozen_mean(self) -> AbstractContextManager[None]:
+        """Inside, frozen tensors that the script has changed hold the replicas' mean too."""
+        return nullcontext()
 
     @abstractmethod
     def finish(self, steps: int) -> None:

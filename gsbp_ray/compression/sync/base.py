@@ -73,10 +73,15 @@ class Synchronizer(ABC):
         self._earlier_seconds = {"busy": 0.0, "wait": 0.0}
         self._own_buffers: list[Tensor] | None = None  # while the model holds the global ones
         self._shows_shared = False
+        self.has_idle_ranks = False  # whose schedules have stopped, under torch's `Join`
 
     @property
     def averages_gradients(self) -> bool:
         return self.intra_replica is not None
+
+    @property
+    def shows_other_weights(self) -> bool:
+        return self._own_buffers is not None or self._shows_shared
 
     def step(self, update: OptimizerStep) -> None:
         """One training step, with its exchange. All ranks take the same number."""
@@ -87,6 +92,9 @@ class Synchronizer(ABC):
     @abstractmethod
     def stepping(self, update: OptimizerStep) -> AbstractContextManager[bool]:
         """As `step`, around the optimizer's own step. Yields whether there is one to take."""
+
+    def follow_evaluation_mode(self) -> None:  # noqa: B027
+        """From now on, all ranks have one model between `model.eval()` and `model.train()`."""
 
     def drain(self) -> None:  # noqa: B027
         """Land every round that is in flight."""
@@ -116,15 +124,18 @@ class Synchronizer(ABC):
         self.steps = step
 
     @contextmanager
-    def global_weights(self, is_exact: bool = False) -> Iterator[None]:
-        """Inside, the model is the same on every rank. All ranks enter."""
+    def global_weights(self, is_exact: bool = False, keeps_edits: bool = False) -> Iterator[None]:
+        """Inside, the model is the same on every rank. All ranks enter.
+
+        With `keeps_edits`, weights that the script puts in stay, and become rank 0's on all.
+        """
         if self._own_buffers is not None:
             yield
             return
         self._meet("global_weights() was entered")
         self._own_buffers = own = [b.detach().clone() for b in saved_buffers(self._model).values()]
         try:
-            with self._showing_global_weights(is_exact):
+            with self._showing_global_weights(is_exact, keeps_edits):
                 share_buffers(self._model, self.links.world)
                 reshard(self._model)
                 yield
@@ -270,7 +281,9 @@ class Synchronizer(ABC):
     def _keep_global_weights(self) -> None: ...
 
     @abstractmethod
-    def _showing_global_weights(self, is_exact: bool) -> AbstractContextManager[None]: ...
+    def _showing_global_weights(
+        self, is_exact: bool, keeps_edits: bool
+    ) -> AbstractContextManager[None]: ...
 
     def _agree(self) -> None:
         require_same(self.links.world, {"states": [f"step {self.steps}"]})

@@ -106,7 +106,7 @@ class GradientSynchronizer(Synchronizer):
         equalize_weights(self.links, views, edited=[True] * len(views))
 
     @contextmanager
-    def _showing_global_weights(self, is_exact: bool) -> Iterator[None]:
+    def _showing_global_weights(self, is_exact: bool, keeps_edits: bool) -> Iterator[None]:
         self.parameters.refresh_views()
         views = self.parameters.views
         unequal = list(compress(views, differing_weights(self.links.world, views)))

@@ -8,12 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from gsbp_ray.compression.gsbp.update_rule import at_rates
-from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.replica.buffers import saved_buffers
+from gsbp_ray.compression.replica.checksums import weight_checksums
+from gsbp_ray.compression.replica.equalizing import broadcast_tensors
+from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.replica.sharding import reshard
 from gsbp_ray.compression.rounds.exchange import Exchange
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.base import OptimizerStep, Synchronizer
+from gsbp_ray.compression.sync.evaluation_mode import EvaluationMode
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.transport.links import Links
 
@@ -31,6 +35,12 @@ class WeightSynchronizer(Synchronizer):
     ) -> None:
         super().__init__(model, parameters, settings, links, exchange.method)
         self.exchange = exchange
+        self._evaluation: EvaluationMode | None = None
+
+    def follow_evaluation_mode(self) -> None:
+        if self.links.membership.replicas > 1:
+            replica, world = self.exchange.replica, self.links.world
+            self._evaluation = EvaluationMode(self._model, replica, self.exchange.method, world)
 
     @contextmanager
     def stepping(self, update: OptimizerStep) -> Iterator[bool]:
@@ -42,11 +52,14 @@ class WeightSynchronizer(Synchronizer):
             return
         replica, drift, step = exchange.replica, method.drift, method.steps + 1
         with self.codec_time.running():
+            if self._evaluation:
+                self._evaluation.begin_step()
             replica.begin_step()
         has_gradients = self._average_gradients(update)
         if drift and has_gradients and drift.needs_gradients(step):
             update.adjust_gradients(partial(drift.correct, step, replica.parameters.tensors))
 
+        rates = () if self.has_idle_ranks and self.links.membership.replicas > 1 else rates
         with at_rates(optimizer, rates), method.around_optimizer_step():
             yield has_gradients
         self.steps += 1
@@ -57,7 +70,7 @@ class WeightSynchronizer(Synchronizer):
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
         replica = self.exchange.replica
-        if replica.holds_the_mean or replica.shows_other_weights:
+        if replica.holds_the_mean or replica.is_set_aside:
             yield
             return
         try:
@@ -83,6 +96,11 @@ class WeightSynchronizer(Synchronizer):
     def stats(self) -> Stats:
         return self.exchange.totals(super().stats(), self._trained_values)
 
+    def buffers_to_save(self) -> list[Tensor]:
+        if not (own := self._evaluation and self._evaluation.own_statistics):
+            return super().buffers_to_save()
+        return [to_host(own.get(each, each)) for each in saved_buffers(self._model).values()]
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self.exchange.state_dict()
 
@@ -99,6 +117,9 @@ class WeightSynchronizer(Synchronizer):
         super().take_over(earlier)
         assert isinstance(earlier, WeightSynchronizer)
         self.exchange.take_over(earlier.exchange)
+        if earlier._evaluation:
+            earlier._evaluation = None
+            self.follow_evaluation_mode()
 
     def _agree(self) -> None:
         super()._agree()
@@ -106,12 +127,21 @@ class WeightSynchronizer(Synchronizer):
 
     def _announce_stop(self) -> None:
         self.exchange.announce_stop()
+        if self._evaluation:
+            self._evaluation.leave()
 
     def _keep_global_weights(self) -> None:
         self.exchange.finish(self.steps)
 
     @contextmanager
-    def _showing_global_weights(self, is_exact: bool) -> Iterator[None]:
-        with self.exchange.replica.setting_aside():
+    def _showing_global_weights(self, is_exact: bool, keeps_edits: bool) -> Iterator[None]:
+        replica = self.exchange.replica
+        with replica.setting_aside(keeps_edits):
             self.exchange.show_mean(is_exact)
-            yield
+            if keeps_edits:
+                replica.note_shown()
+            with self.exchange.showing_frozen_mean():
+                yield
+            if keeps_edits:
+                self.parameters.refresh_views()
+                broadcast_tensors(self.links.world, self.parameters.views, weight_checksums)

@@ -6,8 +6,9 @@ however early it arrived. So a run does not depend on the clock.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, count
 from typing import Any
@@ -18,13 +19,18 @@ from torch import Tensor, nn
 from gsbp_ray.compression.checks.agreement import require_same_weights
 from gsbp_ray.compression.checks.deferred_check import DeferredCheck
 from gsbp_ray.compression.checks.status import (
+    EDITED,
     HEADER_BYTES,
-    any_edited,
+    RATE,
+    UNTRAINED_CHANGED,
+    any_has,
     check_headers,
     fields_of,
+    raise_flag,
     write_stop,
 )
 from gsbp_ray.compression.gsbp.drift import Drift, scales_from
+from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE, log_rate
 from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.gsbp.shared_state import rate_of_round
 from gsbp_ray.compression.gsbp.update_rule import rates_of
@@ -33,6 +39,8 @@ from gsbp_ray.compression.replica.edits import is_habit
 from gsbp_ray.compression.replica.equalizing import on_any_rank
 from gsbp_ray.compression.replica.parameters import Parameters
 from gsbp_ray.compression.replica.replica import Replica
+from gsbp_ray.compression.replica.sharding import local_part
+from gsbp_ray.compression.replica.untrained import Untrained
 from gsbp_ray.compression.rounds.exchange import Exchange
 from gsbp_ray.compression.rounds.planner import Planner
 from gsbp_ray.compression.rounds.round import Layout, Round
@@ -43,6 +51,26 @@ from gsbp_ray.exchange.collective.reviews import REPORT_BYTES, Reviews
 from gsbp_ray.spec.decisions import Decision, RoundPlan
 from gsbp_ray.transport.base import RoundLimits
 from gsbp_ray.transport.links import Links
+
+
+@dataclass
+class _Heard:
+    """What the rounds' headers have told, which a GPU's host reads a step late."""
+
+    rank: int
+    edited_rounds: set[int] = field(default_factory=set)  # by their steps
+    untrained_changed_by: float = math.inf  # the step at which the first such round lands
+    rate_factor: float = 1  # rank 0's learning rate over this replica's
+
+    def read(self, step: int, lands_at: int, rows: list[list[int]]) -> None:
+        headers = list(map(fields_of, rows))
+        check_headers(step - 1, headers)
+        if any_has(EDITED, headers):
+            self.edited_rounds.add(step)
+        if any_has(UNTRAINED_CHANGED, headers):
+            self.untrained_changed_by = min(self.untrained_changed_by, lands_at)
+        is_known = log_rate(0) not in (rates := [headers[0][RATE], headers[self.rank][RATE]])
+        self.rate_factor = 2 ** ((rates[0] - rates[1]) / OCTAVE) if is_known else 1
 
 
 class CollectiveExchange(Exchange):
@@ -70,7 +98,7 @@ class CollectiveExchange(Exchange):
         self._earlier_steps = 0  # those of another set of replicas, whose run this one continues
         self._last_start = 0
         self._peak_rate = max(map(self._rate, ("lr", "initial_lr", "max_lr")))
-        self._edited_rounds: set[int] = set()  # by their steps
+        self._heard, self._untrained = _Heard(links.exchange.rank), Untrained(model, parameters)
         self._has_heard_of_edit = False  # no round starts until the edited tensors are equal
         self._last_edit: int | None = None  # the run's step at which they last were made so
         self._saved_by = links.membership.rank  # the rank whose state this one has loaded
@@ -87,10 +115,18 @@ class CollectiveExchange(Exchange):
             replica.assign(replica.values(i, is_edited) for i, is_edited in enumerate(edited))
             self._equalize(replica.indices)
 
+    def begin_step(self, steps: int) -> Sequence[float]:
+        """All step at rank 0's rate, even if a schedule on a plateau has decided otherwise."""
+        if (factor := self._heard.rate_factor) == 1:
+            return ()
+        assert self.method.setup.optimizer is not None
+        return [factor * rate for rate in rates_of(self.method.setup.optimizer)]
+
     def end_step(self, steps: int) -> None:
         method, replica, step = self.method, self.replica, self.method.steps + 1
         replica.end_step()
         self._reviews.end_computing(self._earlier_steps + step)
+        self._untrained.look(step)
         rate = self._rate("lr")
         self._peak_rate = max(self._peak_rate, rate)
         with self._noting_divergence():
@@ -108,6 +144,9 @@ class CollectiveExchange(Exchange):
             drift = method.drift
             if drift and step >= drift.survey.due and self._await_round_of(step):
                 self._survey(drift, step)
+            if self._heard.untrained_changed_by < step and self._await_round_of(step):
+                self._heard.untrained_changed_by = math.inf
+                self._untrained.equalize_those_at_rest(self._links, step)
             self._answer_edit(self._earlier_steps + step)
         replica.edits.remember()
         self._reviews.begin_computing()
@@ -153,7 +192,20 @@ class CollectiveExchange(Exchange):
         else:
             self._cancel_in_flight()
             self._equalize(replica.indices)
+            self._untrained.equalize_frozen(self._links, self.method.steps + 1)
         replica.holds_the_mean = True
+
+    @contextmanager
+    def showing_frozen_mean(self) -> Iterator[None]:
+        own: dict[Tensor, Tensor] = {}
+        try:
+            if not self.replica.has_diverged:
+                self._untrained.equalize_frozen(self._links, self.method.steps + 1, own)
+            yield
+        finally:
+            for tensor, values in own.items():
+                local_part(tensor).detach().copy_(values)
+            self._untrained.overlook_writes()  # also those to the buffers, which come back too
 
     def decisions(self) -> list[Decision]:
         return [] if self.method.own_plan else self._planner.decisions
@@ -167,7 +219,7 @@ class CollectiveExchange(Exchange):
             "decisions": [decision.copy() for decision in self.decisions()],
             "plan": self._plan._asdict(),
             "last_start": self._last_start,
-            "edited": sorted(self._edited_rounds),
+            "edited": sorted(self._heard.edited_rounds),
             "in_flight": [own.state_dict() for own in self.in_flight],
         }
         return {
@@ -191,7 +243,7 @@ class CollectiveExchange(Exchange):
         if not method.own_plan:  # that of the last round, which the next may change
             self._configure(RoundPlan(**rounds["plan"]))
         self._saved_by, self._last_edit = state["identity"]["place"]["rank"], state["last_edit"]
-        self._last_start, self._edited_rounds = rounds["last_start"], set(rounds["edited"])
+        self._last_start, self._heard.edited_rounds = rounds["last_start"], set(rounds["edited"])
         self.in_flight = deque(Round.load(saved, device) for saved in rounds["in_flight"])
         if not method.load_notes(state, self.replica.local):
             self._cancel_in_flight()
@@ -243,6 +295,8 @@ class CollectiveExchange(Exchange):
             started = Round.blank(layout, channel.device, step, span, delay)
             rate = rate_of_round(rate, self._peak_rate, span)
             method.encode(started, self.replica.local, rate, is_edited)
+            if self._untrained.is_due(step):
+                raise_flag(started.sent, UNTRAINED_CHANGED)
             started.start(self._link, channel, method.reduce)
         self.in_flight.append(started)
         self._last_start = step
@@ -279,11 +333,11 @@ class CollectiveExchange(Exchange):
         self._await_in_flight()
         while self.in_flight:
             self.method.cancel(self.in_flight.popleft())
-        self._edited_rounds.clear()
+        self._heard.edited_rounds.clear()
 
     def _check(self, arriving: Round) -> None:
         headers = arriving.wait().received.narrow(1, 0, HEADER_BYTES)
-        self._verdict.submit(headers, partial(_read_headers, arriving.step, self._edited_rounds))
+        self._verdict.submit(headers, partial(self._heard.read, arriving.step, arriving.lands_at))
 
     @contextmanager
     def _noting_divergence(self) -> Iterator[None]:
@@ -304,7 +358,7 @@ class CollectiveExchange(Exchange):
         if self.method.own_plan:
             self._verdict.flush()
             step += 1
-        return any(edited < step for edited in self._edited_rounds)
+        return any(edited < step for edited in self._heard.edited_rounds)
 
     def _answer_edit(self, step: int) -> None:
         if self._has_heard_of_edit:
@@ -346,10 +400,3 @@ class CollectiveExchange(Exchange):
     def _rate(self, key: str) -> float:
         assert self.method.setup.optimizer is not None
         return max(rates_of(self.method.setup.optimizer, key))
-
-
-def _read_headers(step: int, edited_rounds: set[int], rows: list[list[int]]) -> None:
-    headers = list(map(fields_of, rows))
-    check_headers(step - 1, headers)
-    if any_edited(headers):
-        edited_rounds.add(step)

@@ -245,7 +245,7 @@ class HubExchange(Exchange):
     def encode(self, opened: OpenRound, is_due: bool) -> Tensor | None:
         replica, (plan, draw), uses_gain = self.replica, opened, self.progress.uses_gain
         if not is_due:  # the script is running, and may have put other weights into the model
-            if replica.shows_other_weights or not self._has_stepped:
+            if replica.may_show_other_weights or not self._has_stepped:
                 return None
             if uses_gain and not replica.is_stepping and any(replica.edits.listed()):
                 return None
