@@ -50,13 +50,23 @@ class CompressedStrategy(DDPStrategy):
     optimizers: list[Optimizer]
 
     def __init__(self, *, overlap_backward: bool = False, **keywords: Any) -> None:
-        self._options, self._overlaps_backward = take_options(keywords), overlap_backward
+        options = take_options(keywords)
         super().__init__(**keywords)
         if unused := [*self._ddp_kwargs, *["ddp_comm_hook"] * bool(self._ddp_comm_hook)]:
             raise SetupError(
                 f"CompressedStrategy has no argument {unused[0]}. It does without DDP's wrapper, "
                 "and takes a method's own options as options={...}."
             )
+        self._begin(options, overlap_backward)
+
+    @classmethod
+    def take_over(cls, strategy: Any, options: dict[str, Any]) -> None:
+        """For `gsbp run`: a `DDPStrategy` that a trainer has made becomes one of these."""
+        strategy.__class__ = cls
+        strategy._begin(options, overlap_backward=False)
+
+    def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
+        self._options, self._overlaps_backward = options, overlap_backward
         self._compressed, self._final_stats = Optimizers(), Optimizers().stats()
         self._validating = ExitStack()
         self._is_emergency = False  # a checkpoint then waits for no other rank
@@ -77,7 +87,7 @@ class CompressedStrategy(DDPStrategy):
         super().setup(trainer)
         # Not as a logger, since Lightning picks the checkpoints' folder by the loggers.
         connector: Any = trainer._logger_connector
-        connector.log_metrics = partial(_log_and_pass_on, connector)
+        connector.log_metrics = partial(log_and_pass_on, connector)
 
     def configure_ddp(self) -> None:
         """The optimizers exchange, so the model stays as it is."""
@@ -214,7 +224,7 @@ class CompressedStrategy(DDPStrategy):
         super().teardown()
 
 
-def _log_and_pass_on(
+def log_and_pass_on(
     connector: Any, metrics: dict[str, Any], *arguments: Any, **keywords: Any
 ) -> None:
     trainer = connector.trainer

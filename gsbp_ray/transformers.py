@@ -1,6 +1,6 @@
 """Compression for Hugging Face's `Trainer`: `CompressedTrainer(...)`. See docs/trainers.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from gsbp_ray.accelerate import CompressedAccelerator
-from gsbp_ray.compression.frontends.framework import take_options
+from gsbp_ray.compression.frontends.framework import has_other_ranks, take_options
+from gsbp_ray.compression.frontends.trainer_waits import LocalMetrics, ReadAhead, gathering
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 from gsbp_ray.script import reporting
@@ -41,7 +42,9 @@ class CompressionMixin(_Trainer):
             )
 
     def __init__(self, *arguments: Any, overlap_backward: bool = False, **keywords: Any) -> None:
-        self._compression_options = take_options(keywords), overlap_backward
+        if not hasattr(self, "_compression_options"):  # or `gsbp run` has given them
+            self._compression_options = take_options(keywords), overlap_backward
+        self._local_metrics, self._read_ahead = LocalMetrics(), ReadAhead()
         super().__init__(*arguments, **keywords)
         self.callback_handler.callbacks.insert(0, _Finish(self.accelerator))
         self._is_emergency = False
@@ -81,8 +84,31 @@ class CompressionMixin(_Trainer):
         self.accelerator._next_loader_trains = True
         return super().get_train_dataloader()
 
+    def get_batch_samples(self, batches: Iterator[Any], count: int, device: torch.device) -> Any:
+        """The next `count` of `batches`, with the number of all ranks' tokens on the `device`."""
+        plain, ahead = super().get_batch_samples, self.accelerator._compressed.steps_in_flight()
+        waits = self.args.average_tokens_across_devices and self.args.world_size > 1
+        is_plain = getattr(plain, "__func__", None) is Trainer.get_batch_samples
+        if not (waits and is_plain and (ahead or self._read_ahead.holds_some_of(batches))):
+            return plain(batches, count, device)
+
+        def own_tokens(batch: Any) -> Any:
+            with gathering(self.accelerator, lambda _, tensor, **__: tensor):
+                return self._get_num_items_in_batch([batch], device)
+
+        return self._read_ahead.take(batches, count, ahead * count, own_tokens)
+
+    def compute_loss(self, model: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        """The trainer's own for the `model`, with its `arguments` and `keywords`."""
+        compute = partial(super().compute_loss, model, *arguments, **keywords)
+        if not (model.training and hasattr(self, "_metrics") and has_other_ranks()):
+            return compute()
+        return self._local_metrics.around(compute, self.accelerator)
+
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
         """`logs` of training get the exchange's totals. `arguments` and `keywords` pass on."""
+        if "learning_rate" in logs or "train_runtime" in logs:  # which all ranks come to
+            self._local_metrics.merge(self)
         figures = logs | {"epoch": self.state.epoch}
         reporting.pass_on(figures, self.state.global_step, self.state.max_steps)
         if "loss" in logs or "train_loss" in logs:

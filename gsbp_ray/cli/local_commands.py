@@ -14,9 +14,53 @@ from gsbp_ray.cli.flags import (
     SpecFile,
     StorageLocation,
 )
+from gsbp_ray.script.job import DDP_TIMEOUT_S
+from gsbp_ray.spec.decisions import MAX_DELAY, MAX_EVERY
 from gsbp_ray.spec.sites import DEFAULT_GRACE_S, DEFAULT_LISTEN, MAX_SITES
 
 app = typer.Typer()
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="Such as torchrun train.py.")
+    ],
+    ratio: Annotated[
+        str | None,
+        typer.Option(metavar="NUMBER|auto", help="How many times fewer bytes. Default: 100."),
+    ] = None,
+    every: Annotated[
+        int | None, typer.Option(min=1, max=MAX_EVERY, help="Exchange every so many steps.")
+    ] = None,
+    delay: Annotated[
+        int | None,
+        typer.Option(min=0, max=MAX_DELAY, help="The steps that an exchange may run beside."),
+    ] = None,
+    method: Annotated[str, typer.Option(help="With dense, DDP stays as it is.")] = "gsbp",
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="One of the method's own. Repeatable."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the method's random draws.")] = 0,
+    workers_per_replica: Annotated[
+        int | None,
+        typer.Option(min=1, help="So many ranks average uncompressed. Default: those of a node."),
+    ] = None,
+    timeout_s: Annotated[
+        float, typer.Option(min=1, help="How long a rank waits for its peers, as under DDP.")
+    ] = DDP_TIMEOUT_S,
+    join: Annotated[
+        str | None,
+        typer.Option(metavar="CODE", envvar="GSBP_JOIN", help="Be a site of this hub's run."),
+    ] = None,
+) -> None:
+    """Run a training command with its DDP compressed, and no file edited."""
+    from gsbp_ray.cli.run import run_compressed
+
+    plan = {"ratio": ratio, "every": every, "delay": delay}
+    settings = {"method": method, "seed": seed, "workers_per_replica": workers_per_replica, **plan}
+    raise typer.Exit(run_compressed(command, settings, option or [], join, timeout_s))
 
 
 @app.command()

@@ -1,14 +1,19 @@
-"""What a job tells the script that it runs, through the environment."""
+"""What a job or `gsbp run` tells the script that it runs, through the environment."""
 
+import ctypes
 import json
 import os
+import signal
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 JOB, CHECKPOINT_DIR, SEED = "GSBP_JOB", "GSBP_CHECKPOINT_DIR", "GSBP_SEED"
 BACKEND = "GSBP_BACKEND"
-USUAL_METHOD = "gsbp"
+USUAL_METHOD, DDP_TIMEOUT_S = "gsbp", 1800.0
 _OF_ANY_METHOD = "seed", "workers_per_replica"
+_STARTUP = Path(__file__).parents[1] / "takeover" / "startup"
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -21,13 +26,24 @@ class ScriptJob:
     log_every_steps: int = 10
     score: str | None = None
     report_pipe: str | None = None
+    takes_over: bool = False  # from the DDP of a script that compresses nothing itself
+    timeout_s: float = DDP_TIMEOUT_S  # of what is taken over, whose rank 0 may validate alone
+    found_file: str | None = None  # which a process makes once it has something to take over
 
     @classmethod
     def current(cls) -> "ScriptJob":
         return cls(**json.loads(os.environ.get(JOB, "{}")))
 
-    def as_variable(self) -> dict[str, str]:
-        return {JOB: json.dumps(asdict(self))}
+    @property
+    def compresses(self) -> bool:
+        """Otherwise a script that is taken over keeps its DDP, and is only watched."""
+        return self.compression["method"] != "dense"
+
+    def as_variables(self) -> dict[str, str]:
+        """For the environment of a process that this one starts."""
+        paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
+        hooks = {"PYTHONPATH": os.pathsep.join(paths)} if self.takes_over else {}
+        return {JOB: json.dumps(asdict(self))} | hooks
 
     def compression_for(self, options: dict[str, Any], **arguments: Any) -> dict[str, Any]:
         """A script's own `arguments`, of which None is not given, over those of the job."""
@@ -44,6 +60,11 @@ class ScriptJob:
         if given.keys() & {"ratio", "every", "delay"}:
             job = {name: value for name, value in job.items() if name != "decisions"}
         return job | given
+
+
+def die_with_parent() -> None:
+    """In a script's process, which would otherwise keep its GPU after its starter is killed."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _of_any_method(settings: dict[str, Any]) -> dict[str, Any]:

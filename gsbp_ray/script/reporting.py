@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from gsbp_ray.script.job import JOB, ScriptJob
+from gsbp_ray.script import summary
+from gsbp_ray.script.job import ScriptJob
 from gsbp_ray.script.report_pipe import ReportPipe, warn_once
 from gsbp_ray.script.step_log import LONGEST_NAME, StepLog
 
@@ -89,8 +90,9 @@ def pass_on(figures: Mapping[str, Any], step: Any = None, total_steps: Any = Non
             reporter.steps.log(copies, None if step is None else int(step))
 
 
-def add_exchange(owner: Any, settings: Any) -> None:
-    """A new optimizer or hook."""
+def add_exchange(owner: Any, settings: Any, what: str) -> None:
+    """A new optimizer or hook, and a sentence on `what` it does."""
+    summary.add(owner, what, is_rank_0=_place()[0] == 0)
     with _guarded(), _reporting() as reporter:
         if reporter:
             if not reporter.steps.has_exchange:
@@ -113,6 +115,8 @@ def note_step(owner: Any, steps: int) -> None:
 
 def drop_exchange(owner: Any) -> None:
     """From a finalizer, which may run in any thread and so takes no lock."""
+    if not sys.is_finalizing():
+        summary.drop(owner)
     if _reporter and _reporter.pid == os.getpid() and not sys.is_finalizing():
         with _guarded():
             _reporter.steps.drop_exchange(owner)
@@ -150,9 +154,10 @@ def _guarded() -> Iterator[None]:
 @contextmanager
 def _reporting() -> Iterator[_Reporter | None]:
     global _reporter
-    is_wanted = any(map(os.environ.get, (JOB, "GSBP_STORAGE", "GSBP_URL")))
-    if _reporter is None and is_wanted and not _is_off and _place()[0] == 0:
-        _reporter = _Reporter(ScriptJob.current())
+    if _reporter is None and not _is_off and _place()[0] == 0:
+        job = ScriptJob.current()
+        if job.report_pipe or any(map(os.environ.get, ("GSBP_STORAGE", "GSBP_URL"))):
+            _reporter = _Reporter(job)
     if _reporter is None or _reporter.pid != os.getpid():  # as in a loader's process
         yield None
         return

@@ -73,7 +73,7 @@ def _run_script(
         pipe = None if rank else stack.enter_context(_recording(Launch(folder, run), attempt))
         variables = {
             **given,
-            **_job_of(spec, pipe).as_variable(),
+            **_job_of(spec, pipe).as_variables(),
             **_as_torchrun_sets(folder.id, attempt, spec.cluster.max_failures),
             **_visible_gpus(spec.cluster),
             "OMP_NUM_THREADS": str(threads),
@@ -110,6 +110,7 @@ def _job_of(spec: JobSpec, pipe: str | None) -> ScriptJob:
         spec.training.log_every_steps,
         spec.script.score,
         pipe,
+        takes_over=True,
     )
 
 

@@ -1,9 +1,7 @@
 """One rank of a user's script: its process, its output, and what its end means."""
 
-import ctypes
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -18,9 +16,8 @@ from gsbp_ray.cluster.failures import WorkerError, names_a_device_error
 from gsbp_ray.errors import ExchangeError
 from gsbp_ray.records.causes import Cause, Interruption
 from gsbp_ray.runs.recording.log_capture import strip_ansi
-from gsbp_ray.script.job import BACKEND
+from gsbp_ray.script.job import BACKEND, die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _POLL_S = 0.1
 # A rank that has only lost its peer waits so long, so that the peer's own error comes first.
 _ECHO_DELAY_S = 10
@@ -42,7 +39,7 @@ class ScriptProcess:
         rank: int,
         shares_gpu: bool,
     ) -> None:
-        self._rank, self._shares_gpu, prctl = rank, shares_gpu, ctypes.CDLL(None).prctl
+        self._rank, self._shares_gpu = rank, shares_gpu
         self._process = subprocess.Popen(
             [sys.executable, "-u", path, *arguments],
             cwd=path.parent,
@@ -51,8 +48,7 @@ class ScriptProcess:
             stderr=subprocess.PIPE,
             text=True,
             errors="backslashreplace",
-            # Or it would keep its GPU after this worker is killed.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=die_with_parent,
         )
         self._last_lines: deque[str] = deque(maxlen=100)
         self._copier = threading.Thread(target=self._copy_errors, daemon=True)

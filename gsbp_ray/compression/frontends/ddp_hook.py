@@ -117,7 +117,7 @@ def register_ddp_hook(
     note_exchange(synchronizer)
     ddp.register_comm_hook(handle, HookHandle._add)
     watch_for_resumed_optimizer(synchronizer)
-    reporting.add_exchange(handle, settings)
+    reporting.add_exchange(handle, settings, synchronizer.describe("a hook of DDP"))
     return handle
 
 

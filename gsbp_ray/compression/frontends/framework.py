@@ -22,6 +22,8 @@ from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.script import reporting
+from gsbp_ray.script.job import ScriptJob
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S
 from gsbp_ray.transport.lone_transport import LoneTransport
 from gsbp_ray.transport.torch_transport import TorchTransport
@@ -41,8 +43,7 @@ OPTIONS = (
     "timeout_s",
     "join",
 )
-# The options of an adapter that `gsbp run` has put in, whose checkpoints stay the script's own.
-AS_UNDER_DDP = {"saves as under DDP": True}
+_AS_UNDER_DDP = "saves as under DDP"
 
 
 class _FrameworkTransport(TorchTransport):
@@ -61,6 +62,14 @@ class FrameworkOptimizer(CompressedOptimizer):
     def follow_evaluation_mode(self) -> None:
         """For a script that validates by itself."""
         self._synchronizer.follow_evaluation_mode()
+
+    def around_own_step(self) -> AbstractContextManager[None]:
+        """For a call of the inner optimizer's `step` with arguments of its own."""
+        return self._around_own_step()
+
+    def count_other_bytes(self, count: int) -> None:
+        """That this replica has sent before it had an exchange."""
+        self._synchronizer.links.setup_bytes += count
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -129,6 +138,11 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def options_of_takeover() -> dict[str, Any]:
+    """For what `gsbp run` compresses, whose checkpoints stay the script's own."""
+    return {_AS_UNDER_DDP: True, "timeout_s": ScriptJob.current().timeout_s}
+
+
 def compress(
     optimizer: Optimizer | Sequence[Optimizer],
     model: nn.Module,
@@ -138,9 +152,9 @@ def compress(
     timeout_s = options.get("timeout_s", DEFAULT_TIMEOUT_S)
     is_lone_site = joins_hub(options) and not has_other_ranks()
     transport = LoneTransport() if is_lone_site else _FrameworkTransport(group, timeout_s)
-    given = {name: value for name, value in options.items() if name not in AS_UNDER_DDP}
+    given = {name: value for name, value in options.items() if name != _AS_UNDER_DDP}
     compressed = FrameworkOptimizer(optimizer, model, group=transport, **given)
-    compressed.saves_as_under_ddp = len(given) < len(options)
+    compressed.saves_as_under_ddp = _AS_UNDER_DDP in options
     return compressed
 
 
@@ -218,6 +232,11 @@ class Optimizers:
                 vars(optimizer)["state_dict"] = state.copy
                 stack.callback(vars(optimizer).pop, "state_dict")
             yield
+
+    def steps_in_flight(self) -> int:
+        """For how many steps the present plan lets a replica run ahead of the link."""
+        plans = (RoundPlan.of(each[-1]) for o in self.all if (each := o.decisions()) and not o.hub)
+        return max((plan.every - 1 + plan.delay for plan in plans), default=0)
 
     def follow_rank_0(self, has_loaded: bool) -> None:
         for optimizer in self.all:

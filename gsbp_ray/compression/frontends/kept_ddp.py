@@ -32,8 +32,12 @@ def keep_averaging(wrapper: DistributedDataParallel) -> None:
     _needed.add(wrapper)
 
 
+def is_averaging_needed(wrapper: nn.Module) -> bool:
+    return wrapper in _needed
+
+
 @torch.compiler.disable
-def is_replaced(wrapper: DistributedDataParallel) -> bool:
+def _is_replaced(wrapper: DistributedDataParallel) -> bool:
     if wrapper in _needed or "module" not in wrapper._modules:
         return False
     if (known := _replaced_by.get(wrapper)) and known():
@@ -51,7 +55,7 @@ def _install() -> None:
     # On the class, since scripts set these flags themselves and check a wrapper's exact type.
     def overruled(name: str) -> property:
         def get(wrapper: DistributedDataParallel) -> bool:
-            return vars(wrapper)[name] and not is_replaced(wrapper)
+            return vars(wrapper)[name] and not _is_replaced(wrapper)
 
         def keep(wrapper: DistributedDataParallel, value: Any) -> None:
             vars(wrapper)[name] = value

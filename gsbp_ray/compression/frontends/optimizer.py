@@ -167,7 +167,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             self._synchronizer.follow_evaluation_mode()
         if self._hub:
             self._hub.join()
-        reporting.add_exchange(self, self._synchronizer.settings)
+        what = self._synchronizer.describe(type(optimizer).__name__)
+        reporting.add_exchange(self, self._synchronizer.settings, what)
 
     @property
     def site(self) -> int:

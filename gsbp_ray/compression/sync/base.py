@@ -21,7 +21,7 @@ from gsbp_ray.compression.state.upgrades import FORMAT, upgrade
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.compression.sync.node_average import NodeAverage
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.decisions import Decision
+from gsbp_ray.spec.decisions import AUTO, Decision
 from gsbp_ray.transport.links import Links
 from gsbp_ray.transport.stopwatch import Stopwatch
 
@@ -197,6 +197,15 @@ class Synchronizer(ABC):
         full_precision = torch.autocast(self.parameters.device.type, enabled=False)
         with self.codec_time.running(), torch.no_grad(), full_precision:
             yield
+
+    def describe(self, trained_by: str) -> str:
+        stats, ratio = self.stats(), self.settings.ratio or self.settings.budget_ratio
+        model = type(getattr(self._model, "_orig_mod", self._model)).__name__
+        return (
+            f"compressing the {self._size:,} weights of {model} that {trained_by} trains, with "
+            f"{self.settings.name} at a ratio of {ratio if ratio == AUTO else f'{ratio:g}'}, "
+            f"between {stats.replicas} replicas"
+        )
 
     def stats(self) -> Stats:
         links, seconds = self.links, self._seconds()

@@ -373,7 +373,7 @@ class CollectiveExchange(Exchange):
         replica, noted = self.replica, self.replica.edits.noted.tolist()
         with self._noting_divergence():
             edited = on_any_rank(self._links.world, noted)
-            replica.restart(exact_mean(self._links, replica, list(indices), edited))
+            replica.restart(exact_mean(self._links, self.method, replica, list(indices), edited))
 
     def _survey(self, drift: Drift, step: int) -> None:
         assert isinstance(self.method, Gsbp)

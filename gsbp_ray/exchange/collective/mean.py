@@ -23,15 +23,26 @@ from gsbp_ray.compression.replica.replica import Replica
 from gsbp_ray.transport.channel import Channel
 from gsbp_ray.transport.links import Links
 
-_BLOCKS_AT_ONCE, _RECORD = 2**21, wire.record_size(bits=2)
+_BLOCKS_AT_ONCE, _VALUES_AT_ONCE, _RECORD = 2**21, 2**22, wire.record_size(bits=2)
 
 
 def exact_mean(
-    links: Links, replica: Replica, indices: Sequence[int], edited: Sequence[bool]
+    links: Links,
+    method: WeightMethod,
+    replica: Replica,
+    indices: Sequence[int],
+    edited: Sequence[bool],
 ) -> dict[int, Tensor]:
     """Of these tensors, in fp32. The model's own may be overwritten with it."""
     weights = [replica.values(index, edited[index]) for index in indices]
     equalize_weights(links, weights, [edited[index] for index in indices])
+    # A sum of three equal values is rounded, which would move those that no replica has trained.
+    rounding = links.membership.replicas * torch.finfo().eps
+    for index, mean in zip(indices, weights, strict=True):
+        if links.membership.replicas > 2 and method.steps and not edited[index]:
+            pieces = (each.split(_VALUES_AT_ONCE) for each in (mean, method.shared[index]))
+            for part, shared in zip(*pieces, strict=True):
+                torch.where(part.isclose(shared, rounding, 0), shared, part, out=part)
     return dict(zip(indices, weights, strict=True))
 
 
@@ -51,7 +62,7 @@ def show_mean(links: Links, method: WeightMethod, replica: Replica, is_exact: bo
     exact = {index for index in replica.indices if is_exact or edited[index]}
     masked = [i for i in replica.indices if local.keeps_zeros(i) and i not in exact]
     exact.update(compress(masked, differing(links.world, [local.kept_zeros(i) for i in masked])))
-    for index, mean in exact_mean(links, replica, sorted(exact), edited).items():
+    for index, mean in exact_mean(links, method, replica, sorted(exact), edited).items():
         local.views[index].copy_(mean)
     others = [index for index in replica.indices if index not in exact]
     if others and lags:

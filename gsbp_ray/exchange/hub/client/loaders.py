@@ -37,12 +37,17 @@ def site_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
     """
     # A loader refuses assignments to these once it is made.
     own = vars(loader)
+    own["_iterator"] = None  # persistent workers have the earlier sampler
     if isinstance(loader.dataset, IterableDataset):
         own["dataset"] = _wrapped(_StridedStream, loader.dataset)
     else:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         own[name] = _wrapped(_RotatedSampler, own[name])
     return loader
+
+
+def is_site_loader(loader: DataLoader[Any]) -> bool:
+    return any(isinstance(part, _View) for part in vars(loader).values())
 
 
 def _wrapped(kind: type["_View"], inner: Any) -> "_View":
