@@ -52,4 +52,4 @@ def _spell(count: float) -> str:
 
 
 def _say(text: str) -> None:
-    print(f"gsbp: {text}.", file=sys.stderr, flush=True)
+    sys.stderr.write(f"gsbp: {text}.\n")  # scripts replace `print`

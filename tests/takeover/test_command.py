@@ -87,3 +87,9 @@ def test_a_python_without_the_package_refuses_to_train_uncompressed(tmp_path):
     _, errors, code = run("--", tmp_path / "bin/python", "-Pc", "import torch", PYTHONPATH="")
     assert code == 1
     assert "install gsbp-ray-light" in errors
+
+
+def test_a_script_may_have_replaced_print():
+    script = "import builtins, functools; builtins.print = functools.partial(print, 'own'); "
+    script += "import gsbp_ray.compression.gsbp.kernels.cpu; print()"
+    assert run("--", sys.executable, "-c", script)[0] == "own\n"

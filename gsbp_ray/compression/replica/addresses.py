@@ -1,10 +1,24 @@
-"""Lets Numba code reach a tensor by its address, which costs no call into torch."""
+"""Imports Numba, and lets its code reach a tensor by its address, with no call into torch."""
 
+import builtins
 from typing import Any
+from unittest.mock import patch
 
-import numba
-from numba import types
-from numba.extending import intrinsic
+_scripts_print = builtins.print
+
+
+def print(*arguments: Any, **keywords: Any) -> None:
+    _scripts_print(*arguments, **keywords)
+
+
+# Scripts replace `print` to silence the other ranks, and Numba must find it again by its name.
+with patch.object(
+    builtins, "print", _scripts_print if type(_scripts_print) is type(len) else print
+):
+    import numba
+    from numba import carray as carray
+    from numba import types
+    from numba.extending import intrinsic
 
 inlined = numba.njit(forceinline=True, error_model="numpy")
 

@@ -1,10 +1,9 @@
 """`checksums.sum_spans`, as one Numba call."""
 
 import numpy as np
-from numba import carray
 from torch import Tensor
 
-from gsbp_ray.compression.replica.addresses import compiled, inlined, pointer
+from gsbp_ray.compression.replica.addresses import carray, compiled, inlined, pointer
 from gsbp_ray.compression.replica.checksums import COLUMNS, Spans
 
 

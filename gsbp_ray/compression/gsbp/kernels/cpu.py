@@ -7,7 +7,6 @@ is left to `reference`.
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from gsbp_ray.compression.gsbp.kernels.cpu_sampler import draw, learn
 from gsbp_ray.compression.gsbp.kernels.posterior import OCTAVE
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica import local_weights as w
-from gsbp_ray.compression.replica.addresses import compiled, pointer
+from gsbp_ray.compression.replica.addresses import compiled, numba, pointer
 from gsbp_ray.compression.replica.local_weights import LocalWeights
 
 __all__ = ["correct", "draw", "encode", "land", "learn", "reduce", "reduce_weighted", "show"]

@@ -2,13 +2,12 @@
 
 import numpy as np
 import torch
-from numba import carray
 from torch import Tensor
 
 from gsbp_ray.compression.gsbp.kernels import posterior as p
 from gsbp_ray.compression.gsbp.kernels.arguments import Draw
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior
-from gsbp_ray.compression.replica.addresses import compiled, inlined, pointer
+from gsbp_ray.compression.replica.addresses import carray, compiled, inlined, pointer
 
 _STATE = "i2[::1], i4[::1]"
 

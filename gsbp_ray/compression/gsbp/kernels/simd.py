@@ -10,6 +10,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import gsbp_ray.compression.replica.addresses  # noqa: F401  (it must be first to import Numba)
+
+# isort: split
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
