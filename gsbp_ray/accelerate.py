@@ -1,27 +1,33 @@
 """Compression for Accelerate: `CompressedAccelerator()`. See docs/trainers.md."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from gsbp_ray.compression.frontends.framework import (
+    FrameworkOptimizer,
     Optimizers,
     accept_portable_states,
+    advance_schedule,
     compress,
     has_other_ranks,
     has_peers,
-    joins_hub,
+    hub_access,
     take_options,
 )
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
-from gsbp_ray.exchange.hub.client.loaders import site_loader
+from gsbp_ray.exchange.hub.client.loaders import divide_epochs, pass_batches_through, skip_batches
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedAccelerator"]
@@ -57,7 +63,8 @@ class CompressedAccelerator(Accelerator):
 
     def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
         self._overlaps_backward = overlap_backward
-        self._next_loader_trains = True
+        self._next_loader_trains, self._has_begun = True, False
+        self._divided = 0, 1  # the steps of a whole epoch, and the sites that share it
         self._options, kind = options, self.distributed_type.value
         splits = self.parallelism_config and self.parallelism_config.non_data_parallel_size > 1
         if splits or not (kind == "NO" or kind.startswith("MULTI_")):
@@ -107,7 +114,13 @@ class CompressedAccelerator(Accelerator):
             self.prepare_model(each, placement) if isinstance(each, nn.Module) else each
             for each, placement in zip(objects, placements, strict=True)
         ]
-        return super().prepare(*prepared, device_placement=device_placement)
+        was_divided = self._divided[1] > 1
+        result = super().prepare(*prepared, device_placement=device_placement)
+        if self._divided[1] > 1 and not was_divided:
+            for scheduler in self._schedulers:
+                if scheduler.step_with_optimizer:
+                    self._shorten(scheduler)
+        return result
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -163,11 +176,58 @@ class CompressedAccelerator(Accelerator):
             )
         finally:
             self.dataloader_config = config
-        if trains and joins_hub(self._options):
-            site_loader(prepared.base_dataloader)
+        if trains and (access := hub_access(self._options)):
+            whole = self._steps_in_epoch(data_loader)
+            self._divided = whole, divide_epochs(prepared.base_dataloader, access)
             if self._has_own_loop:
-                _end_early(prepared, lambda: self.finished and not self._has_called_finish)
+                pass_batches_through(prepared, partial(self._with_the_run, prepared))
         return prepared
+
+    def _steps_in_epoch(self, loader: Any) -> int:
+        """0 for a stream without a length."""
+        try:
+            return -(-len(loader) // self.gradient_accumulation_steps)
+        except TypeError:
+            return 0
+
+    def _shorten(self, prepared: AcceleratedScheduler) -> None:
+        """One that was made for undivided epochs takes a step for each site, as for each rank."""
+        (whole, parts), scheduler = self._divided, prepared.scheduler
+        length = _length_of(scheduler)
+        if whole and length and length % whole == 0:
+            step = prepared.step
+
+            def steps(*arguments: Any, **keywords: Any) -> None:
+                for _ in range(parts):
+                    if scheduler.last_epoch < length:
+                        step(*arguments, **keywords)
+
+            prepared.step, prepared.repeats = steps, parts
+
+    def _with_the_run(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """The training loader begins where a hub's run has come to, and ends with it."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._catch_up(loader)
+        for batch in batches:
+            if self.finished and not self._has_called_finish:
+                loader.end()
+                return
+            yield batch
+
+    def _catch_up(self, loader: Any) -> None:
+        steps, optimizers = self._compressed.run_steps, self._compressed.all
+        prepared = [each.scheduler for each in self._schedulers]
+        if not steps or any(each not in prepared for each in _schedulers_of(optimizers)):
+            return  # nothing tells how often the script steps such a one
+        epochs, within = divmod(steps, self._steps_in_epoch(loader) or steps + 1)
+        batches = within * self.gradient_accumulation_steps + (epochs and epochs * len(loader))
+        skip_batches(loader.base_dataloader, batches)
+        self._compressed.skip_to(steps - epochs)  # each of those keeps a step
+        for each in self._schedulers:
+            if each.step_with_optimizer:
+                calls = getattr(each, "repeats", 1) * (each.split_batches or self.num_processes)
+                advance_schedule(each.scheduler, (steps - epochs) * calls)
 
     def save_state(self, *arguments: Any, **keywords: Any) -> Any:
         """As `Accelerator.save_state`, with its `arguments` and `keywords`. All ranks call it."""
@@ -176,6 +236,7 @@ class CompressedAccelerator(Accelerator):
 
     def load_state(self, *arguments: Any, **keywords: Any) -> Any:
         """As `Accelerator.load_state`, with its `arguments` and `keywords`."""
+        self._has_begun = True  # the script goes on from there by itself
         # The file holds the states of all ranks, which a GPU may have no room for.
         return super().load_state(*arguments, **{"map_location": "cpu"} | keywords)
 
@@ -192,16 +253,18 @@ class CompressedAccelerator(Accelerator):
         super().end_training()
 
 
-def _end_early(loader: Any, has_ended: Callable[[], bool]) -> None:
-    """Python looks for `__iter__` in the class, so the loader gets a subclass of its own."""
-    kind = type(loader)
+def _length_of(scheduler: Any) -> int | None:
+    """The steps that it was made for, where torch's or transformers' schedules say so."""
+    function = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
+    known = vars(scheduler) | getattr(function, "keywords", {})
+    names = "num_training_steps", "total_steps", "T_max", "total_iters"
+    return next((known[name] for name in names if name in known), None)
 
-    def batches(self: Any) -> Iterator[Any]:
-        for batch in kind.__iter__(self):
-            if has_ended():
-                self.end()
-                return
-            yield batch
 
-    # Not by assignment, since Accelerate's loaders pose as the class of the one that they wrap.
-    vars(object)["__class__"].__set__(loader, type(kind.__name__, (kind,), {"__iter__": batches}))
+def _schedulers_of(optimizers: list[FrameworkOptimizer]) -> list[LRScheduler]:
+    """The outermost ones, prepared or not, since an optimizer does not know them."""
+    groups = [each.param_groups[0] for each in optimizers]
+    found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+    found = [s for s in found if any(s.optimizer.param_groups[0] is group for group in groups)]
+    inner = [part for each in found for part in getattr(each, "_schedulers", ())]
+    return [each for each in found if each not in inner]

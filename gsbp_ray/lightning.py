@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch.callbacks import (
     Callback,
     LearningRateMonitor,
@@ -13,6 +14,8 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.states import RunningStage
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -20,15 +23,17 @@ from gsbp_ray.compression.frontends.framework import (
     FrameworkOptimizer,
     Optimizers,
     accept_portable_states,
+    advance_schedule,
     compress,
     has_peers,
+    hub_access,
     joins_hub,
     take_options,
 )
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
-from gsbp_ray.exchange.hub.client.loaders import site_loader
+from gsbp_ray.exchange.hub.client.loaders import divide_epochs, skip_batches
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedStrategy"]
@@ -68,7 +73,8 @@ class CompressedStrategy(DDPStrategy):
     def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
         self._options, self._overlaps_backward = options, overlap_backward
         self._compressed, self._final_stats = Optimizers(), Optimizers().stats()
-        self._validating = ExitStack()
+        self._validating, self._has_begun = ExitStack(), False
+        self._position: tuple[int, int] | None = None  # a late site's first epoch and batch
         self._is_emergency = False  # a checkpoint then waits for no other rank
 
     def stats(self) -> Stats:
@@ -94,12 +100,24 @@ class CompressedStrategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         assert self.lightning_module is not None
-        is_for_site = joins_hub(self._options) and self.lightning_module.trainer.training
-        return (
-            site_loader(dataloader)
-            if is_for_site and isinstance(dataloader, DataLoader)
-            else dataloader
+        trainer, access = self.lightning_module.trainer, hub_access(self._options)
+        if access and trainer.training and isinstance(dataloader, DataLoader):
+            divide_epochs(dataloader, access)
+            if self._compressed.run_steps > trainer.global_step and not self._has_begun:
+                self._skip_to_the_run(trainer, dataloader)
+        return dataloader
+
+    def _skip_to_the_run(self, trainer: pl.Trainer, loader: DataLoader[Any]) -> None:
+        """A site goes on from where a hub's run has come to. `_Hooks` moves the loops there."""
+        length, accumulated = sized_len(loader), trainer.accumulate_grad_batches
+        limit = length and _parse_num_batches(
+            RunningStage.TRAINING, length, trainer.limit_train_batches
         )
+        steps = self._compressed.run_steps
+        epoch, within = divmod(steps, -(-int(limit) // accumulated) if limit else steps + 1)
+        _set_sampler_epoch(loader, epoch)
+        skip_batches(loader, within * accumulated)
+        self._position = epoch, within * accumulated * bool(length)
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -213,7 +231,7 @@ class CompressedStrategy(DDPStrategy):
     def teardown(self) -> None:
         """A checkpoint that is saved from here on has the global weights, and plain states."""
         self._validating.close()
-        self._is_emergency = False
+        self._is_emergency = self._has_begun = False
         if self._compressed.all:
             assert self.lightning_module is not None
             callbacks: list[Callback] = self.lightning_module.trainer.callbacks
@@ -236,6 +254,25 @@ class _Hooks(Callback):
     def __init__(self, strategy: CompressedStrategy) -> None:
         self._strategy = strategy
         self._logged_at = -1
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        strategy, loop = self._strategy, trainer.fit_loop
+        position, strategy._position, strategy._has_begun = strategy._position, None, True
+        if position:
+            (epoch, batch), steps = position, strategy._compressed.run_steps
+            missed = {"step": steps - trainer.global_step, "epoch": epoch - trainer.current_epoch}
+            for config in trainer.lr_scheduler_configs:
+                advance_schedule(config.scheduler, missed[config.interval] // config.frequency)
+            inner = loop.epoch_loop
+            taken = inner.automatic_optimization.optim_progress.optimizer.step.total
+            if not module.automatic_optimization:
+                taken = inner.manual_optimization.optim_step_progress.total
+            counts = (loop.epoch_progress.total, epoch), (loop.epoch_progress.current, epoch)
+            for tracker, count in *counts, (inner.batch_progress.current, batch), (taken, steps):
+                vars(tracker).update(dict.fromkeys(vars(tracker), count))
+            inner._batches_that_stepped, loop.restarting = steps - 1, True
+        if joins_hub(strategy._options) and module.automatic_optimization:
+            strategy._compressed.skip_to(trainer.global_step)
 
     def on_validation_start(self, *_: Any) -> None:
         self._strategy._validating.enter_context(self._strategy._compressed.validating())

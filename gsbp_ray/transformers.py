@@ -1,5 +1,6 @@
 """Compression for Hugging Face's `Trainer`: `CompressedTrainer(...)`. See docs/trainers.md."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -7,14 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from gsbp_ray.accelerate import CompressedAccelerator
-from gsbp_ray.compression.frontends.framework import has_other_ranks, take_options
+from gsbp_ray.compression.frontends.framework import (
+    advance_schedule,
+    has_other_ranks,
+    hub_access,
+    joins_hub,
+    take_options,
+)
 from gsbp_ray.compression.frontends.trainer_waits import LocalMetrics, ReadAhead, gathering
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
+from gsbp_ray.exchange.hub.client.loaders import from_first_worker
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedTrainer", "CompressionMixin"]
@@ -46,7 +54,8 @@ class CompressionMixin(_Trainer):
             self._compression_options = take_options(keywords), overlap_backward
         self._local_metrics, self._read_ahead = LocalMetrics(), ReadAhead()
         super().__init__(*arguments, **keywords)
-        self.callback_handler.callbacks.insert(0, _Finish(self.accelerator))
+        self._own_hooks = _Hooks(self.accelerator)
+        self.callback_handler.callbacks.insert(0, self._own_hooks)
         self._is_emergency = False
         for callback in self.callback_handler.callbacks:
             if manager := getattr(callback, "jit_manager", None):
@@ -79,6 +88,33 @@ class CompressionMixin(_Trainer):
         """On the global weights, with the trainer's own `arguments` and `keywords`."""
         with self.global_weights():
             return super().predict(*arguments, **keywords)
+
+    def _inner_training_loop(
+        self, *arguments: Any, resume_from_checkpoint: str | None = None, **keywords: Any
+    ) -> Any:
+        """A site goes on from where a hub's run has come to, as if from a checkpoint."""
+        loop, checkpoint = (
+            partial(super()._inner_training_loop, *arguments, **keywords),
+            resume_from_checkpoint,
+        )
+        if not (access := hub_access(self._compression_options[0])):
+            return loop(resume_from_checkpoint=checkpoint)
+        from gsbp_ray.exchange.hub.client.visits import step_of_run  # which needs more than torch
+
+        files = list(Path(checkpoint).absolute().iterdir()) if checkpoint else []
+        state = TrainerState(train_batch_size=self._train_batch_size)
+        state.compute_steps(self.args, self.args.max_steps)
+        for path in (each for each in files if each.name == TRAINER_STATE_NAME):
+            state = TrainerState.load_from_json(path)
+        if (step := from_first_worker(partial(step_of_run, access))) <= state.global_step:
+            return loop(resume_from_checkpoint=checkpoint)
+        with tempfile.TemporaryDirectory() as folder:
+            for path in files:
+                if path.name != TRAINER_STATE_NAME:
+                    Path(folder, path.name).symlink_to(path)
+            self._own_hooks.steps_missed, state.global_step = step - state.global_step, step
+            state.save_to_json(Path(folder, TRAINER_STATE_NAME))
+            return loop(resume_from_checkpoint=folder)
 
     def get_train_dataloader(self) -> Any:
         self.accelerator._next_loader_trains = True
@@ -153,9 +189,15 @@ class CompressedTrainer(CompressionMixin, Trainer):
     """Takes the place of `Trainer`, with the `arguments` and `keywords` of `CompressionMixin`."""
 
 
-class _Finish(TrainerCallback):
+class _Hooks(TrainerCallback):
     def __init__(self, accelerator: CompressedAccelerator) -> None:
-        self._accelerator = accelerator
+        self._accelerator, self.steps_missed = accelerator, 0
+
+    def on_train_begin(self, args: Any, state: Any, *_: Any, lr_scheduler: Any, **__: Any) -> None:
+        if joins_hub(self._accelerator._options):
+            self._accelerator._compressed.skip_to(state.global_step)
+            missed, self.steps_missed = self.steps_missed, 0
+            advance_schedule(lr_scheduler, missed)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:

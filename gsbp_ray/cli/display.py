@@ -1,5 +1,6 @@
 """Live progress in a terminal. Names and reasons are users' text, never Rich markup."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Self
 
@@ -19,6 +20,8 @@ if not console.is_terminal:
 def invitation(spec: JobSpec, code: str | None) -> str:
     assert spec.sites
     data = " --data PATH" if spec.data.path else ""
+    if script := spec.script:
+        data = f" --script PATH -- {shlex.join(script.args)}".removesuffix(" -- ")
     return f"It starts with {spec.sites.min} sites. On each other machine: gsbp join {code}{data}"
 
 

@@ -1,5 +1,6 @@
 """`gsbp join`: this machine as a site of a job that runs elsewhere."""
 
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.exchange.hub.protocol.link import visiting
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.storage import Storage
-from gsbp_ray.spec.job import ClusterSpec, JobSpec
+from gsbp_ray.spec.job import ClusterSpec, JobSpec, ScriptSpec
 from gsbp_ray.spec.reading import field_errors, parse_document
 
 # The job may be queued, or still be starting its hub.
@@ -35,6 +36,8 @@ class Joiner:
     models_with_code: Sequence[str] = ()
     workers: int | None = None
     gpus_per_worker: float | None = None
+    script: Path | None = None
+    arguments: Sequence[str] = ()
 
     def run_of(self, job: str, gpus: int) -> Run:
         document = parse_document(job.encode(), is_json=True)
@@ -49,9 +52,9 @@ class Joiner:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, at))}: {text}" for at, _, text in field_errors(error))
             raise SetupError(f"the hub's job cannot run here: {'; '.join(problems)}") from error
-        named = self.data, self.model, *self.data_roots
+        named = self.data, self.model, self.script, *self.data_roots
         roots = [str(path.absolute()) for path in named if path]
-        access = Access(None, roots, self.modules, self.models_with_code)
+        access = Access(None, roots, self.modules, self.models_with_code, script_roots=roots)
         for at, why in access.refusals(spec, "gsbp join").items():
             raise SetupError(f"the job's {'.'.join(at)} is not allowed here: {why}")
         if not spec.sites:
@@ -60,6 +63,10 @@ class Joiner:
 
     def _localized(self, spec: JobSpec) -> dict[str, Any]:
         document = spec.model_dump()
+        if spec.script:
+            return document | {"script": self._own_script(spec.script)}
+        if self.script or self.arguments:
+            raise SetupError("the job runs no script: leave out --script and its arguments")
         # Trackers would use this machine's accounts.
         document["training"] |= {"mlflow": False, "wandb": False, "loader_processes": None}
         for (section, name), theirs in spec.paths().items():
@@ -73,6 +80,19 @@ class Joiner:
         if self.data and not spec.data.path:
             raise SetupError(f"the job's data, {spec.data.name}, has no path: leave out --data")
         return document
+
+    def _own_script(self, theirs: ScriptSpec) -> dict[str, Any]:
+        """Arguments and requirements can make a script run anything, so they are not the hub's."""
+        if not self.script or (theirs.args and not self.arguments):
+            arguments = f" -- {shlex.join(theirs.args)}" if theirs.args else ""
+            raise SetupError(
+                f"the job runs {theirs.path!r} on its own machine. Name your copy and its "
+                f"arguments, as in: {f'--script PATH{arguments}'!r}"
+            )
+        if self.data or self.model:
+            raise SetupError("a script reads its own data: leave out --data and --model")
+        own = {"path": str(self.script.absolute()), "args": self.arguments, "requirements": None}
+        return theirs.model_dump() | own
 
 
 def run_join(text: str, joiner: Joiner, ray_address: str | None, location: str | None) -> int:
@@ -93,7 +113,7 @@ def _fetch_job(code: JoinCode) -> str:
                     return welcome.job
             if welcome.has_sites:
                 raise SetupError(
-                    "this hub's run is a script's: start that script with GSBP_JOIN set to the code"
+                    "this hub's run is a script's: start that script with gsbp run --join CODE"
                 )
             trouble = (
                 "the hub has no job yet, as while the job starts. A script's hub never has one."

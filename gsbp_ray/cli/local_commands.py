@@ -153,16 +153,35 @@ def hub(
             metavar="SECONDS", min=0.1, max=3600, help="How long a silent site is waited for."
         ),
     ] = DEFAULT_GRACE_S,
+    continues: Annotated[
+        bool, typer.Option("--continue", help="Open a run again that has ended.")
+    ] = False,
+    status: Annotated[
+        bool, typer.Option("--status", help="Only print how the run in --home is doing.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Be the meeting point of scripts on several machines. Prints the code for GSBP_JOIN."""
-    from gsbp_ray.cli.hub import run_hub
+    from gsbp_ray.cli.hub import print_status, run_hub
 
-    run_hub(home, listen, advertise, sites, grace)
+    if status:
+        print_status(home, as_json)
+    elif as_json:
+        raise typer.BadParameter("--json goes with --status")
+    else:
+        run_hub(home, listen, advertise, sites, grace, continues)
 
 
 @app.command()
 def join(
     code: Annotated[str, typer.Argument(envvar="GSBP_JOIN", help="The job's join code.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGUMENTS...]", help="For --script.")
+    ] = None,
+    script: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="This machine's copy of the job's script."),
+    ] = None,
     data: Annotated[
         Path | None,
         typer.Option(exists=True, help="This machine's data, in place of the job's data.path."),
@@ -191,7 +210,7 @@ def join(
     from gsbp_ray.cli.join import Joiner, run_join
 
     allowed = data_root or [], allow_module or [], allow_remote_code or []
-    joiner = Joiner(data, model, *allowed, workers, gpus_per_worker)
+    joiner = Joiner(data, model, *allowed, workers, gpus_per_worker, script, arguments or [])
     raise typer.Exit(run_join(code, joiner, ray_address, storage))
 
 

@@ -7,12 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
-from gsbp_ray.script.job import ScriptJob, die_with_parent
+from gsbp_ray.script.job import Notes, ScriptJob, die_with_parent
 from gsbp_ray.spec.decisions import AUTO, require_supported
 from gsbp_ray.spec.methods import MAX_RATIO, METHODS, parse_options, require_number
 from gsbp_ray.spec.sites import require_fit_for_sites
@@ -32,12 +31,18 @@ def run_compressed(
     """Returns the command's exit code, or ends by the signal that has ended it."""
     compression = _checked({k: v for k, v in settings.items() if v is not None}, options, join)
     with tempfile.TemporaryDirectory(prefix="gsbp-run-") as folder:
-        found = Path(folder, "found")
-        given = {"compression": compression, "takes_over": True, "found_file": str(found)}
+        notes = Notes(folder)
+        given: Any = {"compression": compression, "takes_over": True, "notes_folder": folder}
         job = dataclasses.replace(ScriptJob.current(), **given, timeout_s=timeout_s)
         variables = job.as_variables()
-        code = _run(command, os.environ | variables | ({"GSBP_JOIN": join} if join else {}))
-        if not (code or found.exists()):
+        code, was_signalled = _run(
+            command, os.environ | variables | ({"GSBP_JOIN": join} if join else {})
+        )
+        if join and not (code or was_signalled) and (steps := notes.steps_at_leaving()):
+            from gsbp_ray.exchange.hub.client.visits import end_run  # which few runs need
+
+            end_run(join, steps)
+        if not (code or notes.has_exchange()):
             print(
                 "gsbp: nothing was compressed. No optimizer stepped on a model that several ranks "
                 "train under DDP or fully_shard, and there was no hub to --join.",
@@ -80,7 +85,9 @@ def _value_of(text: str) -> Any:
         return text
 
 
-def _run(command: list[str], environment: dict[str, str]) -> int:
+def _run(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
+    """Returns its exit code, and whether it was asked to end."""
+    was_signalled = False
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 
@@ -92,10 +99,11 @@ def _run(command: list[str], environment: dict[str, str]) -> int:
         child = subprocess.Popen(command, env=environment, preexec_fn=prepare, close_fds=False)
         while child.poll() is None:
             arrived = signal.sigwaitinfo(awaited)
+            was_signalled |= arrived.si_signo in _PASSED_ON
             # What the terminal sends, such as Ctrl-C, has reached the command already.
             if arrived.si_signo in _PASSED_ON and arrived.si_pid:
                 child.send_signal(arrived.si_signo)
-        return child.returncode
+        return child.returncode, was_signalled
     except FileNotFoundError as error:
         raise SetupError(f"there is no command {command[0]!r}") from error
     finally:

@@ -11,6 +11,7 @@ from gsbp_ray.errors import ExchangeError, NonFiniteError, RankMismatchError, Se
 from gsbp_ray.records.causes import Cause, Reason
 from gsbp_ray.runs.recording.log_capture import log_to_stderr
 from gsbp_ray.runs.store.outage import StorageTimeoutError
+from gsbp_ray.spec.sites import REMOVED
 from gsbp_ray.workloads.data.decoding import with_advice
 
 # Ray's memory monitor has no error class that survives Ray Train's wrapping.
@@ -28,6 +29,8 @@ class WorkerError(Exception):
 
     @classmethod
     def of(cls, error: Exception, rank: int) -> "WorkerError":
+        if str(error) == REMOVED:
+            return cls(Cause.REQUESTED, REMOVED)
         is_of_the_device = names_a_device_error(f"{type(error).__name__}: {error}")
         cause = Cause.WORKER_LOST if is_of_the_device else Cause.JOB_ERROR
         if isinstance(error, StorageTimeoutError):

@@ -28,7 +28,8 @@ class ScriptJob:
     report_pipe: str | None = None
     takes_over: bool = False  # from the DDP of a script that compresses nothing itself
     timeout_s: float = DDP_TIMEOUT_S  # of what is taken over, whose rank 0 may validate alone
-    found_file: str | None = None  # which a process makes once it has something to take over
+    notes_folder: str | None = None  # for `Notes`
+    for_joiners: str | None = None  # the spec, where the script is a site of its job's own hub
 
     @classmethod
     def current(cls) -> "ScriptJob":
@@ -60,6 +61,27 @@ class ScriptJob:
         if given.keys() & {"ratio", "every", "delay"}:
             job = {name: value for name, value in job.items() if name != "decisions"}
         return job | given
+
+
+class Notes:
+    """What a script's processes leave for the one that has started it."""
+
+    def __init__(self, folder: str) -> None:
+        self._found, self._folder = Path(folder, "found"), Path(folder)
+
+    def note_exchange(self) -> None:
+        self._found.touch()
+
+    def has_exchange(self) -> bool:
+        return self._found.exists()
+
+    def note_leaving(self, optimizer: int, steps: int) -> None:
+        """Of a site that has not finished, which only the script's exit code can make up for."""
+        (self._folder / f"left-{optimizer}").write_text(str(steps))
+
+    def steps_at_leaving(self) -> dict[int, int]:
+        paths = self._folder.glob("left-*")
+        return {int(path.name.removeprefix("left-")): int(path.read_text()) for path in paths}
 
 
 def die_with_parent() -> None:

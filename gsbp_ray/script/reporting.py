@@ -15,6 +15,8 @@ from gsbp_ray.script.job import ScriptJob
 from gsbp_ray.script.report_pipe import ReportPipe, warn_once
 from gsbp_ray.script.step_log import LONGEST_NAME, StepLog
 
+_LOSS_NAMES = "loss", "train_loss", "train/loss", "train_loss_step"
+
 
 class _Reporter:
     def __init__(self, job: ScriptJob) -> None:
@@ -40,6 +42,7 @@ class _Reporter:
 
 _reporter: _Reporter | None = None
 _is_off = False
+_loss: Any = None
 
 
 def log(
@@ -52,7 +55,8 @@ def log(
 ) -> None:
     """Show figures of your own on the dashboard, at the optimizer's current step.
 
-    It does nothing outside a job, unless `GSBP_STORAGE` or `GSBP_URL` is set. Only rank 0's calls
+    Outside a job it needs `GSBP_STORAGE` or `GSBP_URL`, but a hub shows the `loss` in any case.
+    Only rank 0's calls
     count. It neither waits nor raises.
 
     Args:
@@ -66,8 +70,8 @@ def log(
         gsbp_ray.log(loss=loss, accuracy=0.93)
     """
     with _guarded(), _reporting() as reporter:
+        note_loss(figures := {**(named or {}), **figures})
         if reporter:
-            figures = {**(named or {}), **figures}
             for name in figures.keys() - _numbers_among(figures).keys():
                 warn_once(
                     f"log() leaves out {name!r}: a figure is a single number, with a printable "
@@ -79,6 +83,7 @@ def log(
 def pass_on(figures: Mapping[str, Any], step: Any = None, total_steps: Any = None) -> None:
     """What a trainer logs, which may hold other things than numbers."""
     with _guarded(), _reporting() as reporter:
+        note_loss(figures)
         if reporter:
             if total_steps and 0 < total_steps < 2**53:
                 reporter.steps.total_steps = int(total_steps)
@@ -88,6 +93,21 @@ def pass_on(figures: Mapping[str, Any], step: Any = None, total_steps: Any = Non
                 for name, value in _numbers_among(figures).items()
             }
             reporter.steps.log(copies, None if step is None else int(step))
+
+
+def note_loss(figures: Mapping[str, Any]) -> None:
+    """For a hub's status."""
+    global _loss
+    given = _numbers_among({name: figures[name] for name in _LOSS_NAMES if name in figures})
+    for loss in list(given.values())[:1]:
+        _loss = loss.detach() if hasattr(loss, "detach") else loss
+
+
+def take_loss() -> float | None:
+    """The last that was logged, if any was since the last call."""
+    global _loss
+    loss, _loss = _loss, None
+    return None if loss is None else float(loss)
 
 
 def add_exchange(owner: Any, settings: Any, what: str) -> None:

@@ -3,11 +3,10 @@
 import os
 import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 from gsbp_ray.records.ratios import overall_ratio
-from gsbp_ray.script.job import ScriptJob
+from gsbp_ray.script.job import Notes, ScriptJob
 
 _living: dict[int, weakref.ref[Any]] = {}  # by id, since a reference is dead when its owner drops
 _dropped: list[Any] = []
@@ -18,8 +17,8 @@ def add(owner: Any, what: str, is_rank_0: bool) -> None:
     global _speaker
     if not (job := ScriptJob.current()).takes_over:
         return
-    if job.found_file:
-        Path(job.found_file).touch()
+    if job.notes_folder:
+        Notes(job.notes_folder).note_exchange()
     if is_rank_0:
         _speaker, _living[id(owner)] = os.getpid(), weakref.ref(owner)
         _say(what)

@@ -281,10 +281,6 @@ class JobSpec(Section):
     @field_validator("script")
     @classmethod
     def _trains_by_itself(cls, script: ScriptSpec | None, info: ValidationInfo) -> Any:
-        if script and info.data.get("sites"):
-            raise ValueError(
-                "it cannot have sites: start `gsbp hub`, and the script on each machine"
-            )
         for section in ("model", "data", "optimizer", "training", "checkpoint") if script else ():
             usual = cls.model_fields[section].default
             for name, value in info.data.get(section, ()):

@@ -8,6 +8,7 @@ from gsbp_ray.errors import SetupError
 DEFAULT_LISTEN = "127.0.0.1:7070"
 DEFAULT_GRACE_S = 5.0
 MAX_SITES = 256
+REMOVED = "this site was removed from the run"
 
 _ADDRESS = re.compile(
     r"(?:([A-Za-z0-9][\w.-]{0,252})|\[([0-9A-Fa-f:.]{2,45})\]):(\d{1,5})", re.ASCII

@@ -176,7 +176,7 @@ def destroy_group(plain: Callable[..., None], _: None, /, group: Any = None) -> 
 
 
 def _through_takeover(plain: Callable[..., Any]) -> Callable[..., Any]:
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(recursive=False)
     def outermost(takeover: _Takeover, *arguments: Any, **keywords: Any) -> Any:
         global _is_stepping
         _is_stepping = True

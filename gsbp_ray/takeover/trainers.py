@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from gsbp_ray.compression.frontends.framework import has_peers, options_of_takeover
+from gsbp_ray.compression.frontends.framework import has_peers, joins_hub, options_of_takeover
 from gsbp_ray.script import reporting
 from gsbp_ray.script.job import ScriptJob
 
@@ -31,6 +31,8 @@ def make_lightning_trainer(
 ) -> None:
     from gsbp_ray import lightning
 
+    if joins_hub({}) and keywords.get("strategy", "auto") == "auto":
+        keywords["strategy"] = "ddp"  # also on one device, so that it gets the adapter
     plain(*arguments, **keywords)
     if ScriptJob.current().compresses and type(trainer.strategy) is lightning.DDPStrategy:
         lightning.CompressedStrategy.take_over(trainer.strategy, options_of_takeover())

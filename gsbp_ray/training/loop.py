@@ -244,6 +244,7 @@ class Trainer:
     def _record(self, metric: Metric | None) -> None:
         if metric and self._leads:
             self._recorder.add(metric, self.parallel.decisions())
+            reporting.note_loss({"loss": metric.loss})
             self._track(metric)
 
     def _record_what_is_left(self) -> None:
@@ -319,7 +320,7 @@ class Trainer:
 
     def _batches(self, after_step: int, count: int) -> Iterator[Any]:
         orders = self._sampler.steps(self._plan.sampler_steps(after_step), count)
-        orders = self._site.sized(orders) if self._site else orders
+        orders = self._site.sized(orders, after_step) if self._site else orders
         return load_batches(self._task.training_batch, orders, *self._loaders)
 
     def _require_same_data(self) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.compression.frontends.late_gradients import allow_late_gradients
-from gsbp_ray.compression.frontends.script_checks import is_schedule_free
+from gsbp_ray.compression.frontends.private_weights import is_schedule_free
 from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain, members_of
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.recipe import OptimizerSpec

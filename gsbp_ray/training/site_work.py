@@ -1,13 +1,10 @@
 """What a job's workers do otherwise as one site of several."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 
 from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
-from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.exchange.hub.pacing import IN_STEP
-from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.spec.job import JobSpec
@@ -25,16 +22,12 @@ LEAST_BATCH_SHARE = 1 / 8
 def hub_access(
     run: Run, folder: RunFolder, address: Address | None, sampler: Sampler, classes: list[str]
 ) -> HubAccess:
-    """`address` is that of the job's own hub; a site that has joined goes by its code."""
-    if not (text := folder.hub().read_code()):
-        raise SetupError(f"{folder.path}/hub/join-code is gone")
-    code = JoinCode.parse(text)
-    code = dataclasses.replace(code, address=address or code.address)
+    code = folder.hub().own_code(address)
     # Other sites have other workers, and maybe other data. Their schedule must be the same.
     total = Plan(run.spec, sampler, None).total
     shared = run.spec.changed("training", max_steps=total, epochs=MAX_EPOCHS)
     job = None if run.has_joined else shared.model_dump_json(exclude={"cluster"})
-    return HubAccess(code.reveal(), run.spec.cluster.setup_timeout_s, job, {"classes": classes})
+    return HubAccess(code, run.spec.cluster.setup_timeout_s, job, {"classes": classes})
 
 
 def next_batch_size(size: int, full: int, step_s: float, pace_s: float) -> int:
@@ -53,7 +46,10 @@ class SiteWork:
         assert exchange.hub
         self._optimizer, self._site = exchange, exchange.hub
         self._channel, self._per_step = channel, sampler.per_step
-        self._batch_size = self._full = spec.training.batch_size
+        self._full, self._parts = spec.training.batch_size, len(sampler.weights)
+        # Loaders run ahead, so a new size holds only from a step for which none has begun.
+        self._size = self._next_size = self._full
+        self._step = self._resized_at = self._last_loaded = 0
         self._site.samples = self._per_step
 
     @property
@@ -66,16 +62,21 @@ class SiteWork:
 
     @property
     def batch_share(self) -> float:
-        return self._batch_size / self._full
+        """Of the step that has just been taken."""
+        return self._size_at(self._step) / self._full
 
     def catch_up(self, plan: Plan) -> None:
         """Go on from the step that the run has come to."""
         plan.done = max(plan.done, min(self._site.progress.step, plan.total - 1))
         self._optimizer.skip_to(plan.done)
+        self._resized_at = plan.done
 
-    def sized(self, orders: Iterable[Order]) -> Iterator[Order]:
-        for positions, seed in orders:
-            yield positions[: max(round(len(positions) * self.batch_share), 2)], seed
+    def sized(self, orders: Iterable[Order], after_step: int) -> Iterator[Order]:
+        for number, (positions, seed) in enumerate(orders):
+            step = after_step + 1 + number // self._parts
+            self._last_loaded = max(self._last_loaded, step)
+            share = self._size_at(step) / self._full
+            yield positions[: max(round(len(positions) * share), 2)], seed
 
     def after_step(self, step: int, plan: Plan) -> int:
         """Returns the step to count this one as: the last, if another site has ended the run."""
@@ -84,14 +85,22 @@ class SiteWork:
             plan.total = max(step, min(site.progress.step, plan.total))
             self._optimizer.skip_to(plan.total)
             return plan.total
-        if step % RESIZE_EVERY_STEPS == 0:
-            step_s = self._channel.gather_json(site.step_s)[0]
-            self._batch_size = next_batch_size(
-                self._batch_size, self._full, step_s, site.progress.pace_s
+        self._step = step
+        if step >= self._resized_at + RESIZE_EVERY_STEPS:  # so its time is that of this size
+            step_s, loaded = zip(
+                *self._channel.gather_json([site.step_s, self._last_loaded]), strict=True
             )
-            site.samples = max(round(self._per_step * self.batch_share), 1)
-            site.has_full_batch = self._batch_size == self._full
+            self._size, self._resized_at = self._next_size, max(step, *loaded) + 1
+            self._next_size = next_batch_size(
+                self._size, self._full, step_s[0], site.progress.pace_s
+            )
+        size = self._size_at(step + 1)
+        site.samples = max(round(self._per_step * size / self._full), 1)
+        site.has_full_batch = size == self._full
         return step
+
+    def _size_at(self, step: int) -> int:
+        return self._next_size if step >= self._resized_at else self._size
 
     def end_run(self) -> None:
         """For all sites, whichever leads."""

@@ -105,15 +105,21 @@ def test_a_killed_hub_continues_from_its_folder_with_the_same_code(hub, join, st
     assert results[0].loss < 0.5
 
 
-def test_a_hub_that_has_lost_its_last_entries_sets_its_sites_back(hub, join, stop):
+def test_a_hub_with_damaged_files_keeps_what_is_whole_and_says_so(hub, join, stop):
     sites = join(hub), join(hub)
     wait_until(lambda: len(hub.entries()) > 40)
     hub.process.kill()
-    (hub.folder.path / "entries" / f"{20:012d}").write_bytes(b"")
+    reached, home = hub.entries()[-1], hub.folder.path
+    damaged = {f"entries/{4:012d}": b"[[", "lives.json": b"[{", "untrained.safetensors": b"?"}
+    for name, content in damaged.items():
+        (home / name).write_bytes(content)
+    (home / f"entries/{30:012d}").unlink()
     hub.start()
-    assert hub.await_round_with([0, 1])["number"] < 40
+    assert hub.await_round_with([0, 1])["number"] > reached["number"]
     stop.touch()
-    final_results(hub, sites)
+    assert sorted(result.site for result in final_results(hub, sites)) == [0, 1]
+    kept = {name: next(home.glob(f"damaged/*/{name}")).read_bytes() for name in damaged}
+    assert kept == damaged
 
 
 def test_an_ended_run_stays_ended_and_gives_latecomers_its_weights(start_hub):

@@ -1,6 +1,11 @@
 """The arithmetic of a hub, and the rules by which sites get their samples."""
 
 import dataclasses
+import statistics
+from collections import deque
+from itertools import islice, repeat
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,10 +16,17 @@ from gsbp_ray.compression.blocks import Blocks
 from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.exchange.hub.client.loaders import PLACE
-from gsbp_ray.exchange.hub.server.reduction import FinalWeights, Outliers, Reducer, exact_mean
+from gsbp_ray.exchange.hub.server.fitness import Outliers
+from gsbp_ray.exchange.hub.server.reduction import FinalWeights, Reducer, exact_mean
 from gsbp_ray.exchange.hub.state import name_weights, weights_in
 from gsbp_ray.training.batches import Sampler
-from gsbp_ray.training.site_work import next_batch_size
+from gsbp_ray.training.site_work import SiteWork, next_batch_size
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
+from gsbp_ray.exchange.hub.pacing import Pacing
+from gsbp_ray.exchange.hub.protocol.messages import Progress
+from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.lone_transport import LoneTransport
 
 
 @pytest.mark.parametrize("bits", [1, 2])
@@ -57,11 +69,6 @@ def test_a_rising_rate_or_a_lone_site_is_no_outlier():
     assert outliers.among({0: 1e-3}, rate=1e-6, has_company=True) == {0: pytest.approx(1000)}
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(range(24))
-
-
 def seeded(**settings):
     return DataLoader(range(24), generator=torch.Generator().manual_seed(0), **settings)
 
@@ -75,7 +82,6 @@ def seeded(**settings):
             batch_size=None,
             sampler=WeightedRandomSampler([1] * 24, 24, False, torch.Generator().manual_seed(0)),
         ),
-        lambda: DataLoader(Stream(), 2),
     ],
 )
 def test_sites_with_one_seed_begin_on_different_samples(make_loader, monkeypatch):
@@ -111,3 +117,30 @@ def test_a_batch_settles_where_its_step_keeps_the_pace(slowness, expected):
     for _ in range(10):
         size = next_batch_size(size, 32, step_s=slowness * (4 + size), pace_s=36)
     assert size == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize("ahead", [0, 14, 30])
+def test_a_slow_sites_batch_settles_although_loaders_run_ahead(ahead):
+    hub = SimpleNamespace(finished=False, progress=Progress(pace_s=68))
+    exchange, durations, sizes = Mock(FrameworkOptimizer, hub=hub), deque(maxlen=9), []
+    spec, channel = JobSpec(training={"batch_size": 64}), Channel(LoneTransport(), torch.device("cpu"))
+    work = SiteWork(spec, exchange, channel, Sampler(10**5, 64, 0, 1, 0))
+    orders = work.sized(repeat((torch.arange(64), 0)), after_step=0)
+    loaded = deque(islice(orders, ahead))
+    for step in range(1, 300):
+        loaded.append(next(orders))
+        sizes.append(len(loaded.popleft()[0]))
+        assert hub.samples == sizes[-1]
+        durations.append(2 * (4 + sizes[-1]))
+        hub.step_s = statistics.median_low(durations)
+        work.after_step(step, None)
+    assert set(sizes[150:]) <= {sizes[-1]} <= {30, 31, 32}
+
+
+def test_a_step_takes_as_long_as_its_device_and_not_as_its_host():
+    pacing = Pacing()
+    for step in range(5):
+        pacing.begin_step(step)
+        pacing.end_step(step + 0.01, on_device=[0.5] * bool(step))
+    assert pacing.step_s == 0.5
+    assert pacing.is_slow(Progress(pace_s=0.1))

@@ -180,7 +180,14 @@ assert "ray" not in sys.modules
 
 
 @pytest.mark.full
-def test_the_command_stays_on_loopback_and_only_a_script_that_ends_well_ends_the_run(tmp_path):
+def test_only_finishing_ends_a_run_and_the_command_says_how_that_is_doing(tmp_path):
+    def status(*flags):
+        return subprocess.check_output([*command, "--status", *flags], text=True)
+
+    def run(*words):
+        variables = os.environ | {"GSBP_JOIN": code}
+        return subprocess.run(words, env=variables, cwd=REPOSITORY, check=False).returncode
+
     with closing(socket.socket()) as probe:
         if not probe.connect_ex(("127.0.0.1", 7070)):
             pytest.skip("the default port is taken")
@@ -194,16 +201,23 @@ def test_the_command_stays_on_loopback_and_only_a_script_that_ends_well_ends_the
             assert [c.laddr for c in psutil.Process(hub.pid).net_connections()] == [
                 ("127.0.0.1", 7070)
             ]
-            for ending, exit_code in ("1 / 0", 1), ("", 0):
-                assert hub.poll() is None
-                script = subprocess.run(
-                    [sys.executable, "-c", SCRIPT + ending],
-                    env=os.environ | {"GSBP_JOIN": code},
-                    cwd=REPOSITORY,
-                )
-                assert script.returncode == exit_code
+            assert run(sys.executable, "-c", SCRIPT) == 0
+            assert run(BIN / "gsbp", "run", sys.executable, "-c", SCRIPT + "exit(1)") == 1
+            assert hub.poll() is None
+            assert json.loads(status("--json"))["is_running"]
+            assert run(BIN / "gsbp", "run", sys.executable, "-c", SCRIPT) == 0
             assert hub.wait(60) == 0
         finally:
             hub.kill()
-    status = HubFolder(tmp_path).read_status()
-    assert (status.state, status.rounds) == ("finished", 60)
+    assert re.match(r"Step 30, finished.\n  Site 0 \(.*\): left, steps 30, .*loss 0.5", status())
+    assert status().endswith("No hub is running on this folder.\n")
+
+
+def test_a_name_with_only_an_ipv6_address_is_reached(tmp_path):
+    with LiveHub(tmp_path, listen="[::1]:0") as hub:
+        code = JoinCode.parse(hub.code)
+        if {each[0] for each in socket.getaddrinfo("ip6-localhost", None)} != {socket.AF_INET6}:
+            pytest.skip("this machine has no such name")
+        named = dataclasses.replace(code, address=code.address._replace(host="ip6-localhost"))
+        with visiting(named, 10) as (_, welcome):
+            assert welcome.sites == 2

@@ -18,15 +18,17 @@ from gsbp_ray.cluster.interruptions import Interruptions
 from gsbp_ray.cluster.node_checks import open_shared_folder
 from gsbp_ray.cluster.worker.rank_variables import listen_on_this_node, rank_variables
 from gsbp_ray.cluster.worker.script_process import ScriptProcess
+from gsbp_ray.exchange.hub.client.visits import end_run
 from gsbp_ray.records.causes import Interruption
 from gsbp_ray.records.reports import RunningScript, ScriptRecord
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.launch import Launch
 from gsbp_ray.runs.recording.script_recorder import ScriptRecorder
-from gsbp_ray.script.job import BACKEND, CHECKPOINT_DIR, SEED, ScriptJob
+from gsbp_ray.script.job import BACKEND, CHECKPOINT_DIR, SEED, Notes, ScriptJob
 from gsbp_ray.spec.data_roots import locate
 from gsbp_ray.spec.decisions import AUTO, RoundPlan
-from gsbp_ray.spec.job import ClusterSpec, JobSpec
+from gsbp_ray.spec.job import ClusterSpec
+from gsbp_ray.spec.sites import Address
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def _run_script(
     attempt: int,
     interruptions: Interruptions,
     threads: int,
-    **_: Any,
+    hub: Address | None,
 ) -> Interruption:
     folder = open_shared_folder(storage, run_id, run)
     spec, context = run.spec, ray.train.get_context()
@@ -71,9 +73,12 @@ def _run_script(
     arguments = [_filled_in(argument, given) for argument in spec.script.args]
     with ExitStack() as stack:
         pipe = None if rank else stack.enter_context(_recording(Launch(folder, run), attempt))
+        notes = stack.enter_context(tempfile.TemporaryDirectory())
+        code = folder.hub().own_code(hub) if spec.sites else None
         variables = {
             **given,
-            **_job_of(spec, pipe).as_variables(),
+            **({"GSBP_JOIN": code} if code else {}),
+            **_job_of(run, pipe, notes).as_variables(),
             **_as_torchrun_sets(folder.id, attempt, spec.cluster.max_failures),
             **_visible_gpus(spec.cluster),
             "OMP_NUM_THREADS": str(threads),
@@ -83,7 +88,12 @@ def _run_script(
         )
         if _listener:  # beside the script's import of torch, and for as long as this worker lives
             _stores.append(_host_store(_listener))
-        return script.wait(stack.enter_context(interruptions.listening()))
+        left = script.wait(stack.enter_context(interruptions.listening()))
+        is_stop = left in (Interruption.STOP, Interruption.STOP_NOW) and not run.has_joined
+        steps = Notes(notes).steps_at_leaving() or ({0: 0} if is_stop and rank == 0 else {})
+        if code and steps and (is_stop or not left):
+            end_run(code, steps, is_for_all=not run.has_joined)
+        return left
 
 
 def _filled_in(argument: str, given: dict[str, str]) -> str:
@@ -99,8 +109,10 @@ def _visible_gpus(cluster: ClusterSpec) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
 
 
-def _job_of(spec: JobSpec, pipe: str | None) -> ScriptJob:
+def _job_of(run: Run, pipe: str | None, notes: str) -> ScriptJob:
+    spec = run.spec
     assert spec.script
+    is_host = spec.sites and not run.has_joined
     settings = spec.compression.model_dump(exclude={"options"}, exclude_none=True)
     if settings["ratio"] != AUTO:  # a fixed ratio's defaults would bind a script's own `auto`
         settings = {k: v for k, v in settings.items() if v != RoundPlan._field_defaults.get(k)}
@@ -111,6 +123,8 @@ def _job_of(spec: JobSpec, pipe: str | None) -> ScriptJob:
         spec.script.score,
         pipe,
         takes_over=True,
+        notes_folder=notes,
+        for_joiners=spec.model_dump_json(exclude={"cluster"}) if is_host else None,
     )
 
 

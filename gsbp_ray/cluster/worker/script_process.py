@@ -17,6 +17,7 @@ from gsbp_ray.errors import ExchangeError
 from gsbp_ray.records.causes import Cause, Interruption
 from gsbp_ray.runs.recording.log_capture import strip_ansi
 from gsbp_ray.script.job import BACKEND, die_with_parent
+from gsbp_ray.spec.sites import REMOVED
 
 _POLL_S = 0.1
 # A rank that has only lost its peer waits so long, so that the peer's own error comes first.
@@ -81,6 +82,8 @@ class ScriptProcess:
                 f"{who} failed with '{found[0]}'. With cluster.gpus_per_worker below 1, a script "
                 f"must use the backend in {BACKEND}, which is gloo, and the device cuda:0",
             )
+        if error.endswith(REMOVED):
+            raise WorkerError(Cause.REQUESTED, REMOVED)
         if _LOST_PEER.search(error):
             time.sleep(_ECHO_DELAY_S)
             if asked := interruption():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import itemgetter
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.gsbp.update_rule import overridden
@@ -162,8 +164,20 @@ def has_other_ranks() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
+def hub_access(options: Mapping[str, Any]) -> HubAccess | None:
+    return HubAccess.of(options.get("join"), options.get("timeout_s", 0))
+
+
 def joins_hub(options: Mapping[str, Any]) -> bool:
-    return HubAccess.of(options.get("join")) is not None
+    return hub_access(options) is not None
+
+
+def advance_schedule(scheduler: Any, steps: int) -> None:
+    """Past steps that a hub's run has taken without this site."""
+    if not isinstance(scheduler, ReduceLROnPlateau):
+        with warnings.catch_warnings(action="ignore"):  # that its optimizer has not stepped
+            for _ in range(min(steps, getattr(scheduler, "total_steps", steps))):
+                scheduler.step()
 
 
 def has_peers(options: Mapping[str, Any]) -> bool:
@@ -249,6 +263,15 @@ class Optimizers:
     @property
     def finished(self) -> bool:
         return any(optimizer.finished for optimizer in self.all)
+
+    @property
+    def run_steps(self) -> int:
+        """As an optimizer's, but it changes nothing."""
+        return max((each.hub.steps_at_joining for each in self.all if each.hub), default=0)
+
+    def skip_to(self, step: int) -> None:
+        for optimizer in self.all:
+            optimizer.skip_to(max(step, optimizer.stats().steps))
 
     def finish_if_site(self) -> None:
         """After the last step, so that the last checkpoint has a hub's final weights."""

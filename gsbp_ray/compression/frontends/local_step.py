@@ -79,6 +79,7 @@ class LocalStep:
     def unscale(self, others: Sequence[Tensor] = ()) -> None:
         """Take the loss scale off the gradients, and those of `others`."""
         scale, self._scale = self._scale, None
-        for parameter in () if scale is None else (*self._parameters, *others):
-            if parameter.grad is not None:
-                parameter.grad.div_(scale)
+        if scale is not None:
+            for parameter in *self._parameters, *others:
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale)

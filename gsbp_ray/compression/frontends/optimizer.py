@@ -159,6 +159,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         # As of the last look, so that a step need not go through all parameters.
         self._group_sizes: list[int] = []
         self._frozen: list[nn.Parameter] = []
+        self._counts_from = 0
         self._rank_local: list[nn.Parameter] = []
         self._hub, links = hub_of(self._synchronizer), self._synchronizer.links
         self._traffic = OtherTraffic(links.world, links.remote_ranks())
@@ -174,6 +175,17 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
     def site(self) -> int:
         """The number that a hub has given this site, for seeding its samples; otherwise 0."""
         return PLACE.site if self._hub else 0
+
+    @property
+    def run_steps(self) -> int:
+        """The steps that a hub's run had taken when this site joined; otherwise 0.
+
+        Start your loop and your schedule there. Once you have asked, the site counts on from it.
+        """
+        if not self._hub:
+            return 0
+        self._counts_from = self._hub.steps_at_joining
+        return self._counts_from
 
     @property
     def finished(self) -> bool:
@@ -232,6 +244,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
     def _take_idle_step(self) -> None:
         """In place of one that this rank alone has skipped. Its gradients are left out."""
         synchronizer = self._synchronizer
+        if self._counts_from > synchronizer.steps:
+            synchronizer.skip_to(self._counts_from)
         if synchronizer.links.membership.workers == 1 or synchronizer.shows_other_weights:
             return
         gradients = [(tensor, tensor.grad) for tensor in _tensors_of(self._inner)]
@@ -279,6 +293,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         if places := self._grown_places():
             self._train(places)
         synchronizer = self._synchronizer
+        if self._counts_from > synchronizer.steps:
+            synchronizer.skip_to(self._counts_from)
         if synchronizer.links.membership.workers > 1:
             self._unexchanged.look(synchronizer.steps)
         synchronizer.require_agreement()
@@ -385,6 +401,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         """
         self._synchronizer.require_outside_global_weights("finish() was called")
         self._skips.reach_end()
+        self._synchronizer.skip_to(max(self._counts_from, self._synchronizer.steps))
         with reporting.outside_steps():
             self._synchronizer.finish()
 
@@ -533,8 +550,9 @@ def _require_fit(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -
             f"{name} cannot work on averaged dense gradients: "
             "use a method on weights, such as 'gsbp', with workers_per_replica=1"
         )
-    if isinstance(synchronizer.method, WeightMethod):
-        private_weights.require_no_schedule_free(optimizer)
+    keeps_weights = isinstance(synchronizer.method, WeightMethod)
+    if keeps_weights and private_weights.is_schedule_free(optimizer):
+        raise private_weights.refusal(optimizer, " is schedule-free, and")
 
 
 def _tensors_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:

@@ -47,10 +47,9 @@ def halving_some_weights(optimizer: Optimizer, replica: Replica) -> Iterator[Non
         raise refusal(optimizer)
 
 
-def require_no_schedule_free(optimizer: Optimizer) -> None:
-    """It undoes only a share in each step, and swaps the weights for an evaluation."""
-    if "ScheduleFree" in type(optimizer).__name__ or "train_mode" in optimizer.param_groups[0]:
-        raise refusal(optimizer, " is schedule-free, and")
+def is_schedule_free(optimizer: Optimizer) -> bool:
+    """No trial finds one, since it undoes only a share in each step."""
+    return "ScheduleFree" in type(optimizer).__name__ or "train_mode" in optimizer.param_groups[0]
 
 
 def refusal(optimizer: Optimizer, kind: str = "") -> SetupError:

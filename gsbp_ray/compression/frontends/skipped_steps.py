@@ -105,7 +105,7 @@ class SkippedSteps:
 
 def _place_in_script() -> int:
     frame: FrameType | None = sys._getframe(2)
-    lines = []
+    lines: list[int] = []
     while frame and len(lines) < 2 * _FRAMES:
         lines += id(frame.f_code), frame.f_lasti
         frame = frame.f_back
@@ -125,7 +125,7 @@ def _install() -> None:
                 watch.note_norm(gradients)
         return total_norm(gradients, *arguments, **keywords)
 
-    clip_grad._get_total_norm = noted
+    clip_grad._get_total_norm = noted  # type: ignore[assignment]
 
 
 def _watched_zeroing(plain: Callable[..., None]) -> Callable[..., None]:

@@ -7,6 +7,7 @@ its step, and therefore holds up nobody.
 
 import statistics
 from collections import deque
+from collections.abc import Iterable
 
 from gsbp_ray.exchange.hub.protocol.messages import Plan, Progress
 
@@ -20,6 +21,7 @@ _TIMED_STEPS = 9
 class Pacing:
     def __init__(self) -> None:
         self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._on_device: deque[float] = deque([0.0], maxlen=_TIMED_STEPS)
         self._computing_since: float | None = None
         self._round, self._last_due = 0, 0  # the next to fall due, and the step of the one before
         self._lands_at: dict[int, int] = {}
@@ -27,12 +29,17 @@ class Pacing:
     @property
     def step_s(self) -> float:
         """Without the waiting. It is 0 until it is known."""
-        return statistics.median_low(self._durations) if self._durations else 0.0
+        return max(map(statistics.median_low, (self._durations or [0.0], self._on_device)))
 
     def begin_step(self, now: float) -> None:
         self._computing_since = now
 
-    def end_step(self, now: float) -> None:
+    def is_slow(self, run: Progress) -> bool:
+        return self.step_s > IN_STEP * run.pace_s > 0
+
+    def end_step(self, now: float, on_device: Iterable[float] = ()) -> None:
+        """`on_device` are the seconds of any steps that a GPU has finished since."""
+        self._on_device.extend(on_device)
         if self._computing_since is not None:
             self._durations.append(now - self._computing_since)
         self._computing_since = None

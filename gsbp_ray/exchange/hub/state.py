@@ -20,7 +20,7 @@ from gsbp_ray.spec.decisions import RoundPlan
 Tensors = dict[str, Tensor]
 
 SCALES = "drift's scales"
-_WEIGHTS, _BUFFER = "weights/", "buffer/"
+_WEIGHTS, _BUFFER, _FROZEN = "weights/", "buffer/", "frozen/"
 # Blocks start out overdue, so each is drawn once before any is judged by its energy.
 _NEVER_DRAWN = 2**24
 
@@ -61,6 +61,14 @@ def name_weights(weights: Mapping[int, Tensor], buffers: Mapping[str, Tensor] = 
     """As a message's body has them: flat tensors by their place, and buffers by their name."""
     named = {f"{_WEIGHTS}{index}": tensor for index, tensor in weights.items()}
     return named | {_BUFFER + name: tensor for name, tensor in buffers.items()}
+
+
+def name_frozen(frozen: Mapping[str, Tensor]) -> Tensors:
+    return {_FROZEN + name: tensor for name, tensor in frozen.items()}
+
+
+def frozen_in(tensors: Tensors) -> Tensors:
+    return _under(_FROZEN, tensors)
 
 
 def weights_in(tensors: Tensors) -> dict[int, Tensor]:
@@ -127,6 +135,16 @@ class OpenRounds(dict[int, OpenRound]):
             self._configure(plan)
             number = self.closed + len(self) + 1
             self[number] = OpenRound(plan, self._sampler.open(number, plan.blocks))
+
+    def open_as_drawn(self, plan: Plan, blocks: Tensor) -> None:
+        """With none open."""
+        ages = self._sampler.posterior.age.add_(1)[blocks].clamp(min=1)
+        self[self.closed + 1] = OpenRound(plan, Draw(blocks, ages))
+
+    def cancel_all(self) -> None:
+        for _, draw in self.values():
+            self._sampler.cancel(draw)
+        self.clear()
 
     def close_oldest(self, terms: Tensor, progress: Progress) -> OpenRound:
         """The mean's `terms` are on the sampler's device."""

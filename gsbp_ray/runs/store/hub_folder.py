@@ -1,10 +1,13 @@
 """A hub's files. docs/formats.md describes the format."""
 
+import dataclasses
 import json
+import logging
+import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 import zmq
@@ -13,12 +16,15 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode, reachable_at
-from gsbp_ray.exchange.hub.protocol.messages import Entry, Parcel
+from gsbp_ray.exchange.hub.protocol.messages import Entry, Parcel, Plan
 from gsbp_ray.runs.store.files import DamagedFileError, Files
 from gsbp_ray.runs.store.home_lock import HomeLock
 from gsbp_ray.spec.sites import Address
 
+logger = logging.getLogger(__name__)
+
 HUB_FORMAT = 2
+UNTRAINED_FILE = "untrained.safetensors"
 STATE_FILE, MODEL_FILE, CODE_FILE = "state.safetensors", "model.safetensors", "join-code"
 SiteState = Literal["waiting", "catching up", "training", "absent", "left", "refused", "removed"]
 
@@ -41,6 +47,33 @@ class Incarnation(BaseModel):
     refusal: str | None = None
 
 
+class DataShares(BaseModel):
+    """Into how many parts one set of data is divided, and each site's place by its token."""
+
+    parts: int = Field(ge=1)
+    places: dict[str, int] = {}
+
+
+class Drawn(msgspec.Struct, array_like=True):
+    """A round's plan and a bit for each block, with which it can land even after a lost entry."""
+
+    plan: Plan
+    blocks: bytes
+
+
+class _Head(msgspec.Struct, array_like=True):
+    entry: Entry
+    checksum: int
+    drawn: Drawn | None = None
+
+
+class Stored(NamedTuple):
+    """A whole entry."""
+
+    parcel: Parcel
+    drawn: Drawn | None
+
+
 class SiteStatus(BaseModel):
     """A site's latest incarnation. Its counts are of all of them, since the hub was started."""
 
@@ -48,6 +81,9 @@ class SiteStatus(BaseModel):
     name: str
     state: SiteState
     is_host: bool = False  # a job's own workers
+    address: str | None = None  # from which it has connected
+    process: int | None = None
+    loss: float | None = None  # that it has last logged
     reason: str | None = None
     steps: int = 0
     step_ms: float | None = None
@@ -62,13 +98,15 @@ class SiteStatus(BaseModel):
 class HubStatus(BaseModel):
     state: Literal["waiting", "running", "finished"] = "waiting"
     step: int = 0
+    loss: float | None = None  # the mean of the training sites'
     rounds: int = 0
     bytes_received: int = 0
     bytes_sent: int = 0
     sites: list[SiteStatus] = []
 
 
-_INCARNATIONS = TypeAdapter(list[Incarnation])
+_INCARNATIONS, _SHARES = TypeAdapter(list[Incarnation]), TypeAdapter(dict[str, DataShares])
+Parsed = TypeVar("Parsed")
 
 
 class HubFolder:
@@ -76,6 +114,7 @@ class HubFolder:
         self.path = path.absolute()
         self._files = Files(fs.LocalFileSystem(), str(self.path))
         self._lock: HomeLock | None = None
+        self.has_lost_files = False
 
     def create(self) -> None:
         """With new keys, unless it has them. An earlier format is marked as today's."""
@@ -103,6 +142,15 @@ class HubFolder:
         """For as long as this process lives."""
         self._lock = HomeLock(self.path, "hub")
         self._lock.hold()
+
+    def is_held(self) -> bool:
+        """By a hub that is running."""
+        try:
+            (lock := HomeLock(self.path, "hub")).hold()
+        except SetupError:
+            return True
+        lock.close()
+        return False
 
     def read_keys(self) -> Keys | None:
         try:
@@ -134,6 +182,13 @@ class HubFolder:
         content = self._files.read(CODE_FILE)
         return content.decode().strip() if content else None
 
+    def own_code(self, address: Address | None) -> str:
+        """For a job's workers. `address` is that of its own hub; one that has joined has none."""
+        if not (text := self.read_code()):
+            raise SetupError(f"{self.path / CODE_FILE} is gone")
+        code = JoinCode.parse(text)
+        return dataclasses.replace(code, address=address or code.address).reveal()
+
     def write_status(self, status: HubStatus) -> None:
         self._files.write_record("status.json", status)
 
@@ -146,7 +201,38 @@ class HubFolder:
         )
 
     def read_incarnations(self) -> list[Incarnation]:
-        return self._files.read_parsed("lives.json", _INCARNATIONS.validate_json) or []
+        lost = "the record of which sites had joined or were removed"
+        return self.read_or_set_aside("lives.json", _INCARNATIONS.validate_json, lost) or []
+
+    def write_shares(self, shares: dict[str, DataShares]) -> None:
+        self._files.write("shares.json", _SHARES.dump_json(shares, indent=2), durable=True)
+
+    def read_shares(self) -> dict[str, DataShares]:
+        lost = "the record of how the sites have divided their data"
+        return self.read_or_set_aside("shares.json", _SHARES.validate_json, lost) or {}
+
+    def write_untrained(self, content: bytes) -> None:
+        self._files.write(UNTRAINED_FILE, content, durable=True)
+
+    def read_or_set_aside(
+        self, name: str, parse: Callable[[bytes], Parsed], lost: str
+    ) -> Parsed | None:
+        """For a file that a run can go on without. `lost` says what it held."""
+        try:
+            content = self._files.read(name)
+            return None if content is None else parse(content)
+        except ValueError:
+            kept_at = self.set_aside([name])
+            logger.warning(f"{name} is damaged, and is now in {kept_at}. Lost with it is {lost}.")
+            return None
+
+    def set_aside(self, names: Iterable[str]) -> Path:
+        """Returns the folder that they are in now."""
+        folder, self.has_lost_files = self.path / "damaged" / time.strftime("%Y%m%d-%H%M%S"), True
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).rename(folder / name)
+        return folder
 
     def request_removal(self, site: int) -> None:
         self._files.write(f"removals/{site}", b"")
@@ -157,40 +243,41 @@ class HubFolder:
             self._files.remove(f"removals/{name}")
         return list(map(int, names))
 
-    def add_entry(self, parcel: Parcel, sites: Sequence[int]) -> None:
+    def add_entry(self, parcel: Parcel, sites: Sequence[int], drawn: Drawn | None) -> None:
         """Before any site hears of it. `sites` are those that took part."""
         entry = parcel.message
         assert isinstance(entry, Entry)
-        head = msgspec.json.encode([entry, zlib.crc32(parcel.body)])
+        head = msgspec.json.encode(_Head(entry, zlib.crc32(parcel.body), drawn))
         self._files.write(f"entries/{entry.number:012d}", head + b"\n" + parcel.body)
         line = {"number": entry.number, "kind": entry.kind, "step": entry.progress.step}
         with (self.path / "rounds.jsonl").open("a") as record:
             record.write(f"{json.dumps(line | {'sites': sites, 'lives': entry.parts})}\n")
 
-    def entries_after(self, number: int) -> Iterator[Parcel]:
-        """As far as they are whole. A power cut may have cost the last ones, which are removed."""
-        for name in self._files.names_in("entries"):
-            if int(name) == number + 1 and (parcel := self._read_entry(name)):
-                number += 1
-                yield parcel
-            elif int(name) > number:
-                self._files.remove(f"entries/{name}")
+    def entries_after(self, number: int) -> Iterator[tuple[str, Stored | None]]:
+        """Each file's name, with its entry if that is whole."""
+        for name in self._entry_names():
+            if int(name) > number:
+                yield f"entries/{name}", self._read_entry(name)
 
     def write_state(self, files: Mapping[str, bytes], number: int) -> None:
         """As of the entry `number`, up to which the entries are then no longer needed."""
         for name, content in files.items():
             self._files.write(name, content, durable=True)
-        for name in self._files.names_in("entries"):
+        for name in self._entry_names():
             if int(name) <= number:
                 self._files.remove(f"entries/{name}")
 
-    def _read_entry(self, name: str) -> Parcel | None:
-        head, _, body = (self._files.read(f"entries/{name}") or b"").partition(b"\n")
+    def _entry_names(self) -> list[str]:
+        return [name for name in self._files.names_in("entries") if name.isdecimal()]
+
+    def _read_entry(self, name: str) -> Stored | None:
+        line, _, body = (self._files.read(f"entries/{name}") or b"").partition(b"\n")
         try:
-            entry, checksum = msgspec.json.decode(head, type=tuple[Entry, int])
-        except msgspec.DecodeError:
+            head = msgspec.json.decode(line, type=_Head)
+        except (msgspec.DecodeError, UnicodeError):
             return None
-        return Parcel(entry, body) if zlib.crc32(body) == checksum else None
+        is_whole = zlib.crc32(body) == head.checksum and head.entry.number == int(name)
+        return Stored(Parcel(head.entry, body), head.drawn) if is_whole else None
 
     def _write_secret(self, name: str, text: str) -> None:
         self._files.write(name, f"{text}\n".encode(), durable=True, mode=0o600)

@@ -7,7 +7,7 @@ import { decisionCharts } from "../parts/decisions.js";
 import { jobCharts } from "../parts/job_charts.js";
 import { action, badge, describe, jobActions, progressBar } from "../parts/job_parts.js";
 import { samplingCharts } from "../parts/sampling.js";
-import { siteList } from "../parts/sites.js";
+import { siteList, waitingForSites } from "../parts/sites.js";
 import { withLabels } from "../parts/spec_fields.js";
 import { asYaml } from "../parts/spec_text.js";
 
@@ -84,18 +84,19 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
         () => {},
       );
     const compare = h("a", { class: "button", href: `#/new?compare=1&from=${job.id}` }, "Compare with dense");
+    const hub = job.spec.sites && (await request(`${path}/sites`).catch(unlessStorageFails));
     setTitle(job.name);
     patch(
       top,
       heading(job, [jobActions(job, messages, refresh), compare, deletion]),
-      reasons(job),
+      reasons(job, waitingForSites(job, hub)),
       isAlone(job) && note("alone", aloneText(job)),
       (job.progress.step > 0 || isActive(job)) && tiles(job),
       saved && ["stopped", "failed"].includes(job.state) && note("resume", whereItResumes(job, saved)),
       links(job, saved?.items ?? []),
     );
     if (!charts) build(job);
-    await sites.load(job, refresh);
+    sites.draw(job, hub, refresh);
     plots.hidden = !job.progress.step && !isActive(job);
     if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
     if (!hasChanged) return;
@@ -146,8 +147,9 @@ function heading(job, actions) {
   );
 }
 
-function reasons({ state, stopping, reason, notice, spec }) {
-  const usual = state === "starting" && "Ray is starting the workers, which takes up to half a minute";
+function reasons({ state, stopping, reason, notice, spec }, waiting) {
+  const starting = state === "starting" && "Ray is starting the workers, which takes up to half a minute";
+  const usual = (["starting", "running"].includes(state) && waiting) || starting;
   const limit = format.duration(spec.cluster.stop_timeout_s);
   const saving = `It was asked to save a checkpoint and its model. Force stop ends it without them, as does waiting ${limit}`;
   const ending = `The script was sent SIGTERM. Force stop kills it, as does waiting ${limit}`;

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gsbp_ray.script.job import ScriptJob
+
 LEAST_HUB_TIMEOUT_S = 3600.0
 
 
@@ -20,4 +22,5 @@ class HubAccess:
         if isinstance(join, HubAccess):
             return join
         text = os.environ.get("GSBP_JOIN") if join is None else join
-        return cls(text, max(timeout_s, LEAST_HUB_TIMEOUT_S)) if text else None
+        job = ScriptJob.current().for_joiners
+        return cls(text, max(timeout_s, LEAST_HUB_TIMEOUT_S), job) if text else None

@@ -47,6 +47,7 @@ def describe_run(
         decisions=decisions,
         every=settings.every,
         delay=settings.delay,
+        aliases=_aliases(model),
         groups=len(optimizer.param_groups),
         most_values=BLOCK
         * count_blocks([*map(Tensor.numel, everything)], row_widths(model, everything)),
@@ -58,6 +59,13 @@ def choose_rule(sites: int, settings: ExchangeSettings, optimizer: Optimizer) ->
     rule = UpdateRule.choose(sites, optimizer, options, settings.lowest_ratio)
     # A short stride counts on many replicas, and sites may leave.
     return rule if rule.outer_momentum else UpdateRule()
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    first_names: dict[int, str] = {}
+    state = model.state_dict(keep_vars=True).items()
+    named = {name: first_names.setdefault(id(tensor), name) for name, tensor in state}
+    return {name: first for name, first in named.items() if name != first}
 
 
 def _describe_optimizer(optimizer: Optimizer) -> list[str]:

@@ -36,14 +36,17 @@ from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.exchange.hub.client.description import choose_rule, describe_run
+from gsbp_ray.exchange.hub.client.device_order import DeviceClock, OrderedLock
 from gsbp_ray.exchange.hub.client.follower import Follower
 from gsbp_ray.exchange.hub.client.loaders import PLACE
+from gsbp_ray.exchange.hub.client.news import News, pack
 from gsbp_ray.exchange.hub.client.participant import Event, Participant, Revert
 from gsbp_ray.exchange.hub.client.relay import Relayed, relay
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.link import error_of
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.state import OpenRound, checksum_of, name_weights, plan_of
+from gsbp_ray.script.job import Notes, ScriptJob
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.spec.methods import parse_options
 from gsbp_ray.transport.links import Links
@@ -78,14 +81,16 @@ class HubExchange(Exchange):
         rules = [choose_rule(sites, settings, setup.optimizer) for sites in (1, MANY_REPLICAS)]
         options = parse_options(settings.name, settings.options)
         self.method = Gsbp(setup, options, settings.lowest_ratio, rules[0])
-        self._follower = Follower(model, parameters, self.method, rules)
-        self._lock = self.replica.lock
+        self._lock, self._clock = OrderedLock(setup.device), DeviceClock(setup.device)
+        self._follower = Follower(model, parameters, self.method, rules, self._lock)
+        self._news, self._has_told_of_end = News(model), False
+        self.steps_at_joining = 0
         self.ends_run = False  # by `finish`, even if another site leads
         # A job sizes its batch, and says so here.
         self.samples, self.has_full_batch = links.membership.workers, True
         self._participant: Participant | None = None
         self._refusal: m.Refusal | None = None
-        self._has_stepped = self._has_left = self._is_alone = self._is_finishing = False
+        self._has_stepped = self._has_left = self._is_finishing = False
         self._steps, self._rates = 0, rates_of(self._optimizer)
         self._edit_check, self._unshared_edit = DeferredCheck(), -1  # the step of one
         self._codec_s: deque[float] = deque([0.0], maxlen=9)
@@ -122,14 +127,21 @@ class HubExchange(Exchange):
         _joined.add(self)
         if self._links.membership.rank == 0:
             sampler = self.method.shared_state.sampler
-            self._participant = Participant(self._access, self._place, self, sampler, self._lock)
+            self._participant = Participant(
+                self._access, self._place, PLACE.token, self, sampler, self._lock
+            )
             atexit.register(self._at_exit)
         self._follow(lambda _: self._follower.run is not None)
+        self.steps_at_joining = self.progress.step
         if self.finished:
-            logger.warning("The hub's run has ended: the model has its weights, and stays so.")
+            self._tell_of_end()
+        elif not self._place:
+            PLACE.note_join(self._access)
 
     def leave(self) -> None:
         """The run goes on without this site."""
+        if not (self._has_left or self._place):
+            PLACE.note_leave()
         self._has_left = True
         _joined.discard(self)
         atexit.unregister(self._at_exit)
@@ -149,7 +161,9 @@ class HubExchange(Exchange):
                 return [i for i, name in enumerate(parameters.names) if name not in known]
 
             if missing() and not participant.has_requested("growth"):
-                body = _pack({index: parameters.views[index].float() for index in missing()})
+                body = pack(
+                    name_weights({index: parameters.views[index].float() for index in missing()})
+                )
                 parcel = Parcel(m.Grow(self._run), body)
                 participant.request("growth", lambda: parcel, lambda: not missing())
             return not missing()
@@ -164,7 +178,11 @@ class HubExchange(Exchange):
             self._optimizer.zero_grad()  # they are those of other weights
         if self.finished or self._has_left:
             self._follower.restore_final_buffers()
+            if self.finished:
+                self._tell_of_end()
             return None
+        if self._participant and self._participant.pacing.is_slow(self.progress):
+            self._clock.wait()  # or an answer by the clock would queue behind the step
         # A site that is behind, by a late start or slow steps, has a schedule that is behind too.
         rates = self.progress.rates if steps < self.progress.step else []
         self._rates = rates or rates_of(self._optimizer)
@@ -178,7 +196,10 @@ class HubExchange(Exchange):
             replica.end_step()
             replica.edits.remember()
             if self._participant:
-                self._participant.pacing.end_step(time.monotonic())
+                self._participant.pacing.end_step(time.monotonic(), self._clock.end_step())
+                leads = steps >= self.progress.step
+                for parcel in self._news.after_step(replica.parameters.tensors, leads):
+                    self._participant.tell(parcel)
         if self._participant and self.progress.uses_gain:
             self._edit_check.submit(replica.edits.is_any_noted, partial(self._note_edit, steps))
 
@@ -309,7 +330,7 @@ class HubExchange(Exchange):
             if self.progress.edited_at >= step:
                 participant.add_event(Revert(edited))
             elif not participant.has_requested("edit"):
-                parcel = Parcel(m.Edit(step), self._pack_weights(edited))
+                parcel = Parcel(m.Edit(step), pack(self._weights(edited)))
                 participant.request(
                     "edit", lambda: parcel, lambda: participant.progress.edited_at >= step
                 )
@@ -331,14 +352,14 @@ class HubExchange(Exchange):
         # In the middle of a step, the script has not come to its clamp or its mask yet.
         noted = self.replica.edits.noted.tolist() if self._is_finishing else []
         weights = m.Weights(list(compress(self.replica.indices, noted)))
-        buffers = saved_buffers(self._model) if call.is_final else {}
-        participant.answer_call(Parcel(weights, self._pack_weights(self.replica.indices, buffers)))
+        tensors = self._weights(self.replica.indices) | name_weights({}, saved_buffers(self._model))
+        if call.with_untrained:
+            tensors |= self._news.frozen(set(self.replica.parameters.tensors), call.is_final)
+        participant.answer_call(Parcel(weights, pack(tensors)))
 
-    def _pack_weights(
-        self, indices: Iterable[int], buffers: dict[str, Tensor] | None = None
-    ) -> bytes:
+    def _weights(self, indices: Iterable[int]) -> dict[str, Tensor]:
         noted = self.replica.edits.noted.tolist()
-        return _pack({i: self.replica.values(i, noted[i]) for i in indices}, buffers)
+        return name_weights({i: self.replica.values(i, noted[i]) for i in indices})
 
     # What it hears.
 
@@ -347,7 +368,7 @@ class HubExchange(Exchange):
         links, participant = self._links, self._participant
         while not self._refusal:
             own = self._lead(participant, may_go_on, then_steps) if participant else None
-            relayed = own if own and self._is_alone else relay(self._on_host, links.world, own)
+            relayed = relay(self._on_host, links.world, own)
             if not participant:
                 self._apply(relayed.events)
             links.exchange.group_bytes += relayed.round_bytes
@@ -372,6 +393,7 @@ class HubExchange(Exchange):
                 self._codec_s.append((time.perf_counter() - started) / len(events))
             if is_done and then_steps:
                 participant.begin_step()
+                self._clock.begin_step()
             if not (is_done or events or participant.events):
                 with self._links.exchange.waiting.running() if then_steps else nullcontext():
                     self._lock.wait(_WAIT_S)
@@ -399,16 +421,25 @@ class HubExchange(Exchange):
             logger.warning("The shared weights here are not the hub's, and are fetched anew.")
             participant.ask_for_snapshot()
 
+    def _tell_of_end(self) -> None:
+        if not self._has_told_of_end and self._participant:
+            logger.warning(
+                f"The hub's run has ended at step {self.progress.step}. The model has its final "
+                "weights, and steps do nothing any more: stop once optimizer.finished is true."
+            )
+        self._has_told_of_end = True
+
     def _at_exit(self) -> None:
-        """The end of the leading script ends the run, also without `finish()`."""
-        has_failed = hasattr(sys, "last_value")
-        if self._has_stepped and not has_failed and self._steps >= self.progress.step:
-            self._is_alone = True  # the process group may be gone
-            self.finish(self._steps)
+        """Only finishing ends a run. Whoever has started the script may do that in its place."""
+        assert self._participant
+        if self._has_stepped and (folder := ScriptJob.current().notes_folder):
+            Notes(folder).note_leaving(self._place, self._steps)
+        if (
+            self._has_stepped
+            and self._steps >= self.progress.step
+            and not hasattr(sys, "last_value")
+        ):
+            with self._lock:
+                for parcel in self._news.buffers():
+                    self._participant.tell(parcel)
         self.leave()
-
-
-def _pack(weights: dict[int, Tensor], buffers: dict[str, Tensor] | None = None) -> bytes:
-    """As a message's body."""
-    named = name_weights(weights, buffers or {})
-    return safetensors.torch.save({name: to_host(t).contiguous() for name, t in named.items()})

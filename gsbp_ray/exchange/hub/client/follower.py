@@ -1,6 +1,7 @@
 """Applies a hub's entries to one worker of a site."""
 
 from collections.abc import Mapping
+from threading import Condition
 from typing import Any
 
 import torch
@@ -37,12 +38,17 @@ class Follower:
     """
 
     def __init__(
-        self, model: nn.Module, parameters: Parameters, method: Gsbp, rules: list[UpdateRule]
+        self,
+        model: nn.Module,
+        parameters: Parameters,
+        method: Gsbp,
+        rules: list[UpdateRule],
+        lock: Condition,
     ) -> None:
         """`rules` are those that the run may have."""
         self._model, self._method, self._rules = model, method, rules
         self._trained = dict(zip(parameters.names, parameters.tensors, strict=True))
-        self.replica = Replica(model, parameters, method)
+        self.replica = Replica(model, parameters, method, lock)
         self.run: m.RunDescription | None = None  # until it has started
         self.progress, self.is_finished = m.Progress(), False
         self.decisions: list[Any] = []
@@ -80,7 +86,7 @@ class Follower:
 
     def restore_final_buffers(self) -> None:
         for name, buffer in saved_buffers(self._model).items() if self.is_finished else ():
-            buffer.data.copy_(self._final_buffers[name])
+            buffer.data.copy_(self._final_buffers.get(name, buffer))
 
     def _adopt(self, snapshot: m.Snapshot, tensors: Tensors) -> None:
         # The kernels follow raw addresses, so a site takes no rule on the hub's word.

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import socket
 import threading
 import time
@@ -25,11 +24,13 @@ from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.parameters import start_copy_to_host, to_device
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
+from gsbp_ray.exchange.hub.client.device_order import OrderedLock
 from gsbp_ray.exchange.hub.pacing import Pacing
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.exchange.hub.protocol.link import HubLink, LinkEvent
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
+from gsbp_ray.exchange.hub.protocol.wire import PIECE_BYTES
 from gsbp_ray.exchange.hub.state import (
     OpenRound,
     OpenRounds,
@@ -38,7 +39,6 @@ from gsbp_ray.exchange.hub.state import (
     most_bytes,
     plan_of,
 )
-from gsbp_ray.transport.stream_link import on_this_stream
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,13 @@ class Participant:
     """The connection of a site's first worker. Hold `lock` to use it."""
 
     def __init__(
-        self, access: HubAccess, place: int, site: Site, sampler: Sampler, lock: threading.Condition
+        self,
+        access: HubAccess,
+        place: int,
+        token: str,
+        site: Site,
+        sampler: Sampler,
+        lock: OrderedLock,
     ) -> None:
         """`place` is that of the site's optimizer among its others."""
         self._access, self._place, self._site, self._sampler = access, place, site, sampler
@@ -104,7 +110,9 @@ class Participant:
         self.is_ending = False  # its final weights are on their way, so it takes no more steps
         self.round_bytes = self.other_bytes = 0
         self.events: list[Event] = []
-        self._token, self._incarnation = secrets.token_hex(16), -1
+        self._token, self._incarnation = token, -1
+        self._number: int | None = None
+        self._received = 0
         self._history: str | None = None
         self._rounds: OpenRounds | None = None
         self.progress, self.run = m.Progress(), site.describe(2)  # as of the last entry heard
@@ -117,7 +125,7 @@ class Participant:
         self._outbox: deque[Callable[[], Parcel]] = deque()
         self._is_admitted = self._is_leaving = False
         self._wake_at = 0.0
-        self._wake, self._on_stream = os.pipe(), on_this_stream(self._device)
+        self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="gsbp hub link", daemon=True)
         self._thread.start()
 
@@ -149,6 +157,10 @@ class Participant:
         if topic not in self._requests:
             self._requests[topic] = _Request(parcel, is_settled)
             self._send(parcel)
+
+    def tell(self, parcel: Parcel) -> None:
+        """What may as well be lost with the connection."""
+        self._send(lambda: parcel)
 
     def has_requested(self, topic: object) -> bool:
         return topic in self._requests
@@ -198,7 +210,7 @@ class Participant:
         link = HubLink(self._code, self._most_bytes)
         os.set_blocking(self._wake[0], False)
         try:
-            with torch.no_grad(), self._on_stream:
+            with torch.no_grad(), self.lock.as_the_sites_thread():
                 self._talk(link)
         except Exception as error:
             failure = m.Refusal("exchange", f"the link to the hub failed: {error!r}")
@@ -209,11 +221,12 @@ class Participant:
             link.close(linger_s=1)
 
     def _talk(self, link: HubLink) -> None:
-        up_at = confirmed_at = time.monotonic()
+        up_at = confirmed_at = behind_since = time.monotonic()
         warn_after, is_leaving = _FIRST_WARNING_S, False
         while not is_leaving:
             for arrival in link.receive(max(self._wake_at - time.monotonic(), 0), self._wake[0]):
                 with self.lock:
+                    self._received = link.received
                     if arrival is LinkEvent.DISCONNECTED:
                         self._is_admitted = self.is_awaited = self.is_ending = False
                         self.call = None
@@ -223,7 +236,7 @@ class Participant:
                         self.lock.notify_all()
                     elif time.monotonic() - confirmed_at > _CONFIRM_EVERY_S:
                         confirmed_at = time.monotonic()
-                        self._say(m.Seen(self._seen))
+                        self._say(m.Seen(self._seen, self._received))
                 self._flush(link)
             with suppress(BlockingIOError):
                 os.read(self._wake[0], 4096)
@@ -233,6 +246,13 @@ class Participant:
                     self._answer(number, is_due=False)
                 self._wake_at = min(self._next_deadline(), now + 1)
             self._flush(link)
+            if self.is_awaited or not link.is_up or link.received < PIECE_BYTES:
+                behind_since = now
+            elif now - behind_since > _WARN_EVERY_S:
+                logger.warning(
+                    f"Still catching up with the run, with {link.received:,} bytes so far."
+                )
+                behind_since = now
             if link.is_up:
                 up_at, warn_after = now, _FIRST_WARNING_S
             elif now - up_at > (timeout_s := self._access.timeout_s):
@@ -259,6 +279,7 @@ class Participant:
                 self._join()
             case m.Admitted():
                 self._incarnation, self._is_admitted = message.incarnation, True
+                self._number = message.site
                 self.add_event(message)
                 for request in self._requests.values():
                     self._send(request.parcel)
@@ -266,7 +287,7 @@ class Participant:
                 self.is_awaited = is_awaited
                 if not is_awaited:
                     logger.warning("The hub went on without this site, which now catches up.")
-                    self._say(m.Seen(self._seen))
+                    self._say(m.Seen(self._seen, self._received))
             case m.Call():
                 self.call = message
             case m.Entry():
@@ -280,9 +301,9 @@ class Participant:
     def _join(self) -> None:
         name = os.environ.get("GSBP_SITE") or socket.gethostname()
         checksums = self._site.checksums() if self._rounds is None else {}
-        known = self._access.job, self._history, self._seen, checksums, self._place
-        self._is_admitted = False
-        self._say(m.Join(self._token, name[:200], self._site.describe(self._sites), *known))
+        known = self._history, self._seen, checksums, self._place, self._number, os.getpid()
+        self._is_admitted, run = False, self._site.describe(self._sites)
+        self._say(m.Join(self._token, name[:200], run, self._access.job, *known))
 
     def _adopt(self, snapshot: m.Snapshot, tensors: Tensors) -> None:
         self.run, self._rounds = snapshot.run, OpenRounds(self._sampler, snapshot.run)
@@ -342,7 +363,7 @@ class Participant:
                 self._unanswered.setdefault(number, (self._seen_at, ahead))
         self._requests = {topic: r for topic, r in self._requests.items() if not r.is_settled()}
         if not (self.is_awaited and isinstance(reached, m.Entry) and reached.kind == "round"):
-            self._say(m.Seen(self._seen))
+            self._say(m.Seen(self._seen, self._received))
 
     def _deadline(self, number: int) -> float:
         assert self._rounds is not None

@@ -3,7 +3,7 @@
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -17,6 +17,7 @@ from gsbp_ray.exchange.hub.protocol.wire import (
     MAX_MESSAGE_BYTES,
     Assembler,
     bytes_on_the_wire,
+    numeric_host,
     open_socket,
     own_version,
     pieces_of,
@@ -42,7 +43,7 @@ class HubLink:
 
     def __init__(self, code: JoinCode, most_bytes: int = MAX_MESSAGE_BYTES) -> None:
         self._code, self._most_bytes = code, most_bytes
-        self.greeted_at = 0.0
+        self.greeted_at, self.received = 0.0, 0
         self._has_connected, self._failed_handshakes = False, 0
         self._open()
 
@@ -62,7 +63,8 @@ class HubLink:
         )
         has_closed = any(each is self._monitor for each, _ in ready) and self._follow_monitor()
         while self._socket.poll(0):
-            yield self._assembler.add(self._socket.recv(), self._most_bytes) or LinkEvent.PIECE
+            self.received += len(piece := self._socket.recv())
+            yield self._assembler.add(piece, self._most_bytes) or LinkEvent.PIECE
         if has_closed:
             self.close()
             yield LinkEvent.DISCONNECTED
@@ -97,7 +99,9 @@ class HubLink:
         self._socket = made = open_socket(zmq.DEALER)
         made.curve_serverkey = code.hub_key
         made.curve_secretkey, made.curve_publickey = code.site_secret, code.site_key
-        made.ipv6, made.connect_timeout = ":" in code.address.host, 1000 * _CONNECT_TIMEOUT_S
+        made.connect_timeout = 1000 * _CONNECT_TIMEOUT_S
+        with suppress(OSError):  # ZeroMQ goes on trying the name, and `trouble` tells of it
+            made.ipv6 = ":" in numeric_host(code.address.host)
         self._monitor = made.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )

@@ -14,6 +14,7 @@ Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 # Two topics of a run's facts, whose lines begin with a tensor's name.
 FROZEN, UNTRAINED = "frozen weights", "weights that no optimizer trains"
+SKETCH, SKETCHED_STEPS = 61, 3  # a prime, so that no column of a matrix keeps to one place
 
 
 class _Compact(Struct, array_like=True):
@@ -55,6 +56,7 @@ class RunDescription(Struct):
     groups: Count = 1  # of the optimizer's parameters
     most_values: Count = 0  # if all of the model's parameters came to be trained
     later_facts: list[dict[str, list[str]]] = []  # of the sites that added tensors to the run
+    aliases: dict[str, str] = {}  # the further names of tied tensors, each with the first
 
 
 def lines_by_name(run: "RunDescription", topic: str) -> dict[str, str]:
@@ -114,12 +116,30 @@ class Join(Message):
     seen: Count
     checksums: dict[str, int]  # of tensors that a snapshot may leave out if they are the same
     optimizer: Annotated[int, Meta(ge=0, lt=16)] = 0  # each of a site's has a run of its own
+    site: Annotated[int, Meta(ge=0, lt=2**20)] | None = None  # its number, if it has had one
+    process: Count = 0  # its id, which tells apart sites on one machine
+
+
+class Holds(Message):
+    """A site asks for its share of the data with this fingerprint. It need not have joined."""
+
+    token: Annotated[str, Meta(max_length=64)]
+    data: Annotated[str, Meta(max_length=64)]
+
+
+class End(Message):
+    """A `Finish` for a site that has left, from the process that has seen its script succeed."""
+
+    steps: Count
+    is_for_all: bool
+    optimizer: Annotated[int, Meta(ge=0, lt=16)]
 
 
 class Seen(Message):
     """The site has come to this entry. It also shows that a long download is under way."""
 
     number: Count
+    received: Count = 0  # its bytes so far
 
 
 class Answer(Message):
@@ -148,6 +168,25 @@ class Sample(Message):
     """The body has the site's part in the survey that is due at this step."""
 
     due: Count
+
+
+class FirstGradients(Message):
+    """A sketch of each of a site's first three, which shows whether two have the same batches."""
+
+    sketches: Annotated[
+        list[Annotated[list[float], Meta(min_length=SKETCH, max_length=SKETCH)]],
+        Meta(min_length=SKETCHED_STEPS, max_length=SKETCHED_STEPS),
+    ]
+
+
+class Loss(Message):
+    """The training loss that the site has last logged."""
+
+    value: float
+
+
+class Buffers(Message):
+    """The body has the leading site's, for the hub's model."""
 
 
 class Grow(Message):
@@ -182,6 +221,14 @@ class Welcome(Message):
     sites: int  # that the run starts with
     has_sites: bool
     job: str | None
+    step: Count = 0  # that the run has come to
+
+
+class Share(Message):
+    """The answer to `Holds`: so many sites divide those data, and this one has that place."""
+
+    place: Count
+    parts: Annotated[int, Meta(ge=1)]
 
 
 class Refusal(Message):
@@ -209,6 +256,7 @@ class Call(Message):
     """For all of the site's weights: from the first site at the start, and from all at the end."""
 
     is_final: bool
+    with_untrained: bool = False  # of one site, for the hub's model
 
 
 class Probe(Message):
@@ -246,7 +294,6 @@ class Snapshot(Message):
     is_final: bool
 
 
-FromSite = (
-    Hello | Ping | Join | Seen | Answer | Due | Edit | Sample | Grow | Finish | Weights | Leave
-)
-FromHub = Welcome | Ping | Refusal | Admitted | Awaited | Call | Probe | Entry | Snapshot
+_OF_A_MEMBER = Seen | Answer | Due | Edit | Sample | Grow | Finish | Weights | Leave
+FromSite = Hello | Ping | Join | Holds | End | FirstGradients | Loss | Buffers | _OF_A_MEMBER
+FromHub = Welcome | Share | Ping | Refusal | Admitted | Awaited | Call | Probe | Entry | Snapshot

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from socket import AF_INET, SOCK_STREAM, getaddrinfo
 from typing import Any
 
 import msgspec
@@ -25,10 +26,18 @@ def own_version() -> str:
 def open_socket(kind: int) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.maxmsgsize, socket.linger = MAX_MESSAGE_BYTES, 0
-    socket.sndhwm = 0  # no limit: the hub sends only a little ahead of what a site has confirmed
+    # No limit: the hub sends only a little ahead of what a site has confirmed, and a socket whose
+    # queue is full stops answering the heartbeats.
+    socket.sndhwm = socket.rcvhwm = 0
     # These find a link that has gone dark, and keep a NAT's mapping alive.
     socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
     return socket
+
+
+def numeric_host(host: str) -> str:
+    """Its IPv4 address, or else its IPv6 one. ZeroMQ looks for one kind only."""
+    found = sorted(getaddrinfo(host, None, type=SOCK_STREAM), key=lambda each: each[0] != AF_INET)
+    return str(found[0][4][0])
 
 
 def pieces_of(parcel: Parcel) -> Iterator[bytes]:
@@ -60,7 +69,10 @@ class Assembler:
 
     def add(self, piece: bytes, most_bytes: int) -> Parcel | None:
         """The parcel, once it is whole. Raises `ValueError` for anything that is not one."""
-        message, size, part = self._decoder.decode(piece)
+        try:
+            message, size, part = self._decoder.decode(piece)
+        except (msgspec.DecodeError, RecursionError) as error:  # no ValueError in msgspec 0.19
+            raise ValueError(f"a message is not valid: {error}") from error
         if message is not None:
             self._message, self._parts, self._filled = message, [], 0
         self._filled += len(part)

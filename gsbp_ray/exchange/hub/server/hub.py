@@ -1,6 +1,8 @@
 """What a hub does on each message. It is told the time, and sends through a function."""
 
 import logging
+import math
+import statistics
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +11,6 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from gsbp_ray.compression.checks.agreement import first_difference
 from gsbp_ray.compression.checks.status import CHECKSUM, HEADER_BYTES, fields_of
 from gsbp_ray.compression.gsbp.kernels import wire
 from gsbp_ray.compression.gsbp.method import records_in
@@ -18,23 +19,27 @@ from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES, own_version
 from gsbp_ray.exchange.hub.server import membership
-from gsbp_ray.exchange.hub.server.ledger import Ledger
+from gsbp_ray.exchange.hub.server.admission import Chase, require_same
+from gsbp_ray.exchange.hub.server.ledger import Ledger, read_tensors
 from gsbp_ray.exchange.hub.server.membership import Poll
 from gsbp_ray.exchange.hub.server.plans import RoundPlans
 from gsbp_ray.exchange.hub.server.rounds import Contribution, Rounds, read_weights
-from gsbp_ray.exchange.hub.server.sites import REMOVED, Site, Sites
-from gsbp_ray.exchange.hub.state import Tensors, most_bytes, plan_of
+from gsbp_ray.exchange.hub.server.shares import Shares
+from gsbp_ray.exchange.hub.server.sites import Site, Sites
+from gsbp_ray.exchange.hub.state import Tensors, most_bytes, plan_of, weights_in
 from gsbp_ray.runs.store.hub_folder import HubFolder, HubStatus, SiteState
-from gsbp_ray.spec.sites import MAX_SITES
+from gsbp_ray.spec.sites import MAX_SITES, REMOVED
 
 logger = logging.getLogger(__name__)
 
 # A site is sent at most so many entries beyond the last that it has confirmed.
 WINDOW = 32
 PROBE_EVERY_S = 0.1
+# After a restart, the sites that were there get so long to come back for their numbers and shares.
+RETURNING_S = 1.5
 _ENDED = (
     "The run in this folder has ended. Until the hub is stopped, sites that missed the end can "
-    "fetch the final weights. For a new run, choose another --home."
+    "fetch the final weights. To train on, pass --continue, and for a new run another --home."
 )
 
 # Returns False if that connection has closed.
@@ -47,14 +52,13 @@ class Hub:
     def __init__(
         self, folder: HubFolder, least_sites: int, grace_s: float, send: Send, reopens: bool = False
     ) -> None:
-        """A hub that `reopens` continues even a run that has ended, for a resumed job."""
-        self._folder, self._least_sites, self._grace_s, self._send = (
-            folder,
-            least_sites,
-            grace_s,
-            send,
-        )
-        self._sites = Sites(folder)
+        """A hub that `reopens` continues even a run that has ended."""
+        self._folder, self._send = folder, send
+        self._least_sites, self._grace_s = least_sites, grace_s
+        self._sites, self._shares = Sites(folder), Shares(folder, least_sites)
+        self._returning_until: float | None = None
+        self._newcomers: dict[bytes, tuple[m.Join, str | None]] = {}
+        self._end: m.End | None = None
         self._by_peer: dict[bytes, Site] = {}
         self._polls: defaultdict[int, Poll[Contribution]] = defaultdict(Poll)
         self._ending: Poll[tuple[Tensors, list[int]]] | None = None
@@ -84,7 +88,7 @@ class Hub:
         if site := self._by_peer.get(peer):
             site.heard_at = now
 
-    def hear(self, peer: bytes, parcel: Parcel, now: float) -> None:
+    def hear(self, peer: bytes, parcel: Parcel, now: float, address: str | None = None) -> None:
         """Raises `ValueError` for a message that does not fit the run."""
         self._now, message = now, parcel.message
         if isinstance(message, m.Hello):
@@ -92,7 +96,16 @@ class Hub:
         elif isinstance(message, m.Ping):
             self._send(peer, Parcel(m.Ping(), bytes(message.reply_bytes)))
         elif isinstance(message, m.Join):
-            self._admit(peer, message)
+            if self._awaits_returns() and not self._sites.with_token(message.token):
+                self._newcomers[peer] = message, address
+            else:
+                self._admit(peer, message, address)
+        elif isinstance(message, m.Holds):
+            self._shares.ask(peer, message, now)
+        elif isinstance(message, m.End):
+            ledger = self._ledger
+            if ledger and (message.is_for_all or message.steps >= ledger.progress.step):
+                self._end = message
         elif site := self._by_peer.get(peer):
             self._hear_site(site, *parcel)
 
@@ -112,6 +125,8 @@ class Hub:
         self._now = now
         if now - self._probed_at > PROBE_EVERY_S:
             self._probe()
+        if not self._awaits_returns():
+            self._answer_newcomers()
         if not self._ledger:
             self._call_founder()
         elif self._ending:
@@ -124,10 +139,11 @@ class Hub:
                 self._finishing[s.incarnation] for s in members if s.incarnation in self._finishing
             ]
             leads = any(f.is_for_all or f.steps >= self._ledger.progress.step for f in finishing)
-            if finishing and (leads or len(finishing) == len(members)):
+            if self._end or (finishing and (leads or len(finishing) == len(members))):
                 self._ending = Poll(due_at=now)
+                leader = max(members, key=lambda site: site.report.steps, default=None)
                 for site in list(members):
-                    self._tell(site, m.Call(is_final=True))
+                    self._tell(site, m.Call(is_final=True, with_untrained=site is leader))
 
     @property
     def has_ended(self) -> bool:
@@ -149,6 +165,8 @@ class Hub:
         if ledger:
             status.state = "finished" if ledger.has_ended else "running"
             status.step, status.rounds = ledger.progress.step, ledger.rounds.closed
+        losses = [site.loss for site in self._sites.members().values() if site.loss is not None]
+        status.loss = statistics.fmean(losses) if losses else None
         return status
 
     # Coming and going.
@@ -156,23 +174,45 @@ class Hub:
     def _greet(self, peer: bytes, hello: m.Hello) -> None:
         if hello.version != own_version():
             raise ValueError(f"the hub runs {own_version()}, and this site {hello.version[:80]!r}")
-        self._send(
-            peer, Parcel(m.Welcome(self._least_sites, bool(self._sites.connected()), self._job))
-        )
+        step = self._ledger.progress.step if self._ledger else 0
+        welcome = m.Welcome(self._least_sites, bool(self._sites.connected()), self._job, step)
+        self._send(peer, Parcel(welcome))
 
-    def _admit(self, peer: bytes, join: m.Join) -> None:
+    def _awaits_returns(self) -> bool:
+        if self._returning_until is None:
+            self._returning_until = self._now + RETURNING_S * bool(self._sites.by_incarnation)
+        are_all_back = all(site.peer for site in self._sites.latest().values())
+        return self._now < self._returning_until and not are_all_back
+
+    def _answer_newcomers(self) -> None:
+        while self._newcomers:
+            peer = next(iter(self._newcomers))
+            try:
+                self._admit(peer, *self._newcomers.pop(peer))
+            except ValueError as error:
+                self.turn_away(peer, str(error))
+        if self._shares.askers:
+            self._probe(everyone=True)  # a site that has been killed gives up its share
+            tokens = [site.record.token for site in self._sites.connected()]
+            has_trained = bool(self._ledger and self._ledger.progress.step > m.SKETCHED_STEPS)
+            for peer, share in self._shares.answer(tokens, has_trained, self._now):
+                self._send(peer, Parcel(share))
+
+    def _admit(self, peer: bytes, join: m.Join, address: str | None) -> None:
         self._probe(everyone=True)  # a site that is started again may take its old number
         if not self._ledger and not self._sites.connected():
             RoundPlans(join.run)
             self._run, self._most_bytes = join.run, most_bytes(join.run)
         assert self._run
-        _require_same(self._run, join.run)
+        require_same(self._run, join.run)
         site = self._sites.with_token(join.token)
         if site and site.record.refusal:
             raise SetupError(site.record.refusal)
         if not site and len(self._sites.connected()) >= MAX_SITES:
             raise SetupError(f"a hub takes at most {MAX_SITES} sites")
-        site = site or self._sites.add(join.token, join.name)
+        site = site or self._sites.add(join.token, join.name, join.site)
+        self._shares.note_join(join.token)
+        site.address, site.process, site.chase = address, join.process or None, None
         self._by_peer.pop(site.peer or b"", None)
         self._by_peer[peer], self._job = site, join.job or self._job
         site.peer, site.heard_at, site.known = peer, self._now, join.checksums
@@ -204,6 +244,9 @@ class Hub:
         else:
             self._by_peer.pop(site.peer or b"", None)
             site.peer = None
+            if self._ledger and not (self.has_ended or self._sites.connected()):
+                self.save()
+                logger.info(f"No site is left. The run waits at step {self._ledger.progress.step}.")
 
     def _refuse(self, site: Site, refusal: m.Refusal) -> None:
         self._tell(site, refusal)
@@ -228,6 +271,9 @@ class Hub:
             is_idle = is_new_second and self._now - site.heard_at > self._grace_s
             if everyone or is_missing or is_idle:
                 self._tell(site, m.Probe())
+        for peer in self._shares.askers if is_new_second else ():
+            if not self._send(peer, Parcel(m.Probe())):
+                self._shares.forget(peer)
 
     # The start.
 
@@ -238,11 +284,11 @@ class Hub:
         if not self._founder and len(sites) >= self._least_sites:
             self._founder = next((site for site in sites if site.heard_at), sites[0])
             self._founder.heard_at = self._now
-            self._tell(self._founder, m.Call(is_final=False))
+            self._tell(self._founder, m.Call(is_final=False, with_untrained=True))
 
     def _found(self, tensors: Tensors) -> None:
         assert self._run
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        if not all(tensor.isfinite().all() for tensor in weights_in(tensors).values()):
             raise ValueError("the model's first weights hold inf or NaN")
         sites = self._sites.connected()
         self._begin(Ledger.found(self._folder, self._run, tensors, len(sites)))
@@ -266,12 +312,19 @@ class Hub:
             case m.Weights() if site is self._founder and self._run and not ledger:
                 self._found(read_weights(body, self._run, whole=True))
             case m.Weights(edited=edited) if self._ending and ledger:
-                self._ending.answers[site.incarnation] = (
-                    read_weights(body, ledger.run, whole=True),
-                    edited,
-                )
-            case m.Seen(number=number):
+                tensors = read_weights(body, ledger.run, whole=True)
+                self._ending.answers[site.incarnation] = tensors, edited
+                ledger.keep_untrained(tensors)
+            case m.Buffers() if ledger and is_open:
+                ledger.keep_untrained(read_tensors(body))
+            case m.Loss(value=loss):
+                site.loss = loss if math.isfinite(loss) else None
+            case m.FirstGradients(sketches=sketches) if ledger and is_open:
+                self._rounds.refuse_copies(site, sketches)
+            case m.Seen(number=number, received=received):
                 self._note_seen(site, number)
+                if ledger and site.state == "catching up":
+                    self._judge_link(site, received, ledger.published_bytes)
             case m.Answer() if ledger and is_open:
                 self._note_answer(ledger, site, message, body)
             case m.Due(round=number) if ledger and number in ledger.rounds:
@@ -322,9 +375,19 @@ class Hub:
         if site.state == "catching up" and is_near and not self.has_ended:
             self._await(site)
 
+    def _judge_link(self, site: Site, received: int, published: int) -> None:
+        chase, now = site.chase, self._now
+        if chase and not chase.is_broken(now):
+            chase.heard_at = now
+            if not chase.is_over(now):
+                return
+            if reason := chase.why_hopeless(now, received, published):
+                self._refuse(site, m.Refusal("exchange", reason))
+        site.chase = Chase(now, received, published, heard_at=now)
+
     def _await(self, site: Site) -> None:
         if site.peer:
-            site.state, site.heard_at = "training", self._now
+            site.state, site.heard_at, site.chase = "training", self._now, None
             self._tell(site, m.Awaited(True))
             if self._ending:
                 self._tell(site, m.Call(is_final=True))
@@ -368,8 +431,10 @@ class Hub:
         if not self._is_complete(poll, self._grace_s + 2 * longest_step_s):
             return
         self._ending = None
-        if final := self._rounds.end(poll.answers):
-            self._ended_at = self._now
+        if final := self._rounds.end(poll.answers) or (
+            self._end and self._rounds.end_alone(self._end.steps)
+        ):
+            self._ended_at, self._end = self._now, None
             self._publish(final)
             self.save()
             logger.info(f"The run has ended at step {self.status().step}.")
@@ -378,10 +443,8 @@ class Hub:
         ledger = self._ledger
         if not (parcel and ledger and isinstance(entry := parcel.message, m.Entry)):
             return
-        self._folder.add_entry(
-            parcel,
-            [self._sites.by_incarnation[incarnation].record.site for incarnation in entry.parts],
-        )
+        sites = [self._sites.by_incarnation[incarnation].record.site for incarnation in entry.parts]
+        self._folder.add_entry(parcel, sites, ledger.drawn_for(entry))
         ledger.keep(parcel, self._now)
         for site in self._sites.connected():  # first, since they wait for it
             if site.sent == entry.number - 1 and site.sent < site.seen + WINDOW:
@@ -398,29 +461,6 @@ def _without_own_records(entry: m.Entry, body: bytes, incarnation: int) -> Parce
     first, rest = body[:length], body[length:]
     own, other = (first, rest) if incarnation == entry.parts[0] else (rest, first)
     return Parcel(replace(entry, omitted_checksum=zlib.crc32(own)), other)
-
-
-def _require_same(run: m.RunDescription, site: m.RunDescription) -> None:
-    """A site may be as the run began, or as it was when it gained tensors."""
-    # Only the site can tell which weights no optimizer trains.
-    ignored = {m.FROZEN, m.UNTRAINED}
-    differences = [
-        [
-            (topic, lines)
-            for topic in facts | site.facts
-            if topic not in ignored
-            and (lines := first_difference(facts.get(topic, []), site.facts.get(topic, [])))
-        ]
-        for facts in (run.facts, *run.later_facts)
-    ]
-    found = differences[0] if all(differences) else []
-    ours, theirs = (m.lines_by_name(each, m.FROZEN) for each in (run, site))
-    still_frozen = [name for name in ours if name in theirs and name not in run.names]
-    found += [(m.FROZEN, (ours[n], theirs[n])) for n in still_frozen if ours[n] != theirs[n]]
-    for topic, (expected, actual) in found[:1]:
-        raise SetupError(
-            f"the sites have different {topic}: the run has {expected}, and this site has {actual}"
-        )
 
 
 def _sentence(site: Site) -> str:

@@ -1,6 +1,7 @@
 """The hub's copy of the shared state and the entries that led to it, in memory and on disk."""
 
 import json
+import logging
 import secrets
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gsbp_ray.compression.gsbp.data_check import Survey
@@ -29,6 +32,7 @@ from gsbp_ray.exchange.hub.state import (
     Tensors,
     blocks_of,
     buffers_in,
+    frozen_in,
     load_snapshot,
     mean_in,
     name_weights,
@@ -36,8 +40,17 @@ from gsbp_ray.exchange.hub.state import (
     sizes_of,
     weights_in,
 )
-from gsbp_ray.runs.store.hub_folder import MODEL_FILE, STATE_FILE, HubFolder
+from gsbp_ray.runs.store.hub_folder import (
+    MODEL_FILE,
+    STATE_FILE,
+    UNTRAINED_FILE,
+    Drawn,
+    HubFolder,
+    Stored,
+)
 from gsbp_ray.spec.methods import GsbpOptions
+
+logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _ERROR = "hub's error"
@@ -73,9 +86,12 @@ class Ledger:
         self.shared = SharedState(blocks_of(run), rule, options, run.seed)
         self.rounds = OpenRounds(self.shared.sampler, run)
         self.reducer = Reducer(self.shared.blocks)
-        self._besides: Tensors = {}  # the final buffers and the drift's scales
+        self._besides: Tensors = {}  # the drift's scales
+        self._buffers: Tensors = {}
+        lost = "what the model's file has of frozen weights, until the run's end"
+        self._frozen = folder.read_or_set_aside(UNTRAINED_FILE, read_tensors, lost) or {}
         self._kept: deque[Kept] = deque()
-        self._kept_bytes = self._unsaved_bytes = self._saved_number = 0
+        self.published_bytes = self._kept_bytes = self._unsaved_bytes = self._saved_number = 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -87,13 +103,14 @@ class Ledger:
         ledger = cls(folder, run)
         ledger.progress = m.Progress(rates=[0.0] * run.groups, sites=sites)
         ledger.shared.restart(weights_in(tensors))
+        ledger.keep_untrained(tensors)
         ledger.rounds.open_next(ledger.plans.to_open([], 0))
         ledger.save(waits=True)
         return ledger
 
     @classmethod
     def open(cls, folder: HubFolder) -> "Ledger | None":
-        """The run that the folder holds, as far as its last whole entry."""
+        """The run that the folder holds, with every entry that is whole."""
         if not (path := folder.path / STATE_FILE).exists():
             return None
         try:
@@ -101,7 +118,10 @@ class Ledger:
                 snapshot = msgspec.json.decode(file.metadata()["snapshot"], type=m.Snapshot)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (safetensors.SafetensorError, msgspec.DecodeError) as error:
-            raise SetupError(f"{path} is damaged: {error}") from error
+            raise SetupError(
+                f"{path} is damaged: {error}. Start a run in another --home, with a script that "
+                f"first loads {MODEL_FILE} from this one."
+            ) from error
         for name in {"velocity", _ERROR} & tensors.keys():
             if tensors[name].dim() == 2:  # format 1 had a row for each block
                 tensors[name] = without_padding(tensors[name], sizes_of(snapshot.run))
@@ -114,11 +134,68 @@ class Ledger:
         load_snapshot(ledger.shared, tensors)
         ledger.reducer.error.copy_(tensors[_ERROR])
         ledger._keep_besides(tensors)
-        for parcel in folder.entries_after(snapshot.number):
-            ledger.reducer.error.zero_()  # it went into later means, and their own is lost
-            ledger.keep(parcel, made_at=float("-inf"))
-            ledger.apply(parcel)
+        ledger._replay()
         return ledger
+
+    def _replay(self) -> None:
+        files, unusable, lost = self._folder.entries_after(self.number), list[str](), 0
+        for name, stored in files:
+            self.reducer.error.zero_()  # it went into later means, and their own is lost
+            if stored and not lost and _entry_of(stored).number == self.number + 1:
+                self.keep(stored.parcel, made_at=float("-inf"))
+                self.apply(stored.parcel)
+                continue
+            if not lost:
+                first_step, self._kept, self._kept_bytes = self.progress.step, deque(), 0
+                self.rounds.cancel_all()
+            number = int(name.removeprefix("entries/"))
+            lost, self.number = lost + number - self.number - 1, number
+            if not (stored and self._apply_after_a_gap(stored)):
+                lost, unusable = lost + 1, [*unusable, name]
+        if lost:
+            self.rounds.open_next(self.plans.to_open([], self.progress.step))
+            where = f" What is left of them is in {self._folder.set_aside(unusable)}." * bool(
+                unusable
+            )
+            logger.warning(
+                f"Lost are the updates of {lost} damaged or missing entries, from step "
+                f"{first_step} on. The others bring the run to step {self.progress.step}.{where}"
+            )
+        if lost or self._folder.has_lost_files:
+            self.history = secrets.token_hex(8)  # so that every site fetches the state anew
+            self.save(waits=True)
+
+    def _apply_after_a_gap(self, stored: Stored) -> bool:
+        """The sampler would draw other blocks by now, so this goes by those that are stored."""
+        entry, drawn = replace(_entry_of(stored), opens=[]), stored.drawn
+        if entry.kind == "round":
+            if not drawn or len(drawn.blocks) != -(-self.shared.blocks.count // 8):
+                return False
+            bits = np.unpackbits(np.frombuffer(drawn.blocks, np.uint8))[: self.shared.blocks.count]
+            if len(blocks := torch.from_numpy(bits.nonzero()[0])) != drawn.plan.blocks:
+                return False
+            self.rounds.open_as_drawn(drawn.plan, blocks)
+        elif not entry.run and any(
+            i >= len(self.run.names) for i in weights_in(read_tensors(stored.parcel.body))
+        ):
+            return False
+        self.apply(Parcel(entry, stored.parcel.body))
+        return True
+
+    def drawn_for(self, entry: m.Entry) -> Drawn | None:
+        """Before it is applied."""
+        if entry.kind != "round":
+            return None
+        (plan, draw), bits = self.rounds.oldest, np.zeros(self.shared.blocks.count, bool)
+        bits[draw.blocks.numpy()] = True
+        return Drawn(plan, np.packbits(bits).tobytes())
+
+    def keep_untrained(self, tensors: Tensors) -> None:
+        """Any frozen weights and buffers among them, which only the folder's model needs."""
+        self._buffers |= buffers_in(tensors)
+        if frozen := frozen_in(tensors):
+            self._frozen = frozen
+            self._folder.write_untrained(safetensors.torch.save(frozen))
 
     @property
     def _state_bytes(self) -> int:
@@ -126,7 +203,7 @@ class Ledger:
 
     def keep(self, parcel: Parcel, made_at: float) -> None:
         """For sites that are behind: as much as arrives while a snapshot is on its way."""
-        self.number += 1
+        self.number, self.published_bytes = self.number + 1, self.published_bytes + len(parcel.body)
         self._kept.append(Kept(parcel, made_at))
         self._kept_bytes += _bytes_of(parcel)
         self._unsaved_bytes += _bytes_of(parcel)
@@ -171,6 +248,10 @@ class Ledger:
         other = [index for index, (name, checksum) in enumerate(own) if known.get(name) != checksum]
         return Parcel(self._head(), safetensors.torch.save(self._tensors(other)))
 
+    def latest_weights(self) -> Tensors:
+        """For the end of a run that no site is left in."""
+        return name_weights(dict(enumerate(self.shared.weights)), self._buffers)
+
     def save_if_due(self) -> None:
         is_long = self.number - self._saved_number > _MOST_ENTRIES_TO_REPLAY
         is_large = self._unsaved_bytes > max(self._state_bytes, _LEAST_KEPT_BYTES)
@@ -182,12 +263,13 @@ class Ledger:
             self._writing.result()
         tensors = self._tensors(range(len(self.shared.weights))) | {_ERROR: self.reducer.error}
         about = {"snapshot": msgspec.json.encode(self._head()).decode()}
-        model = {name: self._shaped(index) for index, name in enumerate(self.run.names)}
+        model = self._frozen | self._buffers
+        model |= {name: self._shaped(index) for index, name in enumerate(self.run.names)}
+        # Copies, since safetensors refuses tied weights.
+        model |= {alias: model[n].clone() for alias, n in self.run.aliases.items() if n in model}
         files = {
             STATE_FILE: safetensors.torch.save(tensors, about),
-            MODEL_FILE: safetensors.torch.save(
-                model | buffers_in(self._besides), {"step": json.dumps(self.progress.step)}
-            ),
+            MODEL_FILE: safetensors.torch.save(model, {"step": json.dumps(self.progress.step)}),
         }
         self._saved_number, self._unsaved_bytes = self.number, 0
         self._writing = self._writer.submit(self._folder.write_state, files, self.number)
@@ -203,7 +285,7 @@ class Ledger:
         copy_start(error, self.reducer.error)
 
     def _keep_besides(self, tensors: Tensors) -> None:
-        self._besides |= name_weights({}, buffers_in(tensors))
+        self._buffers |= buffers_in(tensors)
         self._besides |= {SCALES: tensors[SCALES]} if SCALES in tensors else {}
 
     def _head(self) -> m.Snapshot:
@@ -212,7 +294,9 @@ class Ledger:
         return m.Snapshot(self.history, self.number, self.run, *position, decisions, self.has_ended)
 
     def _tensors(self, indices: Sequence[int]) -> Tensors:
-        weights = name_weights({index: self.shared.weights[index] for index in indices})
+        weights = name_weights(
+            {index: self.shared.weights[index] for index in indices}, self._buffers
+        )
         momentum = self.shared.momentum() if self.shared.tensors.velocity.any() else {}
         return weights | self._besides | momentum | self.rounds.tensors()
 
@@ -225,6 +309,12 @@ class Ledger:
         return (
             in_memory.permute([order.index(dim) for dim in sorted(order)]).contiguous().view(shape)
         )
+
+
+def _entry_of(stored: Stored) -> m.Entry:
+    entry = stored.parcel.message
+    assert isinstance(entry, m.Entry)
+    return entry
 
 
 def _bytes_of(parcel: Parcel) -> int:

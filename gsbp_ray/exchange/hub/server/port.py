@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from socket import gethostbyname
 
 import torch
 import zmq
@@ -14,10 +13,16 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
-from gsbp_ray.exchange.hub.protocol.messages import FromSite, Join, Message, Parcel
-from gsbp_ray.exchange.hub.protocol.wire import Assembler, bytes_on_the_wire, open_socket, pieces_of
+from gsbp_ray.exchange.hub.protocol.messages import End, FromSite, Join, Message, Parcel
+from gsbp_ray.exchange.hub.protocol.wire import (
+    Assembler,
+    bytes_on_the_wire,
+    numeric_host,
+    open_socket,
+    pieces_of,
+)
 from gsbp_ray.exchange.hub.server.hub import PROBE_EVERY_S, Hub, Send
-from gsbp_ray.runs.store.hub_folder import HubFolder
+from gsbp_ray.runs.store.hub_folder import HubFolder, HubStatus
 from gsbp_ray.spec.job import SitesSpec
 from gsbp_ray.spec.sites import Address
 
@@ -41,6 +46,8 @@ def serve(
     stop: threading.Event,
     announce: Callable[[JoinCode], None] = lambda _: None,
     is_of_job: bool = False,
+    reopens: bool = False,
+    show: Callable[[HubStatus], None] = lambda _: None,
 ) -> None:
     """Until `stop` is set, or the run has ended and its sites have the final weights.
 
@@ -52,10 +59,10 @@ def serve(
     folder.hold()
     with ExitStack() as stack:
         port = _Port(folder, stack, Address.parse(spec.listen), spec.advertise)
-        hubs = _Hubs(folder, spec, port.send, reopens=is_of_job)
+        hubs = _Hubs(folder, spec, port.send, reopens=is_of_job or reopens)
         hub = hubs[0]
         announce(port.code)
-        stack.callback(port.write_status, hub)
+        stack.callback(lambda: show(port.write_status(hub)))
         reported_at = 0.0
 
         def is_over() -> bool:
@@ -72,7 +79,7 @@ def serve(
                 reported_at = now
                 for site in folder.take_removals():
                     hub.remove(site)
-                port.write_status(hub)
+                show(port.write_status(hub))
         for each in hubs.values():
             if not each.has_ended:
                 each.save()
@@ -94,7 +101,7 @@ class _Hubs(dict[int, Hub]):
         return self[place]
 
     def serving(self, peer: bytes, message: Message | None = None) -> Hub:
-        if isinstance(message, Join):
+        if isinstance(message, Join) or (isinstance(message, End) and message.optimizer in self):
             return self[message.optimizer]
         return next((hub for hub in self.values() if hub.knows(peer)), self[0])
 
@@ -116,10 +123,10 @@ class _Port:
         self._socket = socket = open_socket(zmq.ROUTER)
         stack.callback(socket.close, _LAST_WORDS_MS)
         socket.curve_server, socket.curve_secretkey = True, keys.hub_secret.encode()
-        socket.router_mandatory, socket.ipv6 = True, ":" in listen.host
+        socket.router_mandatory = True
         try:
             # ZeroMQ would take a name for that of an interface.
-            host = listen.host if socket.ipv6 else gethostbyname(listen.host)
+            socket.ipv6 = ":" in (host := numeric_host(listen.host))
             socket.bind(f"tcp://{Address(host, listen.port)}")
         except (zmq.ZMQError, OSError) as error:
             cause = os.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
@@ -146,23 +153,25 @@ class _Port:
         self._socket.poll(round(1000 * PROBE_EVERY_S))
         with suppress(zmq.Again):
             while True:
-                peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
-                self._pass_piece(hubs, peer, frames[0], time.monotonic())
+                peer, frame, *_ = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+                self._pass_piece(hubs, peer.bytes, frame, time.monotonic())
 
-    def write_status(self, hub: Hub) -> None:
+    def write_status(self, hub: Hub) -> HubStatus:
         status = hub.status()
         status.bytes_received, status.bytes_sent = self._received, self._sent
         self._folder.write_status(status)
+        return status
 
-    def _pass_piece(self, hubs: _Hubs, peer: bytes, piece: bytes, now: float) -> None:
-        self._received += bytes_on_the_wire(piece)
+    def _pass_piece(self, hubs: _Hubs, peer: bytes, frame: zmq.Frame, now: float) -> None:
+        self._received += bytes_on_the_wire(piece := frame.bytes)
         hub = hubs.serving(peer)
         hub.note_progress(peer, now)
         assembler = self._unfinished.pop(peer, None) or Assembler(FromSite)
         try:
             if parcel := assembler.add(piece, hub.most_bytes(peer)):
                 hub = hubs.serving(peer, parcel.message)
-                hub.hear(peer, parcel, now)
+                address = frame.get("Peer-Address") if isinstance(parcel.message, Join) else None
+                hub.hear(peer, parcel, now, str(address) if address else None)
             else:
                 self._unfinished[peer] = assembler
         except (ValueError, LookupError, TypeError) as error:

@@ -1,8 +1,6 @@
-"""The mean of the sites' residuals or weights, and which of those are not fit to be in it."""
+"""The mean of the sites' residuals or weights."""
 
-import statistics
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,12 +11,7 @@ from gsbp_ray.compression.gsbp.kernels import cpu, wire
 from gsbp_ray.compression.replica.buffers import is_running_statistic
 from gsbp_ray.exchange.hub.state import Tensors, buffers_in, name_weights, weights_in
 
-# An update is left out if it is so many times larger than the others' and the recent ones.
-WILD_FACTOR = 100
-_REMEMBERED_ROUNDS = 50
-_SAME_BYTES = 0.98  # different processors round a little differently
 _PAYBACK = 0.25
-_CPU = torch.device("cpu")
 
 
 class Reducer:
@@ -45,49 +38,6 @@ class Reducer:
         errors = self.error, self._unsent, _PAYBACK
         cpu.reduce_weighted(self._blocks, drawn, received, weights, mean, *errors)
         return mean
-
-
-def size_of(records: Tensor) -> float:
-    """The RMS of their values; NaN if any is not finite."""
-    counts = records[0, :, 0].bincount(minlength=256)
-    if counts[wire.NON_FINITE]:
-        return float("nan")
-    return float((counts * wire.step_table(_CPU).square()).sum() / records.shape[1]) ** 0.5
-
-
-def are_copies(first: Tensor, second: Tensor) -> bool:
-    """Whether two sites' records came from the same gradients."""
-    moved = (first[0, :, 0] > 0) | (second[0, :, 0] > 0)
-    return bool((first[0, moved] == second[0, moved]).float().mean() >= _SAME_BYTES)
-
-
-class Outliers:
-    """The sizes of recent updates, against which a new one is judged."""
-
-    def __init__(self) -> None:
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_ROUNDS)
-
-    @property
-    def has_seen_any(self) -> bool:
-        return bool(self._recent)
-
-    def among(self, sizes: Mapping[int, float], rate: float, has_company: bool) -> dict[int, float]:
-        """Those of the finite `sizes` that are wild, each with how many times the usual it is."""
-        wild, recent = {}, max((earlier for earlier, _ in self._recent), default=0)
-        for incarnation, size in sizes.items():
-            if others := [other for each, other in sizes.items() if each != incarnation and other]:
-                usual = max(statistics.median_low(others), recent)
-            elif has_company and len(self._recent) == _REMEMBERED_ROUNDS:
-                highest_rate = max(earlier for _, earlier in self._recent)
-                usual = recent * max(rate / highest_rate, 1) if highest_rate else 0
-            else:
-                continue
-            if usual and size > WILD_FACTOR * usual:
-                wild[incarnation] = size / usual
-        return wild
-
-    def remember(self, size: float, rate: float) -> None:
-        self._recent.append((size, rate))
 
 
 class FinalWeights(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -15,14 +14,9 @@ from gsbp_ray.compression.replica.edits import is_habit
 from gsbp_ray.compression.replica.parameters import distance
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
+from gsbp_ray.exchange.hub.server.fitness import Outliers, are_copies, harmless_size, size_of
 from gsbp_ray.exchange.hub.server.ledger import Ledger, read_tensors
-from gsbp_ray.exchange.hub.server.reduction import (
-    FinalWeights,
-    Outliers,
-    are_copies,
-    exact_mean,
-    size_of,
-)
+from gsbp_ray.exchange.hub.server.reduction import FinalWeights, exact_mean
 from gsbp_ray.exchange.hub.server.sites import Site, Sites
 from gsbp_ray.exchange.hub.server.surveys import Surveys
 from gsbp_ray.exchange.hub.state import (
@@ -37,7 +31,6 @@ from gsbp_ray.exchange.hub.state import (
 CHECKSUM_EVERY = 100
 # Where no site has its full batch any more, this lets all of them grow.
 _ROOM_TO_GROW = 1.3
-_SITES_COMPARED = 16
 _LEAST_SPEED, _LEAST_ROOT = 0.01, 0.35
 NON_FINITE = m.Refusal(
     "non-finite",
@@ -75,10 +68,6 @@ class Rounds:
         sizes = {incarnation: size_of(records) for incarnation, records in given.items()}
         rate = max((rate for a in answers.values() for rate in a.report.rates), default=0)
         unfit = self._refuse_unfit(sizes, rate)
-        if not self._outliers.has_seen_any:
-            unfit |= self._refuse_copies(
-                {incarnation: r for incarnation, r in given.items() if incarnation not in unfit}
-            )
         reports = {
             incarnation: a.report for incarnation, a in answers.items() if incarnation not in unfit
         }
@@ -180,6 +169,13 @@ class Rounds:
         )
         return Parcel(entry, safetensors.torch.save(exact_mean(weighed)))
 
+    def end_alone(self, steps: int) -> Parcel:
+        """With the shared weights, once the sites have all left."""
+        ledger = self._ledger
+        progress = replace(ledger.progress, step=max(ledger.progress.step, steps))
+        entry = m.Entry(ledger.number + 1, "final", progress, [], [])
+        return Parcel(entry, safetensors.torch.save(ledger.latest_weights()))
+
     def _are_finite(self, site: Site, weights: Mapping[int, Tensor]) -> bool:
         if not (are_finite := all(tensor.isfinite().all() for tensor in weights.values())):
             self._refuse(site, NON_FINITE)
@@ -239,6 +235,8 @@ class Rounds:
         }
         has_company = len(self._sites.members()) > 1
         for incarnation, factor in self._outliers.among(finite, rate, has_company).items():
+            if finite[incarnation] <= self._harmless_size(rate):
+                continue
             refusals[incarnation] = m.Refusal(
                 "exchange",
                 f"this site's update is {factor:,.0f} times as large as the other sites', so the "
@@ -248,23 +246,28 @@ class Rounds:
             self._refuse(self._sites.by_incarnation[incarnation], refusal)
         return set(refusals)
 
-    def _refuse_copies(self, given: Mapping[int, Tensor]) -> set[int]:
-        """In the first round that moves anything, all sites have stepped from the same weights."""
-        pairs = combinations(sorted(given)[:_SITES_COMPARED], 2)
-        twins = {
-            incarnation: other
-            for pair in pairs
-            if are_copies(*map(given.__getitem__, pair))
-            for incarnation, other in (pair, pair[::-1])
-        }
-        for incarnation, other in twins.items():
-            reason = (
-                f"this site trains on the same batches as {self._sites.by_incarnation[other]}, "
-                "which gains nothing. Pass your DataLoader through gsbp_ray.site_loader(loader), "
-                "or seed your sampler with optimizer.site."
-            )
-            self._refuse(self._sites.by_incarnation[incarnation], m.Refusal("setup", reason))
-        return set(twins)
+    def _harmless_size(self, rate: float) -> float:
+        ledger = self._ledger
+        is_normalized = any(
+            line.startswith("eps=") for line in ledger.run.facts.get("optimizers", [])
+        )
+        peak_rate = max(rate, ledger.progress.peak_rate)
+        return harmless_size(ledger.shared.tensors.weights, peak_rate, is_normalized)
+
+    def refuse_copies(self, site: Site, sketches: list[list[float]]) -> None:
+        """Sites that start together take their first step from the same weights."""
+        site.first_gradients = sketches
+        for other in self._sites.connected():
+            theirs = other.first_gradients
+            if other is not site and theirs and are_copies(sketches, theirs):
+                for one, twin in (site, other), (other, site):
+                    reason = (
+                        f"this site trains on the same batches as {twin}, which gains nothing. "
+                        "Pass your DataLoader through gsbp_ray.site_loader(loader), or seed your "
+                        "sampler with optimizer.site."
+                    )
+                    self._refuse(one, m.Refusal("setup", reason))
+                return
 
 
 def read_weights(body: bytes, run: m.RunDescription, whole: bool = False) -> Tensors:

@@ -7,10 +7,11 @@ from itertools import count
 
 from gsbp_ray.exchange.hub.pacing import IN_STEP
 from gsbp_ray.exchange.hub.protocol import messages as m
+from gsbp_ray.exchange.hub.server.admission import Chase
 from gsbp_ray.runs.store.hub_folder import HubFolder, Incarnation, SiteState, SiteStatus
+from gsbp_ray.spec.sites import REMOVED
 
 _SPEED_MEMORY = 0.8
-REMOVED = "this site was removed from the run"
 
 
 @dataclass
@@ -32,6 +33,11 @@ class Site:
     counted_steps: int | None = None
     trips: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     payload_bytes: int = 0
+    chase: Chase | None = None
+    first_gradients: list[list[float]] | None = None
+    loss: float | None = None
+    address: str | None = None
+    process: int | None = None
 
     @property
     def incarnation(self) -> int:
@@ -92,11 +98,13 @@ class Sites:
     def with_token(self, token: str) -> Site | None:
         return next((s for s in self.by_incarnation.values() if s.record.token == token), None)
 
-    def add(self, token: str, name: str) -> Site:
+    def add(self, token: str, name: str, own_number: int | None) -> Site:
         """One that is started again takes its earlier number, and so its samples."""
         latest = self.latest()
         free = [n for n, site in latest.items() if site.record.name == name and not site.peer]
         number = min(free, default=next(n for n in count() if n not in latest))
+        if own_number is not None and own_number not in latest:  # the hub has lost its record
+            number = own_number
         incarnation = Incarnation(
             incarnation=len(self.by_incarnation), site=number, name=name, token=token
         )
@@ -118,6 +126,9 @@ class Sites:
             name=site.record.name,
             state=("removed" if refusal == REMOVED else "refused") if refusal else site.state,
             is_host=site.is_host,
+            address=site.address,
+            process=site.process,
+            loss=site.loss,
             reason=refusal,
             steps=report.steps,
             step_ms=1000 * report.step_s or None,
