@@ -21,7 +21,7 @@ from benchmarks.quality import (
 from benchmarks.race import picture
 from benchmarks.race import tables as race
 from benchmarks.race.contenders import RACES
-from benchmarks.speed import break_even, site_tables, step
+from benchmarks.speed import break_even, churn, site_tables, step
 from harness.service import REPOSITORY
 
 PAGE, PICTURE = REPOSITORY / "docs/benchmarks.md", REPOSITORY / "docs/images/race.png"
@@ -40,6 +40,7 @@ TABLES = {
     "step": (step.table, "step"),
     "site_step": (site_tables.step, "sites"),
     "site_runs": (site_tables.runs, "sites"),
+    "churn": (churn.table, "churn"),
     "codec": (codec.table, "codec"),
     "host": (host.table, "host"),
     "memory": (memory.table, "memory"),

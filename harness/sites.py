@@ -78,10 +78,10 @@ class LiveHub:
         for process in self._started:
             process.kill()
 
-    def start(self):
+    def start(self, reopens=False):
         """Again on its folder, and at the same port."""
         (self.folder.path / "join-code").unlink(missing_ok=True)
-        self.process = Process(_serve, self.folder.path, self._spec, host=self._host)
+        self.process = Process(_serve, self.folder.path, self._spec, reopens, host=self._host)
         self._started.append(self.process)
         self.code = wait_until(self.folder.read_code)
         self._spec["listen"] = str(JoinCode.parse(self.code).address)
@@ -107,8 +107,8 @@ class LiveHub:
         return safetensors.torch.load_file(self.folder.path / MODEL_FILE)
 
 
-def _serve(home, spec):
+def _serve(home, spec, reopens):
     log_to_stderr()
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    serve(home, SitesSpec(**spec), stop)
+    serve(home, SitesSpec(**spec), stop, reopens=reopens)

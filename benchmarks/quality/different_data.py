@@ -1,13 +1,12 @@
 """Quality where each replica has data of its own kind."""
 
-import json
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import gsbp_ray
 from benchmarks.quality.paired import with_interval
@@ -43,19 +42,9 @@ def classify(rank: int, replicas: int, name: str, method: str, seed: int) -> flo
     return 100 * float(right.float().mean())
 
 
-def read_problems(folder: Path) -> tuple[Tensor, Tensor]:
-    """The training bytes, and held-out sequences from the last twentieth."""
-    rows = map(json.loads, (folder / "gsm8k-train.jsonl").read_text().splitlines())
-    content = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows).encode()
-    text, length = torch.frombuffer(bytearray(content), dtype=torch.uint8), corpus.BYTE_CONTEXT + 1
-    training, held_out = text.tensor_split([len(text) * 19 // 20])
-    return training, held_out.unfold(0, length, 2 * length).long()
-
-
 def model_text(rank: int, folder: Path, method: str, seed: int) -> float:
     """One replica reads documentation, and the other arithmetic problems. Both are scored."""
-    documentation, held_out = corpus.read_bytes(folder)
-    sources = (documentation, held_out["test"]), read_problems(folder)
+    sources = corpus.read_bytes(folder), corpus.read_problems(folder)
     torch.manual_seed(seed)
     model, order = small_transformer(), torch.Generator().manual_seed(seed)
     inner = adamw(model.parameters(), TEXT_RATE)
@@ -68,7 +57,7 @@ def model_text(rank: int, folder: Path, method: str, seed: int) -> float:
         optimizer.step()
     optimizer.finish()
     with torch.no_grad():
-        return mean(float(model(sequences)) for _, sequences in sources)
+        return mean(float(model(held_out["test"])) for _, held_out in sources)
 
 
 def run(task: str, method: str, seed: int, folder: Path) -> Results:

@@ -3,12 +3,12 @@
 from statistics import fmean
 
 from benchmarks.saved import Results, Rows
+from benchmarks.speed.sites import SEEDS
 from gsbp_ray.spec.decisions import RoundPlan
 
 RUNS = {
     "unequal": "Speeds of 1, 1, 1/2 and 1/4, with equal batches, as in a script",
     "sized": "The same speeds, with batches of 8, 8, 4 and 2, as in a job",
-    "killed": "Equal speeds, and one site killed every 30 s",
 }
 
 
@@ -27,20 +27,19 @@ def step(results: Results) -> Rows:
             ]
 
 
+def _speed(sites: list[Results]) -> float:
+    return sum(1 / site["step_ms"] for site in sites)
+
+
 def runs(results: Results) -> Rows:
     yield ["Four sites", "Seeds", "Throughput", "Loss", "Dense's loss", "Over dense, by seed"]
     for kind, title in RUNS.items():
-        trials = [trial for name, trial in results.items() if name.startswith(f"{kind}/")]
-        counted = slice(-1 if kind == "killed" else None)  # only those that stay
-
-        def speed(sites: list[Results], counted: slice = counted) -> float:
-            return sum(1 / site["step_ms"] for site in sites[counted])
-
+        trials = [results[f"{kind}/{seed}"] for seed in SEEDS]
         losses = [(trial["sites"][0]["loss"], trial["dense"]["loss"]) for trial in trials]
         yield [
             title,
             str(len(trials)),
-            f"{fmean(speed(trial['sites']) / speed(trial['alone']) for trial in trials):.1%}",
+            f"{fmean(_speed(trial['sites']) / _speed(trial['alone']) for trial in trials):.1%}",
             *(f"{fmean(column):.3f}" for column in zip(*losses, strict=True)),
             ", ".join(f"{ours / dense - 1:+.1%}" for ours, dense in losses),
         ]

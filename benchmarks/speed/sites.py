@@ -5,8 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -25,11 +26,10 @@ from harness.service import BIN, REPOSITORY, clean_environment, wait_until
 from harness.sites import LiveHub, Process
 
 PORT, RATE, BURST_KB, ROUND_TRIP_S = 7070, "100mbit", 32, 0.05
-KILL_EVERY_S, RESTART_S = 30, 5
 # Two cores cannot be four machines. So a step sleeps out the rest of this, as if on an accelerator.
 PADDED_STEP_S = 0.08
 SPEEDS, SEEDS, DENSE_RATES = (1, 1, 0.5, 0.25), (1, 2), (0.006, 0.012)
-UNTIMED_STEPS, _HOUR_S = 40, 3600
+UNTIMED_STEPS, HOUR_S = 40, 3600
 
 
 class Work(NamedTuple):
@@ -39,6 +39,8 @@ class Work(NamedTuple):
     layers: int = 2
     lr: float = 0.012
     step_s: float = 0
+    # Halves of the texts that it reads: the even ones are documentation, and the odd ones problems.
+    halves: tuple[int, ...] = ()
 
 
 TIMED = {
@@ -49,14 +51,16 @@ TIMED = {
 RUNS = {
     "unequal": [Work(step_s=PADDED_STEP_S / speed) for speed in SPEEDS],
     "sized": [Work(batch=round(8 * speed), step_s=PADDED_STEP_S) for speed in SPEEDS],
-    "killed": [Work(step_s=PADDED_STEP_S)] * 4,
 }
 
 
-def train(code: str | None, folder: Path, work: Work, seed: int) -> dict[str, Any]:
-    """Without a code there is no exchange."""
+def train(
+    code: str | None, folder: Path, work: Work, seed: int, tally: Path | None = None
+) -> dict[str, Any]:
+    """Without a code there is no exchange. The file `tally` gains a byte in each step."""
     torch.manual_seed(seed)
-    text, held_out = corpus.read_bytes(folder)
+    corpora = [corpus.read_bytes(folder), *([corpus.read_problems(folder)] if work.halves else [])]
+    texts = [corpora[h % 2][0].chunk(2)[h // 2] for h in work.halves] or [corpora[0][0]]
     model = Transformer(work.layers, work.width, 4, corpus.BYTE_CONTEXT)
     optimizer: Any = adamw(model.parameters(), work.lr)
     if code:
@@ -65,15 +69,22 @@ def train(code: str | None, folder: Path, work: Work, seed: int) -> dict[str, An
     # By the clock too, so that a site that is started again does not repeat its samples.
     order = torch.Generator().manual_seed(time.time_ns() if code else seed)
     schedule, ends = OptimizerSpec(lr=work.lr), []
-    while len(ends) < work.steps and not (code and optimizer.finished):
+    for step in range(optimizer.run_steps if code else 0, work.steps):
+        if code and optimizer.finished:
+            break
         started = time.monotonic()
-        optimizer.param_groups[0]["lr"] = schedule.rate_at(len(ends), work.steps)
+        optimizer.param_groups[0]["lr"] = schedule.rate_at(step, work.steps)
         optimizer.zero_grad()
-        model(corpus.draw_sequences(text, work.batch, order)).backward()
+        turns = range(step * work.batch, (step + 1) * work.batch)
+        counts = Counter(turn % len(texts) for turn in turns).items()
+        model(torch.cat([corpus.draw_sequences(texts[i], n, order) for i, n in counts])).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
         time.sleep(max(started + work.step_s - time.monotonic(), 0))
         optimizer.step()
         ends.append(time.monotonic())
+        if tally:
+            with tally.open("ab") as file:
+                file.write(b".")
     timed = ends[min(UNTIMED_STEPS, len(ends) // 2) :]
     result: dict[str, Any] = {"step_ms": 1000 * statistics.fmean(b - a for a, b in pairwise(timed))}
     if code:
@@ -83,11 +94,15 @@ def train(code: str | None, folder: Path, work: Work, seed: int) -> dict[str, An
         result |= {
             f"{n}_ms": 1000 * getattr(stats, f"{n}_seconds") / len(ends) for n in ("codec", "wait")
         }
-    with torch.no_grad():
-        for split, name in ("test", "loss"), ("validation", "validation_loss"):
-            parts = held_out[split][: 64 if work in TIMED.values() else None].split(64)
-            result[name] = float(sum(model(p) * len(p) for p in parts) / sum(map(len, parts)))
+    most = 64 if work in TIMED.values() else None
+    for split, name in ("test", "loss"), ("validation", "validation_loss"):
+        result[name] = statistics.fmean(_loss(model, own[split][:most]) for _, own in corpora)
     return result | {"steps": len(ends)}
+
+
+@torch.no_grad()
+def _loss(model: nn.Module, sequences: torch.Tensor) -> float:
+    return float(sum(model(part) * len(part) for part in sequences.split(64)) / len(sequences))
 
 
 @contextmanager
@@ -101,39 +116,29 @@ def shaped_hosts(sites: int) -> Iterator[list[Host]]:
         yield hosts
 
 
-def through_hub(
-    folder: Path, works: Sequence[Work], seed: int, kills: bool = False
-) -> dict[str, Any]:
-    """With `kills`, the last site is killed again and again."""
-    with ExitStack() as stack:
-        first, *hosts = stack.enter_context(shaped_hosts(len(works)))
-        home = stack.enter_context(tempfile.TemporaryDirectory())
-        hub = stack.enter_context(
-            LiveHub(home, first, listen=f"{first.address}:{PORT}", min=len(works))
-        )
-        starts = [
-            partial(hub.site, train, folder, w, seed, host=h)
-            for w, h in zip(works, hosts, strict=True)
-        ]
-        sites, killed = [start() for start in starts], 0
-        while kills and _goes_on_for(hub, KILL_EVERY_S - RESTART_S * bool(killed), works[0]):
-            sites[-1].kill()
-            time.sleep(RESTART_S)
-            sites[-1], killed = starts[-1](), killed + 1
-        results = [site.result(_HOUR_S) for site in sites]
+@contextmanager
+def hub_with_hosts(sites: int) -> Iterator[tuple[LiveHub, list[Host]]]:
+    with (
+        shaped_hosts(sites) as (first, *hosts),
+        tempfile.TemporaryDirectory() as home,
+        LiveHub(home, first, listen=f"{first.address}:{PORT}", min=sites) as hub,
+    ):
+        yield hub, hosts
+
+
+def through_hub(folder: Path, works: Sequence[Work], seed: int) -> dict[str, Any]:
+    with hub_with_hosts(len(works)) as (hub, hosts):
+        places = zip(works, hosts, strict=True)
+        sites = [hub.site(train, folder, work, seed, host=host) for work, host in places]
+        results = [site.result(HOUR_S) for site in sites]
         hub.process.result()
         shares = [site.share for site in hub.folder.read_status().sites]
-        return {"sites": results, "killed": killed, "shares": sorted(shares, reverse=True)}
-
-
-def _goes_on_for(hub: LiveHub, seconds: float, work: Work) -> bool:
-    time.sleep(seconds)
-    return (work.steps - hub.folder.read_status().step) * work.step_s > 2 * RESTART_S
+        return {"sites": results, "shares": sorted(shares, reverse=True)}
 
 
 def without_exchange(folder: Path, works: Sequence[Work], seed: int) -> list[dict[str, Any]]:
     processes = [Process(train, None, folder, work, seed) for work in works]
-    return [process.result(_HOUR_S) for process in processes]
+    return [process.result(HOUR_S) for process in processes]
 
 
 def time_step(work: Work, folder: Path) -> dict[str, Any]:
@@ -145,17 +150,20 @@ def time_step(work: Work, folder: Path) -> dict[str, Any]:
     return {"alone": alone, "sites": joined}
 
 
+def time_alone(folder: Path, works: Sequence[Work], seed: int) -> list[dict[str, Any]]:
+    return without_exchange(folder, [w._replace(steps=round(8 / w.step_s)) for w in works], seed)
+
+
+def best_dense(folder: Path, work: Work, seed: int) -> dict[str, Any]:
+    runs = without_exchange(folder, [work._replace(lr=lr) for lr in DENSE_RATES], seed)
+    return min(runs, key=lambda each: each["validation_loss"]) | {"batch": work.batch}
+
+
 def compare_with_dense(kind: str, seed: int, folder: Path) -> dict[str, Any]:
     works = RUNS[kind]
-    brief = [work._replace(steps=round(8 / work.step_s)) for work in works]
-    result = {"alone": without_exchange(folder, brief, seed)}
-    result |= through_hub(folder, works, seed, kills=kind == "killed")
-    # The hub's shares count all incarnations of a site.
-    steps = max(site["steps"] for site in result["sites"])
-    batch = round(works[0].batch / result["shares"][0] * steps / works[0].steps)
-    dense = [Work(batch=batch, lr=lr) for lr in DENSE_RATES]
-    best = min(without_exchange(folder, dense, seed), key=lambda each: each["validation_loss"])
-    return result | {"dense": best | {"batch": batch}}
+    result = {"alone": time_alone(folder, works, seed)} | through_hub(folder, works, seed)
+    samples = sum(w.batch * site["steps"] for w, site in zip(works, result["sites"], strict=True))
+    return result | {"dense": best_dense(folder, Work(batch=round(samples / works[0].steps)), seed)}
 
 
 def time_first_step(_: Path) -> dict[str, Any]:

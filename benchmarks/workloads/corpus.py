@@ -1,5 +1,6 @@
-"""Python's documentation, as bytes or as tokens, in three splits."""
+"""Python's documentation, as bytes or as tokens, in three splits; and another kind of text."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -21,6 +22,16 @@ def read_bytes(folder: Path) -> Corpus:
         split: rows.unfold(1, BYTE_CONTEXT + 1, 4 * (BYTE_CONTEXT + 1)).flatten(0, 1).long()
         for split, rows in pieces.items()
     }
+
+
+def read_problems(folder: Path) -> Corpus:
+    """GSM8K's bytes. The last twentieth is held out, and its sequences go to the splits in turn."""
+    rows = map(json.loads, (folder / "gsm8k-train.jsonl").read_text().splitlines())
+    content = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows).encode()
+    text, length = torch.frombuffer(bytearray(content), dtype=torch.uint8), BYTE_CONTEXT + 1
+    training, held_out = text.tensor_split([len(text) * 19 // 20])
+    sequences = held_out.unfold(0, length, length).long()
+    return training, {"test": sequences[::2], "validation": sequences[1::2]}
 
 
 def read_tokens(folder: Path) -> Corpus:

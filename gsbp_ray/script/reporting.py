@@ -56,8 +56,7 @@ def log(
     """Show figures of your own on the dashboard, at the optimizer's current step.
 
     Outside a job it needs `GSBP_STORAGE` or `GSBP_URL`, but a hub shows the `loss` in any case.
-    Only rank 0's calls
-    count. It neither waits nor raises.
+    Only rank 0's calls count. It neither waits nor raises.
 
     Args:
         named: Figures as a mapping, for names such as "train/loss".

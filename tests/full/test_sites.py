@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from playwright.sync_api import expect
 
-from harness.service import BIN, clean_environment, gsbp, serve, wait_until
+from harness.service import BIN, REPOSITORY, clean_environment, gsbp, serve, wait_until
 from tests.support.browser import browsing, press
 from tests.support.servers import free_port
 
@@ -19,10 +19,12 @@ NAME = "<img src=x onerror=alert(1)>"
 
 
 @contextmanager
-def joining(code, home):
+def joining(code, home, *flags):
     environment = clean_environment(GSBP_HOME=str(home), GSBP_SITE=NAME)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([BIN / "gsbp", "join", code], env=environment, **pipes) as process:
+    with subprocess.Popen(
+        [BIN / "gsbp", "join", code, *flags], env=environment, **pipes
+    ) as process:
         try:
             yield process
         finally:
@@ -88,3 +90,23 @@ def test_sites_join_a_job_outlast_its_hub_are_removed_and_end_with_it(tmp_path):
         assert service.run("resume", job_id).returncode == 0
         wait_until(lambda: service.metrics(job_id)[-1]["step"] > stopped_at + 20)
         assert service.job(job_id)["join_code"] == code
+
+
+def test_a_script_job_waits_for_a_site_which_runs_its_own_copy(tmp_path):
+    script = REPOSITORY / "examples/with_sites.py"
+    spec = {"script": {"path": str(script)}, "cluster": {"workers": 1}}
+    with serve(tmp_path / "home", "--script-root", str(script.parent)) as service:
+        sites = {"listen": f"127.0.0.1:{free_port()}", "min": 2}
+        job = service.client.post("/v1/jobs", json=spec | {"sites": sites}).json()
+        code = job["join_code"]
+        with browsing(str(service.client.base_url), f"#/jobs/{job['id']}") as (page, errors):
+            expect(page.locator("main")).to_contain_text("Waiting for sites", timeout=90_000)
+            expect(page.get_by_role("button", name="Copy")).to_be_visible()
+            assert "--script PATH" in gsbp("join", code).stderr
+            with joining(code, tmp_path / "site", "--script", script) as site:
+                output = site.communicate(timeout=180)[0]
+                assert site.returncode == 0, output
+            wait_until(lambda: service.job(job["id"])["state"] == "succeeded")
+            assert not errors
+        sites = service.client.get(f"/v1/jobs/{job['id']}/sites").json()["sites"]
+        assert [site["share"] > 0.1 for site in sites] == [True, True]

@@ -127,10 +127,9 @@ def test_the_first_site_to_unfreeze_a_layer_adds_it_for_all(start_hub):
     results = run_ranks(2, thaw_as_rank, hub.code, settings) + [site.result() for site in sites]
     hub.process.result()
     assert [entry["kind"] for entry in hub.entries()].count("growth") == 1
-    assert set(hub.weights()) == {"2.weight", "2.bias", "4.weight", "4.bias"}
     for name, start in mlp().state_dict().items():
         ends = [result.state[name] for result in results]
-        assert all_equal([*ends, hub.weights().get(name, start)])
+        assert all_equal([*ends, hub.weights()[name]])
         assert torch.equal(ends[0], start) == name.startswith("0.")
     head_alone = run_ranks(2, train_head_alone, settings)[0]
     assert results[0].loss < 0.75 * head_alone.loss
@@ -187,7 +186,8 @@ def test_each_of_a_sites_optimizers_has_a_run_of_its_own(hub):
     assert losses[0] < 0.25
     assert stats[0].replicas == 2
     second = safetensors.torch.load_file(hub.folder.path / "optimizers/1/model.safetensors")
-    assert (set(hub.weights()), len(second)) == ({"0.weight", "0.bias"}, 4)
+    assert torch.equal(second["2.4.bias"], weights[0][-CLASSES:])
+    assert torch.equal(hub.weights()["0.weight"].flatten(), weights[0][: 96 * INPUTS])
 
 
 def test_weights_that_no_optimizer_exchanges_must_be_the_same(start_hub):

@@ -2,14 +2,20 @@
 
 import functools
 import signal
+import sys
 import time
 
 import pytest
+import safetensors
 import torch
+from torch import nn
 
-from gsbp_ray import SetupError
+import gsbp_ray
+from gsbp_ray import ExchangeError, SetupError
 from harness.service import wait_until
 from tests.sites.scripts import final_results, train
+from tests.support.relay import relayed
+from tests.support.scripts import CLASSES, loss_of, mlp
 
 
 @pytest.fixture
@@ -131,6 +137,67 @@ def test_an_ended_run_stays_ended_and_gives_latecomers_its_weights(start_hub):
     assert all(torch.equal(tensor, later.state[name]) for name, tensor in earlier.state.items())
     hub.process.signal(signal.SIGTERM)
     hub.process.result()
+
+
+def live_for(code, steps, of):
+    """Returns the step at which it has joined."""
+    model = tied_and_frozen()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = gsbp_ray.CompressedOptimizer(torch.optim.AdamW(trained), model, ratio=10, join=code)
+    for step in range(optimizer.run_steps, of):
+        if step == optimizer.run_steps + steps:
+            sys.exit(optimizer.run_steps)
+        optimizer.zero_grad()
+        loss_of(model, 0, step).backward()
+        optimizer.step()
+    optimizer.finish()
+    sys.exit(optimizer.run_steps)
+
+
+def tied_and_frozen():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *mlp(), nn.BatchNorm1d(CLASSES), *(nn.Linear(CLASSES, CLASSES) for _ in "ab")
+    )
+    model[0].requires_grad_(False)
+    model[-1].weight = model[-2].weight
+    return model
+
+
+def test_a_run_outlives_its_sites_ends_on_schedule_and_can_be_continued(start_hub):
+    def first_step_of_next_site(of):
+        with pytest.raises(SystemExit) as ending:
+            hub.site(live_for, 10, of).result()
+        return ending.value.code
+
+    hub = start_hub(min=1)
+    assert first_step_of_next_site(of=100) == 0
+    wait_until(lambda: hub.folder.read_status().sites[0].state == "absent")
+    with safetensors.safe_open(hub.folder.path / "model.safetensors", "pt") as file:
+        assert file.metadata()["step"] == "10"
+    tied_and_frozen().load_state_dict(hub.weights())
+    assert [first_step_of_next_site(of=100) for _ in range(9)] == list(range(10, 100, 10))
+    hub.process.result()
+    tied_and_frozen().load_state_dict(hub.weights())
+    hub.start(reopens=True)
+    assert first_step_of_next_site(of=105) == 100
+    hub.process.result()
+    assert hub.folder.read_status().step == 105
+
+
+@pytest.mark.full
+def test_a_late_site_on_too_slow_a_link_is_told_the_rate_that_it_needs(start_hub, join, stop):
+    hub, settings = start_hub(min=1), {"make_model": functools.partial(mlp, width=128), "ratio": 4}
+    first = join(hub, **settings)
+    with relayed(hub.code) as tunnel:
+        hub.code, tunnel.bytes_per_s = tunnel.address, 50_000
+        with pytest.raises(
+            ExchangeError, match=r"link brings 0\.[345]\d* Mbit/s, and it needs more"
+        ):
+            join(hub, **settings).result()
+    wait_until(lambda: "it needs more" in (hub.folder.read_status().sites[1].reason or ""))
+    stop.touch()
+    final_results(hub, [first])
 
 
 def falling_rate(run, step):

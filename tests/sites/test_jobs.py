@@ -145,3 +145,13 @@ def test_a_joiner_keeps_its_own_data_machines_and_accounts(tmp_path):
 def test_specs_that_a_hub_cannot_serve_are_refused(spec, message):
     with pytest.raises(ValueError, match=message):
         JobSpec.model_validate(spec)
+
+
+def test_a_joiner_runs_only_its_own_copy_of_a_script_with_its_own_arguments(tmp_path):
+    (own := tmp_path / "train.py").touch()
+    theirs = job(script={"path": "/theirs/train.py", "args": ["--plugin", "x"]})
+    for joiner in Joiner(), Joiner(script=own):
+        with pytest.raises(SetupError, match="--script PATH -- --plugin x"):
+            joiner.run_of(theirs, gpus=0)
+    script = Joiner(script=own, arguments=["--fast"]).run_of(theirs, gpus=0).spec.script
+    assert (script.path, list(script.args)) == (str(own), ["--fast"])

@@ -18,6 +18,7 @@ from harness.scripted_site import ScriptedSite, setup_of
 
 GRACE_S, STEP_S, MOST_LATENCY_S, FAULTS_UNTIL_S = 2.0, 0.2, 0.04, 30
 SETUP = setup_of(sizes=[700, 64, 3000], ratio=20)
+OF_ALL = "kill the hub", "all leave"
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Simulation:
             for i in range(self.random.randint(2, 5))
         ]
         self.closed_at, self.given, self.entries, self.freezes = [], set(), {}, []
+        self.idle = []  # the spans in which all had left
         self.hub = Hub(self.folder, 2, GRACE_S, self.send_to_site)
         for machine in self.machines:
             self.after(self.random.uniform(0, 2), self.start, machine)
@@ -109,20 +111,33 @@ class Simulation:
             if number in machine.site.unanswered():
                 self.send_to_hub(machine, [machine.site.answer(number)])
 
+    def leave(self, machine, away_s):
+        """As a script does that exits without finishing, and is started again."""
+        if machine.peer:
+            self.arrive_at_hub(machine, machine.peer, Parcel(m.Leave()))
+            machine.peer = machine.site = None
+            self.after(away_s, self.start, machine)
+
     def cause_fault(self):
-        """The first machine stays healthy, unless the hub itself is killed."""
+        """The first machine stays healthy, unless the fault is one of all."""
         machine, away_s = (
             self.random.choice(self.machines[1:]),
             self.random.uniform(0.1, 3 * GRACE_S),
         )
-        fault = self.random.choice(["kill", "cut", "freeze", "freeze", "kill the hub"])
-        if fault == "kill the hub":
+        fault = self.random.choice(["kill", "cut", "freeze", "freeze", "leave", *OF_ALL])
+        if fault == "all leave":
+            self.idle.append((self.now, self.now + away_s))
+            for each in self.machines:
+                self.leave(each, away_s)
+        elif fault in OF_ALL:
             for each in self.machines:
                 each.peer = None
                 self.after(max(each.frozen_until - self.now, 0), self.connect, each)
             self.hub = Hub(self.folder, 2, GRACE_S, self.send_to_site)
         elif not machine.peer or machine.frozen_until > self.now:
             return
+        elif fault == "leave":
+            self.leave(machine, away_s)
         elif fault == "freeze":
             machine.frozen_until = self.now + away_s
             self.freezes.append(self.now)
@@ -140,6 +155,9 @@ def test_any_faults_cost_at_most_a_grace_period_each_and_all_return(tmp_path, se
 
     usual_s = 2 * (STEP_S + 2 * MOST_LATENCY_S) + 3 * PROBE_EVERY_S + membership.CAUGHT_UP_S
     stalls = [(start, end) for start, end in pairwise(world.closed_at) if end - start > usual_s]
+    for left_at, back_at in world.idle:
+        stalls = [(a, b) for a, b in stalls if not left_at - usual_s < a < b < back_at + usual_s]
+    assert not world.hub.has_ended
     assert len(stalls) <= len(world.freezes)
     for start, end in stalls:
         causes = [at for at in world.freezes if start - 3 * GRACE_S < at < end]

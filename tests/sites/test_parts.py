@@ -9,22 +9,22 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from gsbp_ray import site_loader
 from gsbp_ray.compression.blocks import Blocks
+from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
 from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.exchange.hub.client.loaders import PLACE
+from gsbp_ray.exchange.hub.pacing import Pacing
+from gsbp_ray.exchange.hub.protocol.messages import Progress
 from gsbp_ray.exchange.hub.server.fitness import Outliers
 from gsbp_ray.exchange.hub.server.reduction import FinalWeights, Reducer, exact_mean
 from gsbp_ray.exchange.hub.state import name_weights, weights_in
+from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.training.batches import Sampler
 from gsbp_ray.training.site_work import SiteWork, next_batch_size
-from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
-from gsbp_ray.exchange.hub.pacing import Pacing
-from gsbp_ray.exchange.hub.protocol.messages import Progress
-from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.transport.channel import Channel
 from gsbp_ray.transport.lone_transport import LoneTransport
 
@@ -123,7 +123,10 @@ def test_a_batch_settles_where_its_step_keeps_the_pace(slowness, expected):
 def test_a_slow_sites_batch_settles_although_loaders_run_ahead(ahead):
     hub = SimpleNamespace(finished=False, progress=Progress(pace_s=68))
     exchange, durations, sizes = Mock(FrameworkOptimizer, hub=hub), deque(maxlen=9), []
-    spec, channel = JobSpec(training={"batch_size": 64}), Channel(LoneTransport(), torch.device("cpu"))
+    spec, channel = (
+        JobSpec(training={"batch_size": 64}),
+        Channel(LoneTransport(), torch.device("cpu")),
+    )
     work = SiteWork(spec, exchange, channel, Sampler(10**5, 64, 0, 1, 0))
     orders = work.sized(repeat((torch.arange(64), 0)), after_step=0)
     loaded = deque(islice(orders, ahead))

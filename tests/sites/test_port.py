@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pickle
+import re
 import socket
 import stat
 import subprocess
@@ -175,6 +176,7 @@ for step in range(30):
     optimizer.zero_grad()
     loss_of(model, optimizer.site, step).backward()
     optimizer.step()
+    gsbp_ray.log(loss=0.5)
 assert "ray" not in sys.modules
 """
 

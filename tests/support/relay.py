@@ -1,9 +1,11 @@
 """Passes HTTP on to a server of the test's own, and keeps each request's first line."""
 
+import math
 import re
 import socket
 import socketserver
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 _REQUEST_LINE = re.compile(rb"\A(?:GET|HEAD|PUT|POST|DELETE) \S+")
@@ -24,6 +26,7 @@ class _Connection(socketserver.BaseRequestHandler):
         with suppress(OSError):
             while piece := upstream.recv(2**16):
                 self.request.sendall(piece)
+                time.sleep(len(piece) / self.server.bytes_per_s)
             self.request.shutdown(socket.SHUT_RDWR)
 
 
@@ -35,6 +38,7 @@ def relayed(address):
         relay.daemon_threads, relay.target = True, int(target[1])
         relay.address = address.replace(target[0], f"127.0.0.1:{relay.server_address[1]}")
         relay.requests, relay.is_down, relay.before = [], False, lambda line: None
+        relay.bytes_per_s = math.inf  # of the answers
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         try:
             yield relay

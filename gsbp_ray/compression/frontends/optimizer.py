@@ -261,19 +261,20 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         with (
             self._taking_step(None) as update,
             self._synchronizer.stepping(update),
-            self._around_the_inners_step(),
+            # No trial: SAM rightly brings back here what it put aside earlier in the same step.
+            self._around_the_inners_step(is_whole_step=False),
         ):
             yield
 
     @contextmanager
-    def _around_the_inners_step(self) -> Iterator[None]:
+    def _around_the_inners_step(self, is_whole_step: bool = True) -> Iterator[None]:
         synchronizer, inner = self._synchronizer, self._inner
         with ExitStack() as stack:
             if self._rank_local:
                 ids = map(id, self.param_groups)
                 settings = dict(zip(ids, self._settings_outside_step or (), strict=True))
                 stack.enter_context(at_own_settings(inner, settings))
-            is_due = private_weights.is_trial_due(inner, synchronizer.steps)
+            is_due = is_whole_step and private_weights.is_trial_due(inner, synchronizer.steps)
             if is_due and isinstance(synchronizer, WeightSynchronizer) and self._has_peers:
                 replica = synchronizer.exchange.replica
                 stack.enter_context(private_weights.halving_some_weights(inner, replica))
