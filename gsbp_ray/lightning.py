@@ -33,7 +33,7 @@ from gsbp_ray.compression.frontends.framework import (
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
-from gsbp_ray.exchange.hub.client.loaders import divide_epochs, skip_batches
+from gsbp_ray.exchange.hub.client.loaders import divide_epochs, skip_batches, step_of_run
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedStrategy"]
@@ -74,7 +74,7 @@ class CompressedStrategy(DDPStrategy):
         self._options, self._overlaps_backward = options, overlap_backward
         self._compressed, self._final_stats = Optimizers(), Optimizers().stats()
         self._validating, self._has_begun = ExitStack(), False
-        self._position: tuple[int, int] | None = None  # a late site's first epoch and batch
+        self._position: tuple[int, int, int] | None = None  # a late site's epoch, batch and step
         self._is_emergency = False  # a checkpoint then waits for no other rank
 
     def stats(self) -> Stats:
@@ -103,21 +103,21 @@ class CompressedStrategy(DDPStrategy):
         trainer, access = self.lightning_module.trainer, hub_access(self._options)
         if access and trainer.training and isinstance(dataloader, DataLoader):
             divide_epochs(dataloader, access)
-            if self._compressed.run_steps > trainer.global_step and not self._has_begun:
-                self._skip_to_the_run(trainer, dataloader)
+            # From the hub, since `estimated_stepping_batches` comes here before any optimizer.
+            if not self._has_begun and (steps := step_of_run(access)) > trainer.global_step:
+                self._skip_to_the_run(trainer, dataloader, steps)
         return dataloader
 
-    def _skip_to_the_run(self, trainer: pl.Trainer, loader: DataLoader[Any]) -> None:
+    def _skip_to_the_run(self, trainer: pl.Trainer, loader: DataLoader[Any], steps: int) -> None:
         """A site goes on from where a hub's run has come to. `_Hooks` moves the loops there."""
         length, accumulated = sized_len(loader), trainer.accumulate_grad_batches
         limit = length and _parse_num_batches(
             RunningStage.TRAINING, length, trainer.limit_train_batches
         )
-        steps = self._compressed.run_steps
         epoch, within = divmod(steps, -(-int(limit) // accumulated) if limit else steps + 1)
         _set_sampler_epoch(loader, epoch)
         skip_batches(loader, within * accumulated)
-        self._position = epoch, within * accumulated * bool(length)
+        self._position = epoch, within * accumulated * bool(length), steps
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -259,7 +259,7 @@ class _Hooks(Callback):
         strategy, loop = self._strategy, trainer.fit_loop
         position, strategy._position, strategy._has_begun = strategy._position, None, True
         if position:
-            (epoch, batch), steps = position, strategy._compressed.run_steps
+            epoch, batch, steps = position
             missed = {"step": steps - trainer.global_step, "epoch": epoch - trainer.current_epoch}
             for config in trainer.lr_scheduler_configs:
                 advance_schedule(config.scheduler, missed[config.interval] // config.frequency)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
 
 from gsbp_ray.accelerate import CompressedAccelerator
 from gsbp_ray.compression.frontends.framework import (
@@ -22,7 +23,7 @@ from gsbp_ray.compression.frontends.framework import (
 from gsbp_ray.compression.frontends.trainer_waits import LocalMetrics, ReadAhead, gathering
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
-from gsbp_ray.exchange.hub.client.loaders import from_first_worker
+from gsbp_ray.exchange.hub.client.loaders import step_of_run
 from gsbp_ray.script import reporting
 
 __all__ = ["CompressedTrainer", "CompressionMixin"]
@@ -99,14 +100,14 @@ class CompressionMixin(_Trainer):
         )
         if not (access := hub_access(self._compression_options[0])):
             return loop(resume_from_checkpoint=checkpoint)
-        from gsbp_ray.exchange.hub.client.visits import step_of_run  # which needs more than torch
-
         files = list(Path(checkpoint).absolute().iterdir()) if checkpoint else []
-        state = TrainerState(train_batch_size=self._train_batch_size)
+        stateful = [*self.callback_handler.callbacks, self.control]
+        stateful = [each for each in stateful if isinstance(each, ExportableState)]
+        state = TrainerState(train_batch_size=self._train_batch_size, stateful_callbacks=stateful)
         state.compute_steps(self.args, self.args.max_steps)
         for path in (each for each in files if each.name == TRAINER_STATE_NAME):
             state = TrainerState.load_from_json(path)
-        if (step := from_first_worker(partial(step_of_run, access))) <= state.global_step:
+        if (step := step_of_run(access)) <= state.global_step:
             return loop(resume_from_checkpoint=checkpoint)
         with tempfile.TemporaryDirectory() as folder:
             for path in files:

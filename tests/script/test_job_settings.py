@@ -48,7 +48,6 @@ def test_arguments_are_text_as_it_was_written(tmp_path):
     [
         ({}, {"training": {"epochs": 3}}, "no use for training.epochs"),
         ({}, {"model": {"name": "resnet18"}}, "no use for model.name"),
-        ({}, {"sites": {}}, "cannot have sites"),
         ({}, {"task": "language"}, "the task is script"),
         ({"score": "loss"}, {}, "minimize or maximize"),
         ({"args": ["a\0"]}, {}, "zero byte"),

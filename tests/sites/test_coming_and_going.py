@@ -172,7 +172,7 @@ def test_a_run_outlives_its_sites_ends_on_schedule_and_can_be_continued(start_hu
 
     hub = start_hub(min=1)
     assert first_step_of_next_site(of=100) == 0
-    wait_until(lambda: hub.folder.read_status().sites[0].state == "absent")
+    wait_until(lambda: [site.state for site in hub.folder.read_status().sites] == ["absent"])
     with safetensors.safe_open(hub.folder.path / "model.safetensors", "pt") as file:
         assert file.metadata()["step"] == "10"
     tied_and_frozen().load_state_dict(hub.weights())

@@ -164,10 +164,11 @@ def test_any_faults_cost_at_most_a_grace_period_each_and_all_return(tmp_path, se
         assert end - start < len(causes) * GRACE_S + usual_s
     assert world.closed_at[-1] > world.now - usual_s
 
-    assert sorted(world.entries) == list(range(1, len(world.entries) + 1))
+    # A round may close as the last site leaves, and then nobody hears of it.
+    assert max(world.entries) - len(world.entries) <= len(world.idle)
     for number, entry in world.entries.items():
         assert all((incarnation, number) in world.given for incarnation in entry.parts)
-    last = world.entries[len(world.entries)]
+    last = world.entries[max(world.entries)]
     assert sorted(last.parts) == sorted(machine.site.incarnation for machine in world.machines)
     assert len(world.hub.status().sites) == len(world.machines)
 

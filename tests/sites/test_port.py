@@ -215,11 +215,15 @@ def test_only_finishing_ends_a_run_and_the_command_says_how_that_is_doing(tmp_pa
     assert status().endswith("No hub is running on this folder.\n")
 
 
+@pytest.mark.full
 def test_a_name_with_only_an_ipv6_address_is_reached(tmp_path):
-    with LiveHub(tmp_path, listen="[::1]:0") as hub:
-        code = JoinCode.parse(hub.code)
-        if {each[0] for each in socket.getaddrinfo("ip6-localhost", None)} != {socket.AF_INET6}:
-            pytest.skip("this machine has no such name")
-        named = dataclasses.replace(code, address=code.address._replace(host="ip6-localhost"))
-        with visiting(named, 10) as (_, welcome):
-            assert welcome.sites == 2
+    (tmp_path / "hosts").write_text("::1 only-six\n")
+    lines = [
+        f"mount --bind {tmp_path}/hosts /etc/hosts; ip link set lo up",
+        f"{BIN}/gsbp hub --listen [::1]:7070 --advertise only-six:7070 --home hub &",
+        "trap 'kill $!' EXIT; until [ -s hub/join-code ]; do kill -0 $!; sleep 0.2; done",
+        f"{BIN}/gsbp doctor --join $(cat hub/join-code)",
+    ]
+    command = "unshare", "--net", "--mount", "sh", "-fec", "\n".join(lines)
+    said = subprocess.check_output(command, env=clean_environment(), cwd=tmp_path, text=True)
+    assert "Mbit/s up" in said

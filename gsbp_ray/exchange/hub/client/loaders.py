@@ -80,6 +80,13 @@ def divide_epochs(loader: DataLoader[Any], access: HubAccess) -> int:
     return view.parts
 
 
+def step_of_run(access: HubAccess) -> int:
+    """For a trainer that has yet to join. All of a site's workers call it."""
+    from gsbp_ray.exchange.hub.client.visits import ask_for_step  # which needs more than torch
+
+    return _from_first_worker(lambda: ask_for_step(access))
+
+
 def skip_batches(loader: DataLoader[Any], batches: int) -> None:
     """Those that the run has had before this site came, over as many epochs as that takes."""
     if isinstance(view := _view_of(loader), _DealtOrder) and view.is_sized:
@@ -106,7 +113,7 @@ def is_site_loader(loader: DataLoader[Any]) -> bool:
     return any(isinstance(part, _Dealt) for part in vars(loader).values())
 
 
-def from_first_worker(ask: Callable[[], Answer]) -> Answer:
+def _from_first_worker(ask: Callable[[], Answer]) -> Answer:
     """Only one of a site's workers talks to its hub. All of them call this."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return ask()
@@ -156,7 +163,7 @@ class _Dealt:
             return share.place, share.parts
 
         if not self._is_dealt:
-            (self.place, self.parts), self._is_dealt = from_first_worker(ask), True
+            (self.place, self.parts), self._is_dealt = _from_first_worker(ask), True
 
     def _fingerprint(self) -> str:
         raise NotImplementedError

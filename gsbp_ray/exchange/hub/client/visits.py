@@ -17,7 +17,7 @@ Answer = TypeVar("Answer")
 _TRY_S, _WARN_EVERY_S, _PATIENCE_TO_END_S = 5, 60, 1
 
 
-def step_of_run(access: HubAccess) -> int:
+def ask_for_step(access: HubAccess) -> int:
     return _visit(access, lambda _, welcome: welcome.step)
 
 
