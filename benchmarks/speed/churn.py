@@ -15,14 +15,14 @@ WORKS = [Work(STEPS, step_s=PADDED_STEP_S / speed, halves=(i,)) for i, speed in 
 _HUB = len(WORKS)
 
 
-def train_with_kills(folder: Path, seed: int, tallies: Path) -> Results:
+def train_with_kills(folder: Path, lr: float, seed: int, tallies: Path) -> Results:
     """A site counts as up from the start of its process, also while the hub is away."""
     draws, victims = random.Random(seed), [*range(_HUB)] * SITE_KILLS + [_HUB] * HUB_KILLS
     kills = sorted((draws.randrange(STEPS // 50, STEPS - STEPS // 25), each) for each in victims)
     with sites.hub_with_hosts(len(WORKS)) as (hub, hosts):
         starts = [
             partial(hub.site, sites.train, folder, work, seed, tallies / str(i), host=hosts[i])
-            for i, work in enumerate(WORKS)
+            for i, work in enumerate(each._replace(lr=lr) for each in WORKS)
         ]
         running, began = [start() for start in starts], time.monotonic()
         back_at: dict[int, float] = {}
@@ -51,10 +51,10 @@ def train_with_kills(folder: Path, seed: int, tallies: Path) -> Results:
 
 
 def run(seed: int, folder: Path) -> Results:
+    dense = sites.best_dense(folder, whole := Work(STEPS, 20, halves=tuple(range(_HUB))), seed)
     with tempfile.TemporaryDirectory() as tallies:
-        result = train_with_kills(folder, seed, Path(tallies))
-    batch = round(WORKS[0].batch * sum(result["steps"]) / STEPS)
-    dense = sites.best_dense(folder, Work(STEPS, batch, halves=tuple(range(_HUB))), seed)
+        result = train_with_kills(folder, dense["lr"], seed, Path(tallies))
+    dense = sites.on_as_many(WORKS[0].batch * sum(result["steps"]), dense, folder, whole, seed)
     return result | {"dense": dense, "alone": sites.time_alone(folder, WORKS, seed)}
 
 

@@ -155,15 +155,30 @@ def time_alone(folder: Path, works: Sequence[Work], seed: int) -> list[dict[str,
 
 
 def best_dense(folder: Path, work: Work, seed: int) -> dict[str, Any]:
+    """At the rate that is best on validation data, which the sites then keep."""
     runs = without_exchange(folder, [work._replace(lr=lr) for lr in DENSE_RATES], seed)
-    return min(runs, key=lambda each: each["validation_loss"]) | {"batch": work.batch}
+    rated = (
+        run | {"lr": lr, "batch": work.batch} for run, lr in zip(runs, DENSE_RATES, strict=True)
+    )
+    return min(rated, key=lambda each: each["validation_loss"])
+
+
+def on_as_many(
+    samples: int, dense: dict[str, Any], folder: Path, work: Work, seed: int
+) -> dict[str, Any]:
+    """Dense training again, if the sites have taken other `samples` than expected."""
+    if (batch := round(samples / work.steps)) == dense["batch"]:
+        return dense
+    [again] = without_exchange(folder, [work._replace(batch=batch, lr=dense["lr"])], seed)
+    return dense | again | {"batch": batch}
 
 
 def compare_with_dense(kind: str, seed: int, folder: Path) -> dict[str, Any]:
-    works = RUNS[kind]
+    dense = best_dense(folder, whole := Work(batch=round(8 * sum(SPEEDS))), seed)
+    works = [work._replace(lr=dense["lr"]) for work in RUNS[kind]]
     result = {"alone": time_alone(folder, works, seed)} | through_hub(folder, works, seed)
     samples = sum(w.batch * site["steps"] for w, site in zip(works, result["sites"], strict=True))
-    return result | {"dense": best_dense(folder, Work(batch=round(samples / works[0].steps)), seed)}
+    return result | {"dense": on_as_many(samples, dense, folder, whole, seed)}
 
 
 def time_first_step(_: Path) -> dict[str, Any]:
