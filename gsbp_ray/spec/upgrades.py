@@ -19,6 +19,7 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("white_level", "boxes_refer_to", "label_column", "text_column")),
         **dict.fromkeys(("sequence_length", "messages_column", "prompt_column", "answer_column")),
         "match_case": False,
+        "ignore_columns": None,
     },
     "compression": {"delay": 0, "decisions": None, "every": 1},
     "decisions": {"every": 1},
@@ -35,6 +36,7 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("ema_decay", "loader_processes")),
         "accumulation": 1,
     },
+    "script": {"env": {}},
     "checkpoint": {"keep_best": False},
     "cluster": {
         **dict.fromkeys(("min_workers", "gpus_per_worker")),

@@ -24,6 +24,7 @@ _ONLY_FOR = {
     "boxes_refer_to": TASKS["detection"].sources,
     "label_column": ("csv",),
     "sequence_length": ("text",),
+    "ignore_columns": ("text",),
     **dict.fromkeys(
         ("text_column", "messages_column", "prompt_column", "answer_column"), ("text",)
     ),
@@ -192,6 +193,7 @@ class DataSpec(Section):
     messages_column: Line | None = Field(None, max_length=200)
     prompt_column: Line | None = Field(None, max_length=200)
     answer_column: Line | None = Field(None, max_length=200)
+    ignore_columns: list[Line] | None = Field(None, max_length=200)
     sequence_length: Whole | None = Field(None, ge=2, le=2**20)
 
     @property

@@ -1,34 +1,26 @@
 """Turns a row of chat or instruction data, in any of the usual layouts, into messages."""
 
-import json
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import product
 from typing import Any, NamedTuple
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import rows
+from gsbp_ray.workloads.data.fields import Fields, is_passed_over
+from gsbp_ray.workloads.data.messages import Message, MessageReader, without_nulls
 from gsbp_ray.workloads.data.rows import Row
 
-Message = dict[str, Any]
 # One column with all the messages, or that of the prompt and that of the answer.
 Layout = tuple[str, ...]
 
-_ALPACA = "instruction", "output"
-_USUAL: tuple[Layout, ...] = (
-    ("messages",),
-    ("conversations",),
-    ("prompt", "completion"),
-    ("question", "answer"),
-    _ALPACA,
-)
-USUAL_LAYOUTS = "; ".join(" with ".join(layout) for layout in _USUAL)
-_BESIDE = "system", "input", "tools"
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    "human": "user",
-    "observation": "tool",
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant"),
-}
+_CHATS = "messages", "conversations", "conversation"
+_PROMPTS = "prompt", "question", "instruction", "query", "input"
+_ANSWERS = "completion", "answer", "output", "response", "chosen"
+_USUAL: tuple[Layout, ...] = (*zip(_CHATS), *product(_PROMPTS, _ANSWERS), ("chosen",))
+USUAL_LAYOUTS = "messages; conversations; prompt with completion; instruction with output"
+REJECTED = "the example is labelled as a bad answer"
 
 
 class Conversation(NamedTuple):
@@ -49,98 +41,112 @@ def names_columns(spec: DataSpec) -> bool:
     return layouts_of(spec) is not _USUAL
 
 
-def columns_of(spec: DataSpec) -> set[str]:
-    return {*_BESIDE, *(name for layout in layouts_of(spec) for name in layout)}
-
-
 def holds_conversations(path: str, spec: DataSpec) -> bool:
     """By its first row."""
     if not rows.has_rows(path):
         return False
-    with closing(rows.read_rows(path, columns_of(spec))) as all_rows:  # type: ignore[type-var]
+    with closing(rows.read_rows(path, lambda _: False)) as all_rows:
         first = next(all_rows, None)
-    return first is not None and _layout_in(first.value, spec) is not None
+    return first is not None and layout_in(first.value, spec) is not None
 
 
-def read_conversation(row: Row, spec: DataSpec) -> Conversation:
-    values, place = row.value, row.place
-    if not (layout := _layout_in(values, spec)):
+def rows_of(path: str, spec: DataSpec) -> Iterator[Row]:
+    named = {name.lower() for layout in layouts_of(spec) for name in layout}
+    ignored = spec.ignore_columns or ()
+    return rows.read_rows(path, lambda n: n.lower() in named or not is_passed_over(n, ignored))
+
+
+def read_conversation(row: Row, spec: DataSpec) -> tuple[Conversation | None, set[str]]:
+    """With notes on what it passes over. There is none where the row is of a rejected answer."""
+    values, place, ignored = row.value, row.place, spec.ignore_columns or ()
+    if not (layout := layout_in(values, spec)):
         wanted = " with ".join(layouts_of(spec)[0]) if names_columns(spec) else USUAL_LAYOUTS
         found = ", ".join(values) if isinstance(values, dict) else f"a {type(values).__name__}"
         raise SetupError(f"data.path: expected {place} to have {wanted}; found {found[:300]}")
+    if layout[-1].lower() == "rejected":
+        raise SetupError("data: the column rejected holds the answers that must not be learned")
+    fields, reader = Fields(values, place, ignored), MessageReader(place, ignored)
+    label = str(fields.peek("label")).strip().lower()
+    if label == "false" and layout[-1].lower() != "label":
+        return None, set()
     if len(layout) == 1:
-        prompt, rest = [], _messages(_parsed(values[layout[0]], place) or [], place)
+        prompt, rest = [], reader.messages(reader.nested(fields.take(layout[0])) or [])
     else:
-        asked, answered = (values[name] for name in layout)
-        if layout == _ALPACA and (given := _text(values.get("input"), place)).strip():
-            asked = f"{_text(asked, place)}\n\n{given}"
-        prompt, rest = _turns(asked, "user", place), _turns(answered, "assistant", place)
-    if system := _text(values.get("system"), place):
-        has_one = any(message["role"] == "system" for message in prompt + rest)
-        prompt = [{"role": "system", "content": system}] * (not has_one) + prompt
-    messages = prompt + rest
+        prompt, rest = _prompt_and_answer(fields, layout, reader)
+    prompt = _history(fields.take("history"), reader) + prompt
+    if not any(message["role"] == "system" for message in prompt + rest):
+        system = reader.text(fields.take("system", "system_prompt", "system_message"))
+        prompt = [{"role": "system", "content": system}] * bool(system) + prompt
+    messages, tools = prompt + rest, reader.nested(fields.take("tools", "functions"))
+
+    def adds_nothing(name: str, value: Any) -> bool:
+        if name in ("text", "rejected") or (name, label) == ("label", "true"):
+            return name != "rejected" or _is_chosen(layout, values)
+        if isinstance(value, str):
+            return any(_is_part_of(value, message) for message in messages)
+        return name == "chosen" and without_nulls(value) == without_nulls(values.get(layout[-1]))
+
+    notes = {*fields.unread("column", adds_nothing), *reader.notes}
     # An opening greeting answers nothing.
     answers = [i for i in range(max(len(prompt), 1), len(messages)) if _is_to_learn(messages[i])]
-    return Conversation(messages, answers, _parsed(values.get("tools"), place) or None)
+    return Conversation(messages, answers, _as_functions(tools, place)), notes
 
 
-def _layout_in(values: Any, spec: DataSpec) -> Layout | None:
+def layout_in(values: Any, spec: DataSpec) -> Layout | None:
     """Parquet gives every row all columns, so one that is filled comes first."""
-    names = values.keys() if isinstance(values, dict) else set()
-    fitting = [layout for layout in layouts_of(spec) if names >= set(layout)]
-    return min(fitting, key=lambda layout: values[layout[-1]] is None, default=None)
+    if not isinstance(values, dict):
+        return None
+    ignored = {name.lower() for name in spec.ignore_columns or ()}
+    known = {name.strip().lower(): v for name, v in values.items() if name.lower() not in ignored}
+    fitting = [each for each in layouts_of(spec) if all(name.lower() in known for name in each)]
+    return min(
+        fitting, key=lambda each: [known[n.lower()] in (None, "") for n in each[::-1]], default=None
+    )
+
+
+def _prompt_and_answer(
+    fields: Fields, layout: Layout, reader: MessageReader
+) -> tuple[list[Message], list[Message]]:
+    asked, answered = map(fields.take, layout)
+    if not isinstance(asked, list):
+        parts = map(reader.text, (asked, fields.take("input"), fields.take("context")))
+        asked = "\n\n".join(part for part in parts if part.strip())
+    prompt, rest = reader.turns(asked, "user"), reader.turns(answered, "assistant")
+    # Preference data often repeat the prompt in the answer's column.
+    return prompt, rest[len(prompt) :] if rest[: len(prompt)] == prompt else rest
+
+
+def _history(value: Any, reader: MessageReader) -> list[Message]:
+    """Messages, or pairs of a question and its answer."""
+    turns = reader.nested(value) or []
+    if isinstance(turns, list) and all(isinstance(t, list) and len(t) == 2 for t in turns):
+        roles = "user", "assistant"
+        turns = [
+            {"role": r, "content": text} for t in turns for r, text in zip(roles, t, strict=True)
+        ]
+    return reader.messages(turns)
+
+
+def _as_functions(tools: Any, place: str) -> list[Any] | None:
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise SetupError(f"data.path: expected the tools in {place} to be a list of objects")
+    return [t if "function" in t else {"type": "function", "function": t} for t in tools]
+
+
+def _is_chosen(layout: Layout, values: dict[str, Any]) -> bool:
+    """Whether what is learned is known to be the preferred answer."""
+    lowered = {name.lower(): value for name, value in values.items()}
+    return "chosen" in lowered and lowered["chosen"] == lowered[layout[-1].lower()]
+
+
+def _is_part_of(text: str, message: Message) -> bool:
+    """A short one, such as a label, may be so by chance."""
+    text, content = rows.clean(text).strip(), message["content"].strip()
+    return not text or text == content or (len(text) > 20 and text in content)
 
 
 def _is_to_learn(message: Message) -> bool:
     says_something = message["content"].strip() or message.get("tool_calls")
     return bool(message["role"] == "assistant" and says_something and message.get("weight", 1))
-
-
-def _turns(value: Any, role: str, place: str) -> list[Message]:
-    if isinstance(value, list):
-        return _messages(value, place)
-    return [{"role": role, "content": _text(value, place)}]
-
-
-def _messages(values: Any, place: str) -> list[Message]:
-    if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
-        raise SetupError(
-            f"data.path: expected a list of messages in {place}, each with role and content"
-        )
-    return [_message(_without_nulls(value), place) for value in values]
-
-
-def _message(fields: Message, place: str) -> Message:
-    speaker = fields.pop("role", None) or fields.pop("from", None)
-    if not (role := _ROLES.get(str(speaker).lower())):
-        raise SetupError(
-            f"data.path: a message in {place} has the role {str(speaker)[:50]}; "
-            "expected system, user, assistant or tool"
-        )
-    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise SetupError(f"data.path: a message in {place} has a part that is not text")
-        content = "".join(_text(part.get("text"), place) for part in content)
-    return fields | {"role": role, "content": _text(content, place)}
-
-
-def _text(value: Any, place: str) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise SetupError(f"data.path: expected text in {place}; found a {type(value).__name__}")
-    return "" if value is None else rows.clean(str(value))
-
-
-def _parsed(value: Any, place: str) -> Any:
-    """A table may keep a nested value as JSON text."""
-    try:
-        return json.loads(value or "null") if isinstance(value, str) else _without_nulls(value)
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"data.path: expected a list in {place}; found text") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each message the fields of all others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,7 +1,8 @@
 """Reads the documents of plain files and of rows, a piece at a time."""
 
-import os
+import re
 from collections.abc import Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 from gsbp_ray.errors import SetupError
@@ -9,9 +10,11 @@ from gsbp_ray.workloads.data import rows
 from gsbp_ray.workloads.data.conversations import USUAL_LAYOUTS
 
 PLAIN = ".txt", ".md", ".rst"
-_COMPRESSED = ".gz", ".bz2", ".xz", ".zst", ".zip"
 TEXT_COLUMNS = "text", "content"
 PIECE = 2**16  # characters
+_JSON_CHATS = re.compile(
+    r'\s*\[?\s*\{\s*"[^\n]*?(?<=")(messages|conversations?|prompt|instruction|question)"\s*:', re.I
+)
 
 
 class Piece(NamedTuple):
@@ -22,32 +25,32 @@ class Piece(NamedTuple):
 
 def read_pieces(path: str, column: str | None) -> Iterator[Piece]:
     """A plain file is one document, and so is a row. A row without text gives an empty one."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix in _COMPRESSED:
-        raise SetupError(f"data.path: {path} is compressed; unpack it first")
     if rows.has_rows(path):
         columns = (column,) if column else TEXT_COLUMNS
-        for row in rows.read_rows(path, columns):
+        for row in rows.read_rows(path, columns.__contains__):
             yield Piece(_text_of(row, columns), True, row.bytes_read)
     else:
-        with rows.reading(path):
-            yield from _plain(path)
+        yield from _plain(path)
 
 
 def _plain(path: str) -> Iterator[Piece]:
     """Cut between two words, where tokenizers cut too."""
-    with open(path, encoding="utf-8-sig") as file:
-        text = file.read(PIECE)
+    with rows.opened(path) as (file, bytes_read):
+        if _JSON_CHATS.match(text := file.read(PIECE)):
+            raise SetupError(
+                f"data.path: {path} holds examples in JSON, and not prose: give it the suffix "
+                f"{'.json' if text.lstrip()[0] == '[' else '.jsonl'}"
+            )
         while following := file.read(PIECE):
             _refuse_binary(path, text)
             cut = text.rfind(" ", len(text) // 2)
             while cut > 0 and text[cut - 1].isspace():
                 cut -= 1
             cut = cut if cut > 0 else len(text)
-            yield Piece(text[:cut], False, rows.bytes_read(file))
+            yield Piece(text[:cut], False, bytes_read())
             text = text[cut:] + following
         _refuse_binary(path, text)
-        yield Piece(text, True, rows.bytes_read(file))
+        yield Piece(text, True, bytes_read())
 
 
 def _refuse_binary(path: str, text: str) -> None:
@@ -73,3 +76,11 @@ def _text_of(row: rows.Row, columns: tuple[str, ...]) -> str:
     if not isinstance(value, str | None):
         raise SetupError(f"data.path: expected text in {row.place}; found a {type(value).__name__}")
     return rows.clean(value or "")
+
+
+def has_text_column(path: str, column: str | None) -> bool:
+    with closing(rows.read_rows(path, lambda _: False)) as all_rows:
+        first = next(all_rows, None)
+    return first is not None and any(
+        name in first.value for name in ([column] if column else TEXT_COLUMNS)
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 UNUSED_LIMIT_S = 7 * 86_400
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,7 +20,7 @@ from gsbp_ray.workloads.data.samples import digest_of
 from gsbp_ray.workloads.factories import TRUTHS
 from gsbp_ray.workloads.models import lora
 from gsbp_ray.workloads.models.hub import fetching, hub_library
-from gsbp_ray.workloads.models.tokenizers import PLAIN_TEMPLATE
+from gsbp_ray.workloads.models.tokenizers import PLAIN_TEMPLATE, shared_length
 
 _EXTRA = "transformers"
 
@@ -48,7 +49,16 @@ class HubTokenizer:
             messages, tools=tools, add_generation_prompt=awaits_answer, tokenize=False
         )
 
-    encode_chat = encode
+    def encode_chat(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
+        if not getattr(self.inner, "is_fast", False):  # then it tells no offsets
+            [tokens] = self.encode([text])
+            beginnings = (self.encode([text[:edge]])[0] for edge in edges)
+            return tokens, [shared_length(tokens, each) for each in beginnings]
+        found = self.inner(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ends = [end for _, end in found["offset_mapping"]]
+        return found["input_ids"], [bisect_right(ends, edge) for edge in edges]
 
     def decode(self, tokens: list[int]) -> str:
         return self.inner.decode(tokens, clean_up_tokenization_spaces=False)

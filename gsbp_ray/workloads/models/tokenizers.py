@@ -2,6 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from os.path import commonprefix
 from typing import Any, Protocol
 
 import jinja2
@@ -11,8 +14,11 @@ END_OF_TEXT = 256
 _END_NAME = "<|endoftext|>"
 # For a model that has no chat template.
 PLAIN_TEMPLATE = (
+    "{% if tools %}{{ 'Tools:\\n' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize }}{{ ':\\n' }}{{ message.content }}"
+    "{{ message.role | capitalize }}{{ ':\\n' }}"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}"
     "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
     "{{ eos_token if message.role == 'assistant' and eos_token else '\\n\\n' }}"
     "{% endfor %}"
@@ -36,10 +42,18 @@ class Tokenizer(Protocol):
 
     def render(self, messages: list[dict[str, Any]], tools: Any, awaits_answer: bool) -> str: ...
 
-    def encode_chat(self, texts: list[str]) -> Sequence[Any]:
-        """Of what `render` gave, which names special tokens."""
+    def encode_chat(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
+        """The tokens of what `render` gave, and how many of them end by each of the rising edges.
+
+        So a token that lies across the start of an answer belongs to it, as in TRL.
+        """
 
     def decode(self, tokens: list[int]) -> str: ...
+
+
+def shared_length(first: Any, second: Any) -> int:
+    """Of the beginning of two texts, or of two lists of tokens."""
+    return len(commonprefix([first, second]))  # noqa: RUF071
 
 
 class ByteTokenizer:
@@ -55,19 +69,26 @@ class ByteTokenizer:
         return "bytes"
 
     def prepare_for_chat(self) -> bool:
-        self._template = jinja2.Template(PLAIN_TEMPLATE)
+        environment = jinja2.Environment()
+        # As transformers has it, which renders the exported template.
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        self._template = environment.from_string(PLAIN_TEMPLATE)
         return True
 
     def render(self, messages: list[dict[str, Any]], tools: Any, awaits_answer: bool) -> str:
         assert self._template
         return self._template.render(
-            messages=messages, add_generation_prompt=awaits_answer, eos_token=_END_NAME
+            messages=messages, tools=tools, add_generation_prompt=awaits_answer, eos_token=_END_NAME
         )
 
-    def encode_chat(self, texts: list[str]) -> Sequence[Any]:
+    def encode_chat(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
         # No text in UTF-8 has the byte 255, so it can stand for the end.
-        encoded = (text.encode().replace(_END_NAME.encode(), b"\xff") for text in texts)
-        return [[byte + (byte == 255) for byte in content] for content in encoded]
+        parts = [
+            text[start:end].encode().replace(_END_NAME.encode(), b"\xff")
+            for start, end in pairwise([0, *edges, len(text)])
+        ]
+        tokens = [byte + (byte == 255) for byte in b"".join(parts)]
+        return tokens, list(accumulate(map(len, parts[:-1])))
 
     def decode(self, tokens: list[int]) -> str:
         content = bytes(min(token, 255) for token in tokens)

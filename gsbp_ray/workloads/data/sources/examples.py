@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +30,15 @@ class Examples:
     def __init__(
         self, files: list[str], spec: DataSpec, tokenizer: Tokenizer, longest: int, found: Findings
     ) -> None:
-        version = Paths(files).version, tokenizer.fingerprint(), str(conversations.layouts_of(spec))
+        columns = str((conversations.layouts_of(spec), spec.ignore_columns))
+        version = Paths(files).version, tokenizer.fingerprint(), columns
         folder = made_once(
             f"{digest_of(part.encode() for part in version)}-examples",
             lambda draft: _tokenize(files, spec, tokenizer, draft),
         )
         self._files, entries = files, np.fromfile(folder / "examples", _EXAMPLE)
+        for note, (count, names) in json.loads((folder / "notes.json").read_text()).items():
+            found.leave_out_parts(note, names, count)
         has_answer, fits = entries["scored"] > 0, entries["length"] <= longest
         too_long = f"the example is over data.sequence_length, {longest:,} tokens"
         for reason, marks in {"the example has no answer": ~has_answer, too_long: ~fits}.items():
@@ -79,11 +83,16 @@ class Examples:
         return None
 
     def _name_of(self, entry: np.ndarray) -> str:
-        return f"row {entry['row']} of {os.path.basename(self._files[entry['file']])}"
+        return _row_name(entry["row"], self._files[entry["file"]])
+
+
+def _row_name(row: int | np.ndarray, path: str) -> str:
+    return f"row {row} of {os.path.basename(path)}"
 
 
 def _tokenize(files: list[str], spec: DataSpec, tokenizer: Tokenizer, folder: Path) -> None:
     start, sizes = 0, list(map(os.path.getsize, files))
+    counts, names = Counter[str](), defaultdict[str, list[str]](list)  # by note
     with (
         (folder / "tokens").open("wb") as file,
         (folder / "examples").open("wb") as index,
@@ -93,24 +102,33 @@ def _tokenize(files: list[str], spec: DataSpec, tokenizer: Tokenizer, folder: Pa
             if not rows.has_rows(path):
                 raise SetupError(f"data.path: {path} is plain text, among files of examples")
             before = sum(sizes[:number])
-            for count, row in enumerate(rows.read_rows(path, conversations.columns_of(spec)), 1):
-                conversation = conversations.read_conversation(row, spec)
-                tokens = _tokens_of(conversation, tokenizer, row.place)
+            for count, row in enumerate(conversations.rows_of(path, spec), 1):
+                conversation, notes = conversations.read_conversation(row, spec)
+                tokens, more = _tokens_of(conversation, tokenizer, row.place)
+                for note in sorted(notes | more) if conversation else [conversations.REJECTED]:
+                    counts[note] += 1
+                    names[note] += [_row_name(count, path)] * (counts[note] <= EXAMPLES)
+                if not conversation:
+                    continue
                 file.write(tokens.tobytes())
                 # Not of the tokens: a template may put the day's date among them.
                 said = json.dumps(conversation, sort_keys=True, default=str).encode()
-                counts = start, len(tokens), (tokens >= 0).sum(), number, count
-                index.write(struct.pack("<5q8s", *counts, digest_of_bytes(said)))
+                entry = start, len(tokens), (tokens >= 0).sum(), number, count
+                index.write(struct.pack("<5q8s", *entry, digest_of_bytes(said)))
                 start += len(tokens)
                 show(before + row.bytes_read)
+    (folder / "notes.json").write_text(json.dumps({n: (counts[n], names[n]) for n in counts}))
 
 
 def _tokens_of(
-    conversation: conversations.Conversation, tokenizer: Tokenizer, place: str
-) -> np.ndarray:
-    if not conversation.answers:
-        return np.zeros(0, np.int32)
+    conversation: conversations.Conversation | None, tokenizer: Tokenizer, place: str
+) -> tuple[np.ndarray, set[str]]:
+    if not (conversation and conversation.answers):
+        return np.zeros(0, np.int32), set()
     try:
         return tokenize_conversation(conversation, tokenizer)
     except Exception as error:  # a template may raise anything
-        raise SetupError(f"data.path: the chat template cannot take {place}: {error}") from error
+        raise SetupError(
+            f"data.path: the chat template cannot take {place}: {str(error).rstrip('.')}. A "
+            "model's folder may hold another template, as chat_template.jinja"
+        ) from error

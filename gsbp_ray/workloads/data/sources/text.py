@@ -29,7 +29,9 @@ from gsbp_ray.workloads.data.sources.examples import Examples
 from gsbp_ray.workloads.models.tokenizers import Tokenizer
 
 _CHARACTERS_AT_ONCE = 2**19
-_NOTES = "readme", "license", "licence", "dataset_info", "dataset_infos"
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|dataset_infos?|dataset_?card|citation)([._-][a-z]{2})?", re.I
+)
 # Where its tokens end, their digest, and its file's number.
 _DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8"), ("file", "<i8")])
 
@@ -141,30 +143,43 @@ def open_text(files: TextFiles, splits: TextSplits, tokenizer: Tokenizer, length
 def _find_files(place: Path, spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
     if place.is_file():
         folders.refuse_splits_of_a_file(spec)
-        if place.suffix.lower() in (".csv", ".tsv"):
-            raise SetupError(f"data.path: {place} is a table; save it as .jsonl or .parquet")
         return [str(place)]
     findings.cover(place, "it is an image")
     extensions = documents.PLAIN + rows.EXTENSIONS
-    if not (paths := list(folders.files_under(place, extensions, roots))):
-        raise folders.wrong_layout(place, f"{', '.join(extensions)} files")
-    notes = {path for path in paths if Path(path).stem.lower() in _NOTES}
-    # Beside other data, a .json file most often holds settings.
-    is_json = {path: path.lower().endswith(rows.JSON) for path in paths}
-    if not all(is_json[path] or path in notes for path in paths):
-        paths = [path for path in paths if not is_json[path]]
-    if tables := [path for path in paths if rows.has_rows(path) and path not in notes]:
-        for path in notes:
-            findings.leave_out(path, f"it describes the data in {os.path.basename(tables[0])}")
-        paths = [path for path in paths if path not in notes]
+    found = folders.files_under(place, extensions + rows.COMPRESSED, roots)
+    paths = [path for path in found if rows.kind_of(path) in extensions]
+    notes = {path for path in paths if _NOTES.fullmatch(os.path.basename(rows.split_name(path)[0]))}
+    # Beside other data, a table most often lists the files, and a .json file holds settings.
+    tables = [path for path in paths if rows.kind_of(path) in rows.TABLES]
+    if len(tables) < len(set(paths) - notes):
+        lists = {path for path in tables if not _holds_samples(path, spec)}
+        paths = [path for path in paths if path not in lists]
+    if not all(rows.kind_of(path) in rows.JSON or path in notes for path in paths):
+        paths = [path for path in paths if rows.kind_of(path) not in rows.JSON]
+    if not any(rows.has_rows(path) and path not in notes for path in paths):
+        # Further down in a folder of documents, a README is one of them.
+        notes = {path for path in notes if Path(path).parent == place}
+    for path in notes:
+        findings.leave_out(path, "it describes the data")
+    if not (paths := [path for path in paths if path not in notes]):
+        raise folders.wrong_layout(place, f"{', '.join(extensions)} files beside its notes")
     return paths
+
+
+def _holds_samples(table: str, spec: DataSpec) -> bool:
+    try:
+        return conversations.holds_conversations(table, spec) or documents.has_text_column(
+            table, spec.text_column
+        )
+    except SetupError:  # it is reported as left out
+        return False
 
 
 def _held_out_by_name(paths: list[str], spec: DataSpec) -> dict[str, list[str]]:
     """As valid.txt beside corpus.txt, or validation/ beside books/. All else is trained on."""
     top = os.path.commonpath([os.path.dirname(path) for path in paths])
     entries = {
-        path: Path(os.path.relpath(os.path.splitext(path)[0], top)).parts[0] for path in paths
+        path: Path(os.path.relpath(rows.split_name(path)[0], top)).parts[0] for path in paths
     }
     words = {entry: split_names.split_word(entry) for entry in entries.values()}
     others = {" ".join(re.findall(r"[^\W\d_]+", rest)) for word, rest in words.values() if not word}
@@ -184,7 +199,7 @@ def _held_out_by_name(paths: list[str], spec: DataSpec) -> dict[str, list[str]]:
 
 def _are_splits(paths: list[str], folder: Path, spec: DataSpec) -> bool:
     """Among many documents, one on a train or a test is only a document."""
-    names = [os.path.splitext(os.path.relpath(path, folder))[0] for path in paths]
+    names = [rows.split_name(os.path.relpath(path, folder))[0] for path in paths]
     words = {split_names.split_word(part) for name in names for part in name.split("/")}
     splits = {split_names.split_in(name, spec) for name in names}
     if None in splits:
