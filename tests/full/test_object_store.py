@@ -1,8 +1,10 @@
 """Runs on a real S3 server, through a relay that counts requests and can fail."""
 
 import json
+import re
 import time
 
+import botocore.session
 import pytest
 
 from gsbp_ray.records.run import Run, Status
@@ -82,3 +84,23 @@ def test_an_outage_does_no_harm_and_an_idle_run_costs_few_reads(relay, tmp_path)
                 page.locator("h1 .state", has_text="stopping").wait_for()
             assert json.loads(events.read().split(b"data: ")[-1])["cause"] == "forced"
             wait_until(lambda: not service.processes("ray::RayTrainWorker"), 60)
+
+
+def test_an_upload_that_fails_leaves_no_parts(server, relay):
+    folder = Storage(relay.address).create(Run(spec=JobSpec()))
+    endpoint = re.search(r"127\.0\.0\.1:\d+", server[0])[0]
+    direct = botocore.session.get_session().create_client("s3", endpoint_url=f"http://{endpoint}")
+
+    def fail_an_upload():
+        relay.before = lambda line: setattr(
+            relay, "is_down", "partNumber=2" in line or relay.is_down
+        )
+        with pytest.raises(OSError, match="AWS Error"):
+            folder.write_model(bytes(25 * 2**20))
+        relay.before, relay.is_down = lambda line: None, False
+        assert direct.list_multipart_uploads(Bucket="bucket").get("Uploads")
+
+    for mend in lambda: folder.write_status(Status()), Storage(server[0]).folder(folder.id).remove:
+        fail_an_upload()
+        mend()
+        assert not direct.list_multipart_uploads(Bucket="bucket").get("Uploads")

@@ -13,6 +13,8 @@ from typing import TypeVar
 from pyarrow import fs
 from pydantic import BaseModel, ValidationError
 
+from gsbp_ray.runs.store.s3_uploads import LEAST_BYTES_IN_PARTS, abort_uploads
+
 Record = TypeVar("Record", bound=BaseModel)
 Parsed = TypeVar("Parsed")
 
@@ -33,6 +35,7 @@ class Files:
         self.filesystem, self.path = filesystem, path
         self.poll_interval_s = poll_interval_s(filesystem)
         self._is_local = filesystem.type_name == "local"
+        self._is_s3, self._unfinished = filesystem.type_name == "s3", set[str]()
 
     def create(self) -> None:
         """Nothing else makes the folder, so one that was deleted or is not mounted stays away."""
@@ -89,8 +92,7 @@ class Files:
         """A `durable` file outlives a power cut too."""
         target = f"{self.path}/{name}"
         if not self._is_local:
-            with self.filesystem.open_output_stream(target) as stream:
-                stream.write(content)
+            self._upload(target, content)
             return
         # An object store shows a file once it is complete; on a disk that takes a rename.
         draft = posixpath.join(posixpath.dirname(target), f".{secrets.token_hex(8)}")
@@ -109,6 +111,19 @@ class Files:
                 os.remove(draft)
             raise OSError(error.errno, error.strerror, target) from error
 
+    def _upload(self, target: str, content: bytes | memoryview) -> None:
+        try:
+            with self.filesystem.open_output_stream(target) as stream:
+                stream.write(content)
+        except OSError:
+            if self._is_s3 and memoryview(content).nbytes >= LEAST_BYTES_IN_PARTS:
+                self._unfinished.add(target)
+            raise
+        finally:  # while S3 is away, a later write does it
+            for path in self._unfinished.copy():
+                if abort_uploads(self.filesystem, path):
+                    self._unfinished.discard(path)
+
     def write_record(self, name: str, record: BaseModel, durable: bool = False) -> None:
         text = record.model_dump_json(indent=2, round_trip=True)  # without computed fields
         self.write(name, f"{text}\n".encode(), durable)
@@ -118,5 +133,7 @@ class Files:
             self.filesystem.delete_file(f"{self.path}/{name}")
 
     def remove_folder(self, name: str = "") -> None:
+        if self._is_s3:  # a process that was killed in mid-upload has left its parts
+            abort_uploads(self.filesystem, f"{self.path}/{name}".rstrip("/") + "/")
         with suppress(FileNotFoundError):
             self.filesystem.delete_dir(f"{self.path}/{name}".rstrip("/"))
