@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -28,6 +29,7 @@ class Access:
     modules: Sequence[str] = ()
     models_with_code: Sequence[str] = ()
     script_roots: Sequence[str] = ()
+    variables: Sequence[str] = ()  # that a script's spec may set, with * as a wildcard
 
     def roots_for(self, spec: JobSpec) -> list[str] | None:
         """What its workers keep to. A script that may run may read anything."""
@@ -55,6 +57,9 @@ class Access:
         ):
             flag = f"--allow-remote-code {model.hub_name}"
             found["model", "trust_remote_code"] = f"{who} was not started with {flag}"
+        for name in spec.script.env if spec.script else ():
+            if not any(fnmatchcase(name, pattern) for pattern in self.variables):
+                found["script", "env"] = f"{who} was not started with --allow-env {name}"
         for place, path in spec.paths().items():
             try:
                 data_roots.candidates(path, self.roots_for(spec), place[0])

@@ -12,11 +12,12 @@ from urllib.parse import quote
 import httpx
 
 from gsbp_api.comparisons.schemas import Comparison
-from gsbp_api.schemas import DecisionList, Job, JobPage, MetricSeries, ModelList
+from gsbp_api.schemas import DecisionList, FileList, Job, JobPage, MetricSeries, ModelList
 from gsbp_ray.records.data_report import DataReport
 from gsbp_ray.records.reports import Report
 from gsbp_ray.records.run import DecisionRecord, ExportedModel, Metric
 from gsbp_ray.runs.store.model_archive import save_file, save_folder
+from gsbp_ray.runs.store.script_files import ScriptFile
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import load_spec
 from gsbp_ray.spec.stored import as_document
@@ -189,6 +190,22 @@ class Client:
         query = {"which": "best" if best else "last", "format": "zip"}
         with self._request("GET", f"{_job(job_id)}/model", params=query) as response:
             save_folder(response.iter_bytes(), path)
+
+    def files(self, job_id: str) -> list[ScriptFile]:
+        """What the script of the job `job_id` has saved in its folder."""
+        return FileList.model_validate(self._json("GET", f"{_job(job_id)}/files")).items
+
+    def export_files(self, job_id: str, path: str | Path, only: str | None = None) -> None:
+        """Save what a job's script has saved.
+
+        Args:
+            job_id: The job's id.
+            path: The folder, or with `only` the file. It changes only once all has come.
+            only: The `path` of one of its `files`.
+        """
+        route = f"{_job(job_id)}/files" + (f"/{_segment(only)}" if only else "?format=zip")
+        with self._request("GET", route) as response:
+            (save_file if only else save_folder)(response.iter_bytes(), path)
 
     def report(self, run_id: str, report: Report) -> None:
         """Add `report` to the run `run_id` of a script, as `gsbp_ray.log` does under GSBP_URL."""

@@ -15,9 +15,10 @@ from gsbp_ray.records.run import (
     State,
     Summary,
 )
+from gsbp_ray.runs.store.script_files import ScriptFile
 from gsbp_ray.spec.fields import Section, Whole
 from gsbp_ray.spec.job import MAX_WORKERS
-from gsbp_ray.spec.stored import StoredSpec
+from gsbp_ray.spec.stored import ShownSpec
 
 ACTIVE_STATES = ("queued", "starting", "running")
 
@@ -36,7 +37,7 @@ class Job(BaseModel):
     notice: str | None = Field(
         description="A fault that it survived, failed checkpoints, or changed data."
     )
-    spec: StoredSpec
+    spec: ShownSpec
     progress: Progress
     summary: Summary
     created_at: datetime
@@ -73,6 +74,10 @@ class ModelList(BaseModel):
     checkpoint_step: int | None = Field(
         description="After which a resume goes on, if not from the start."
     )
+
+
+class FileList(BaseModel):
+    items: list[ScriptFile]
 
 
 class LayerList(BaseModel):

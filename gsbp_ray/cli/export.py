@@ -10,7 +10,8 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.records.run import ExportedModel, WhichModel
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.runs.store.folder import ADAPTER_CONFIG, RunFolder
-from gsbp_ray.runs.store.model_archive import as_zip, save_file, save_folder
+from gsbp_ray.runs.store.model_archive import as_zip, save_file, save_folder, script_files_as_zip
+from gsbp_ray.runs.store.script_files import ScriptFile, ScriptFiles
 from gsbp_ray.spec.job import JobSpec
 
 Save = Callable[[Path], None]
@@ -24,13 +25,19 @@ def export_run(location: str, output: Path | None, best: bool, merge: bool) -> P
     folder = open_run(location)
     which: WhichModel = "best" if best else "last"
     spec, models = folder.require_run().spec, folder.models()
-    if not spec.script and which not in models:
+    if spec.script:
+        files = ScriptFiles(folder.script_folder())
+        zipped = script_files_as_zip(files)
+        require_script_files(files.listed(), best)
+    elif which in models:
+        zipped = as_zip(folder, which)
+    else:
         raise SetupError(f"{location} holds no {which} model")
     if not output and Path(folder.id, "run.json").exists():
         raise SetupError("the export would take the name of the run's own folder: pass -o")
     savers = (
         partial(save_file, folder.read_model(which)),
-        partial(save_folder, as_zip(folder, which)),
+        partial(save_folder, zipped),
     )
     path = export_model(folder.id, spec, output, merge, *savers)
     status = folder.read_status()
@@ -51,13 +58,10 @@ def open_run(location: str) -> RunFolder:
 def export_model(
     run_id: str, spec: JobSpec, output: Path | None, merge: bool, as_file: Save, as_folder: Save
 ) -> Path:
-    if spec.script:
-        raise SetupError(
-            "a script saves its own model; its log names the folder, GSBP_CHECKPOINT_DIR"
-        )
     if merge and not spec.model.lora_rank:
         raise SetupError("--merge is for a job with LoRA")
     is_file = spec.task != "language" or bool(output and output.suffix == ".safetensors")
+    is_file &= not spec.script
     path, merges = (
         output or Path(run_id + ".safetensors" * is_file),
         merge and spec.model.exports_adapter,
@@ -70,6 +74,8 @@ def export_model(
             if merges
             else f"{path} is a folder, and this model is one file"
         )
+    if not is_file and path.is_file():
+        raise SetupError(f"{path} is a file, and this export is a folder")
     if (path / "run.json").exists():
         raise SetupError(f"{path} is a run's own folder: export to another")
     if not merges:
@@ -85,6 +91,13 @@ def export_model(
         as_folder(Path(adapter))
         save_merged(Path(adapter), path)
     return path
+
+
+def require_script_files(files: list[ScriptFile], best: bool) -> None:
+    if best:
+        raise SetupError("--best is not for a script, whose files are exported as they are")
+    if not files:
+        raise SetupError("the script has saved nothing in its folder, GSBP_CHECKPOINT_DIR")
 
 
 def note_age(models: Iterable[ExportedModel], which: WhichModel, step: int, spec: JobSpec) -> None:

@@ -82,7 +82,7 @@ class Joiner:
         return document
 
     def _own_script(self, theirs: ScriptSpec) -> dict[str, Any]:
-        """Arguments and requirements can make a script run anything, so they are not the hub's."""
+        """Arguments, variables and requirements can run anything, so they are not the hub's."""
         if not self.script or (theirs.args and not self.arguments):
             arguments = f" -- {shlex.join(theirs.args)}" if theirs.args else ""
             raise SetupError(
@@ -91,8 +91,8 @@ class Joiner:
             )
         if self.data or self.model:
             raise SetupError("a script reads its own data: leave out --data and --model")
-        own = {"path": str(self.script.absolute()), "args": self.arguments, "requirements": None}
-        return theirs.model_dump() | own
+        own = {"path": str(self.script.absolute()), "args": self.arguments}
+        return theirs.model_dump(exclude={"env", "requirements"}) | own
 
 
 def run_join(text: str, joiner: Joiner, ray_address: str | None, location: str | None) -> int:

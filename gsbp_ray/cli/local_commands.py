@@ -101,6 +101,14 @@ def serve(
             envvar="GSBP_SCRIPT_ROOT", help="Jobs may run the scripts under these. Repeatable."
         ),
     ] = None,
+    allow_env: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            envvar="GSBP_ALLOW_ENV",
+            help="A script's spec may set this variable; * is a wildcard. Repeatable.",
+        ),
+    ] = None,
     allow_module: AllowedModules = None,
     ray_address: RayAddress = None,
     storage: StorageLocation = None,
@@ -111,7 +119,12 @@ def serve(
     from gsbp_ray.cli.serve import access_for, run_service
 
     access = access_for(
-        host, data_root or [], script_root or [], allow_module or [], allow_remote_code or []
+        host,
+        data_root or [],
+        script_root or [],
+        allow_module or [],
+        allow_remote_code or [],
+        allow_env or [],
     )
     run_service(host, port, home, database, access, ray_address, storage, runtime_env)
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from gsbp_api.client import Client, Comparison, Job, ServiceError
 from gsbp_ray.cli.display import JobBars, console, invitation, spell_progress
-from gsbp_ray.cli.export import export_model, note_age
+from gsbp_ray.cli.export import export_model, note_age, require_script_files
 from gsbp_ray.cli.tables import comparison_table, job_table, shown_state, summary_table
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.reading import load_spec
@@ -120,8 +120,12 @@ class Remote:
             path.write_text(client.comparison_report(some_id), "utf-8")
             return path
         job = client.job(some_id)
+        if job.spec.script:
+            require_script_files(client.files(job.id), best)
+            save = partial(client.export_files, job.id)
+            return export_model(job.id, job.spec, output, merge, save, save)
         savers = (
-            partial(save, job.id, best=best) for save in (client.export, client.export_folder)
+            partial(each, job.id, best=best) for each in (client.export, client.export_folder)
         )
         path = export_model(job.id, job.spec, output, merge, *savers)
         note_age(client.models(job.id), "best" if best else "last", job.progress.step, job.spec)

@@ -17,6 +17,7 @@ def access_for(
     script_roots: list[Path],
     modules: list[str],
     models: list[str],
+    variables: list[str],
 ) -> Access:
     roots, scripts = (
         [str(root.expanduser().absolute()) for root in each] for each in (data_roots, script_roots)
@@ -25,7 +26,12 @@ def access_for(
     token = os.environ.pop("GSBP_TOKEN", "").strip() or None
     # A caller on this machine could read any path anyway; one from elsewhere could not.
     return Access(
-        token, roots if roots or not is_loopback(host) else None, modules, models, scripts
+        token,
+        roots if roots or not is_loopback(host) else None,
+        modules,
+        models,
+        scripts,
+        variables,
     )
 
 

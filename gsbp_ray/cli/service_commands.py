@@ -135,7 +135,9 @@ def export(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="Default: ID.safetensors; for a language model, the folder ID."
+            "--output",
+            "-o",
+            help="Default: ID.safetensors; for a language model or a script, the folder ID.",
         ),
     ] = None,
     best: Annotated[bool, typer.Option("--best", help="The best model, not the last.")] = False,
@@ -145,7 +147,7 @@ def export(
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save a job's model, or a comparison as one HTML page. A run's folder needs no service."""
+    """Save a job's model, a script's files, or a comparison as HTML. A folder needs no service."""
     from gsbp_ray.cli.export import export_run, is_a_run_folder
 
     if is_a_run_folder(source):

@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
-from statistics import fmean
+from statistics import mean
 from typing import IO, Any
 
 MOST_WAITING = 10_000
@@ -69,5 +69,6 @@ def _with_numbers(message: dict[str, Any]) -> dict[str, Any]:
     figures = {}
     for name, values in message["figures"].items():
         numbers = [float(value) for value in values]
-        figures[name] = fmean(numbers) if all(map(math.isfinite, numbers)) else None
+        # Not `fmean`, whose sum overflows.
+        figures[name] = mean(numbers) if all(map(math.isfinite, numbers)) else None
     return message | {"figures": figures}

@@ -56,12 +56,13 @@ def log(
     """Show figures of your own on the dashboard, at the optimizer's current step.
 
     Outside a job it needs `GSBP_STORAGE` or `GSBP_URL`, but a hub shows the `loss` in any case.
-    Only rank 0's calls count. It neither waits nor raises.
+    Only rank 0's calls count. It neither waits nor raises. A figure that comes in every step is
+    shown as its mean over ten steps.
 
     Args:
         named: Figures as a mapping, for names such as "train/loss".
         step: Counts only in a script without a compressed optimizer. There the default is one
-            step further whenever a name comes again.
+            step further whenever a name comes again. It may start again in each epoch.
         total_steps: The run's length, for the progress bar.
         **figures: Numbers, or tensors of one element. `loss` is the training loss.
 

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,8 @@ class StepLog:
         self._open: dict[str, Any] | None = None
         self._figures: dict[str, list[Any]] = {}
         self._logged_at: dict[str, int] = {}
+        self._given_steps: dict[str, int] = {}
+        self._steps_before = 0  # the script last began to count anew
 
     @property
     def has_exchange(self) -> bool:
@@ -66,7 +68,8 @@ class StepLog:
     def log(self, figures: Mapping[str, Any], step: int | None) -> None:
         if not self._exchanges:
             is_repeat = any(self._logged_at.get(name) == self.step for name in figures)
-            if (step := self.step + is_repeat if step is None else step) > self.step:
+            step = self.step + is_repeat if step is None else self._counted_on(step, figures)
+            if step > self.step:
                 self._advance(step, is_known_to_be_one=False)
         for name, value in figures.items():
             is_new = name not in self._logged_at and name != self._score
@@ -102,6 +105,13 @@ class StepLog:
         if self.step or self._figures:
             self.open_record()
             self._send_record()
+
+    def _counted_on(self, step: int, names: Collection[str]) -> int:
+        """A script may count from the start in each epoch, and count epochs for another figure."""
+        if any(step < self._given_steps.get(name, step) for name in names):
+            self._steps_before, self._given_steps = self.step + (step == 0), {}
+        self._given_steps |= dict.fromkeys(names, step)
+        return self._steps_before + step
 
     def _advance(self, step: int, is_known_to_be_one: bool) -> None:
         self._send_record()

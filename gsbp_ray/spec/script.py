@@ -1,6 +1,7 @@
 """The part of a spec that names a user's own training script."""
 
 import dataclasses
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
@@ -16,21 +17,39 @@ def _whole_as_text(value: Any) -> Any:
 
 def _require_passable(text: str) -> str:
     if "\0" in text or text != text.encode(errors="replace").decode():
-        raise ValueError("an argument cannot hold a zero byte, or half of a character")
+        raise ValueError("it cannot hold a zero byte, or half of a character")
     return text
 
 
 Argument = Annotated[str, BeforeValidator(_whole_as_text), AfterValidator(_require_passable)]
+HIDDEN = "(hidden)"  # in place of a variable's value, wherever a spec is shown
+_SET_BY_THE_JOB = re.compile(
+    r"(GSBP|MASTER|TORCHELASTIC)_.*|((LOCAL|GROUP|NODE|ROLE)_)?(RANK|WORLD_SIZE)|PYTHONPATH|"
+    r"CUDA_VISIBLE_DEVICES"
+)
 
 
 class ScriptSpec(Section):
     path: Line = Field(max_length=1024)
     args: list[Argument] = Field([], max_length=1000)
+    env: dict[Line, Argument] = Field({}, max_length=100)
     requirements: Line | None = Field(None, max_length=1024)
     score: Line | None = Field(None, max_length=100)
     goal: Literal["minimize", "maximize"] | None = None
     tolerance: Number | None = Field(None, gt=0, le=1e12)
     overrule_compression: bool = False
+
+    @field_validator("env")
+    @classmethod
+    def _can_be_set(cls, env: dict[str, str]) -> dict[str, str]:
+        for name, value in env.items():
+            if not (name.isascii() and name.isidentifier()):
+                raise ValueError(f"{name[:100]!r} is no name for a variable")
+            if _SET_BY_THE_JOB.fullmatch(name):
+                raise ValueError(f"the job sets {name} itself")
+            if value == HIDDEN:
+                raise ValueError(f"the service never shows the value of {name}: give it again")
+        return env
 
     @field_validator("goal")
     @classmethod

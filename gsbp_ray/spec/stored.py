@@ -12,6 +12,7 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.fields import Section
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.reading import field_errors
+from gsbp_ray.spec.script import HIDDEN
 from gsbp_ray.spec.upgrades import added_fields
 
 Kind = TypeVar("Kind", bound=Section)
@@ -34,6 +35,15 @@ def as_document(value: Any) -> Any:
     if isinstance(value, Section):
         return {key: as_document(part) for key, part in vars(value).items()}
     return [as_document(part) for part in value] if isinstance(value, list) else value
+
+
+def with_hidden_values(document: dict[str, Any]) -> dict[str, Any]:
+    """A spec's or a comparison's, as it may be shown. A script's variables may be secrets."""
+    if isinstance(document.get("spec"), dict):
+        return document | {"spec": with_hidden_values(document["spec"])}
+    if env := (script := document.get("script") or {}).get("env"):
+        return document | {"script": script | {"env": dict.fromkeys(env, HIDDEN)}}
+    return document
 
 
 def checked(stored: Kind) -> Kind:
@@ -80,6 +90,8 @@ def reading_unchecked(kind: type[Section], name: str) -> WrapValidator:
 # Through a lambda, since a return type would replace the section's schema in OpenAPI.
 WRITING_WHOLE = PlainSerializer(lambda section: as_document(section))
 StoredSpec = Annotated[JobSpec, reading_unchecked(JobSpec, "spec"), WRITING_WHOLE]
+SHOWING = PlainSerializer(lambda section: with_hidden_values(as_document(section)))
+ShownSpec = Annotated[JobSpec, reading_unchecked(JobSpec, "spec"), SHOWING]
 
 
 def _section_in(annotation: Any) -> type[Section] | None:

@@ -1,6 +1,6 @@
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -30,17 +30,21 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 def full_fp32() -> Iterator[None]:
     """By default cuDNN rounds fp32 to TF32, and a user's code may allow more of that."""
     backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):
-        owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
-        settings: list[Any] = [(owner, "fp32_precision", "ieee") for owner in owners]
-    else:  # an older torch
-        settings = [
-            (owner, "allow_tf32", False) for owner in (backends.cudnn, backends.cuda.matmul)
-        ]
     with ExitStack() as stack:
-        for owner, name, value in settings:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+        # torch has two sets of switches, and reading an older one raises where they disagree.
+        owners = []
+        if hasattr(backends, "fp32_precision"):
+            owners = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
+        for owner in (*owners, backends.mkldnn.matmul) if owners else ():
+            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for owner in owners:
+            owner.fp32_precision = "ieee"
         yield
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gsbp_ray.doctor.gpu_facts import GpuFacts
+from gsbp_ray.training.precision import full_fp32
 
 READY = GpuFacts(
     torch_cuda="12.8",
@@ -48,3 +49,19 @@ def test_the_facts_of_this_machine(monkeypatch):
     facts = GpuFacts.here()
     assert facts.compiler is None
     assert bool(facts.capabilities) == torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_a_model_may_use_torchs_older_switches_in_an_evaluation(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with full_fp32():
+            with torch.backends.cudnn.flags(enabled=False):
+                assert not torch.backends.cuda.matmul.allow_tf32
+            assert not torch.backends.cudnn.allow_tf32
+        assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == (
+            precision,
+            True,
+        )
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -26,19 +26,36 @@ if dist.get_rank() == 1:
     raise KeyError("the real cause")
 dist.all_reduce(torch.ones(1))
 """
+LEAVES_EARLY = FAILS.replace('raise KeyError("the real cause")', "exit()")
+SAVES = """
+import os, pathlib, subprocess, sys
+if os.environ["RANK"] == "0":
+    folder = pathlib.Path(os.environ["GSBP_CHECKPOINT_DIR"])
+    (folder / "out").mkdir()
+    (folder / "out/my é.txt").write_text(os.environ["MY_TOKEN"][::-1])
+    child = sys.executable, "-c", "import time; time.sleep(99)", "left-behind"
+    subprocess.Popen(child, start_new_session=True)
+    print(os.environ["MY_TOKEN"])
+    for number in range(200_000):
+        print("line", number)
+    print("the result")
+"""
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = shutil.copytree(REPOSITORY / "examples", tmp_path_factory.mktemp("code") / "my code")
-    for name, code in {"tells": TELLS, "fails": FAILS, "beside": ""}.items():
+    scripts = {"tells": TELLS, "fails": FAILS, "leaves": LEAVES_EARLY, "saves": SAVES, "beside": ""}
+    for name, code in scripts.items():
         (root / f"{name}.py").write_text(code)
     return root
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, root):
-    with serve(tmp_path_factory.mktemp("home"), "--script-root", root) as running:
+    with serve(
+        tmp_path_factory.mktemp("home"), "--script-root", root, "--allow-env", "MY_*"
+    ) as running:
         yield running
 
 
@@ -72,7 +89,39 @@ def test_a_scripts_own_error_is_the_reason_and_is_not_tried_again(service):
     job = service.wait(service.submit({"script": {"path": "fails.py"}}))
     assert job["reason"] == "the script's rank 1 ended with exit code 1: KeyError: 'the real cause'"
     assert (job["state"], job["notice"]) == ("failed", None)
-    assert 'raise KeyError("the real cause")' in service.logs(job["id"])
+    assert 'raise KeyError("the real cause")' in (log := service.logs(job["id"]))
+    assert "WorkerError" not in log
+
+
+def test_a_rank_that_exits_early_is_named_and_not_tried_again(service):
+    job = service.wait(service.submit({"script": {"path": "leaves.py"}}))
+    assert (job["state"], job["notice"]) == ("failed", None)
+    assert job["reason"].startswith("the script's rank 1 ended with exit code 0 while rank 0")
+
+
+def test_a_script_gives_back_its_files_and_its_whole_log_and_leaves_no_process(service, tmp_path):
+    job = service.wait(
+        service.submit({"script": {"path": "saves.py", "env": {"MY_TOKEN": "hush-hush"}}})
+    )
+    assert job["state"] == "succeeded", job["reason"]
+    log = service.logs(job["id"])
+    assert "".join(f"line {number}\n" for number in range(200_000)) + "the result\n" in log
+    assert "hush-hush" not in log + json.dumps(job)
+    assert not service.processes("left-behind")
+    assert service.run("export", job["id"], "-o", tmp_path / "saved").returncode == 0
+    assert (tmp_path / "saved/out/my é.txt").read_text() == "hsuh-hsuh"
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [("tells.py", "did not log lsos"), ("no.py", "script.path")]
+)
+def test_a_misspelt_score_or_path_ends_a_comparison_after_its_first_run(service, path, cause):
+    request = {"spec": {"script": {"path": path, "score": "lsos", "goal": "minimize"}}}
+    route = service.client.post("/v1/comparisons", json=request).headers["Location"]
+    wait_until(lambda: service.client.get(route).json()["state"] != "running")
+    found = service.client.get(route).json()
+    assert (found["runs_stopped"], cause in found["mistake"]) == (5, True)
+    assert ("Clone" in found["verdict"], "Resume" in found["verdict"]) == (True, False)
 
 
 def test_a_script_goes_on_after_a_kill_a_lost_worker_and_a_stop(service):

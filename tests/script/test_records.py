@@ -135,3 +135,24 @@ def test_an_evaluation_is_no_part_of_a_step(folder):
 
     last = attempt(folder, script)[0][2]
     assert last.step_ms < 250 < 1000 * last.elapsed_s
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_step_that_starts_again_in_each_epoch_counts_on(folder, first):
+    def script(log):
+        for epoch in range(3):
+            for step in range(first, first + 20):
+                log.log({"loss": epoch}, step)
+            log.log({"error": epoch}, epoch)
+
+    metrics, status = attempt(folder, script)
+    assert (status.progress.step, status.summary.score) == (59 + first, 2)
+    assert [metrics[step].loss for step in (10, 30, 50)] == pytest.approx([0, 1, 2], abs=0.11)
+
+
+def test_the_largest_numbers_are_figures_like_any(folder):
+    def script(log):
+        for step in range(1, 21):
+            log.log({"huge": 1e308, "loss": 1}, step)
+
+    assert attempt(folder, script)[1].summary.logged == {"huge": 1e308}

@@ -1,20 +1,24 @@
 import csv
 import io
+import posixpath
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from gsbp_api.dependencies import TheFolder, TheJob
-from gsbp_api.schemas import DecisionList, LayerList, MetricSeries, ModelList
+from gsbp_api.schemas import DecisionList, FileList, Job, LayerList, MetricSeries, ModelList
 from gsbp_ray.records.data_report import DataReport
 from gsbp_ray.records.run import Metric, WhichModel
 from gsbp_ray.runs.store.checkpoints import step_of
+from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.runs.store.metric_log import OVERVIEW_POINTS
-from gsbp_ray.runs.store.model_archive import as_zip
+from gsbp_ray.runs.store.model_archive import as_zip, script_files_as_zip
+from gsbp_ray.runs.store.script_files import ScriptFiles
 from gsbp_ray.runs.store.thinning import FEWEST_POINTS, thin
 from gsbp_ray.spec.tasks import SCORES
 
@@ -119,6 +123,41 @@ def get_model(
     if format == "zip":
         return StreamingResponse(as_zip(folder, which), 200, headers, "application/zip")
     return StreamingResponse(folder.read_model(which), 200, headers, "application/octet-stream")
+
+
+@router.get(
+    "/files", response_model=FileList, responses={200: {"content": {"application/zip": {}}}}
+)
+def get_files(job: TheJob, folder: TheFolder, format: Literal["json", "zip"] = "json") -> Any:
+    """What a script has saved in GSBP_CHECKPOINT_DIR, as a list or as one zip."""
+    files = _script_files(job, folder)
+    if format == "json":
+        return FileList(items=files.listed())
+    headers = _saved_as(f"{job.id}.zip")
+    return StreamingResponse(script_files_as_zip(files), 200, headers, "application/zip")
+
+
+@router.get(
+    "/files/{path:path}",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/octet-stream": {}}}},
+)
+def get_file(job: TheJob, folder: TheFolder, path: str) -> StreamingResponse:
+    """One of a script's files, by its `path` in the list."""
+    files = _script_files(job, folder)
+    try:
+        files.locate(path)
+    except FileNotFoundError as error:
+        raise HTTPException(404, str(error)) from error
+    name = quote(posixpath.basename(path), safe="")
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
+    return StreamingResponse(files.read_pieces(path), 200, headers, "application/octet-stream")
+
+
+def _script_files(job: Job, folder: RunFolder) -> ScriptFiles:
+    if not job.spec.script or folder.filesystem.type_name != "local":
+        raise HTTPException(404, "only a job that runs a script has files of its own")
+    return ScriptFiles(folder.script_folder())
 
 
 def _whole(parts: Iterable[str], headers: dict[str, str], media_type: str) -> Response:

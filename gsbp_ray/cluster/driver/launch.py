@@ -56,8 +56,7 @@ class Driver:
         with periodically(self._records.keep, 0.5):
             try:
                 checked(self._launch.run.spec)  # another release may have accepted it
-                script = self._launch.run.spec.script
-                join_cluster(self._cluster, bool(script and script.requirements))
+                join_cluster(self._cluster, self._launch.run.spec.script)
                 if (sites := self._launch.run.spec.sites) and not self._launch.run.has_joined:
                     self._hub = JobHub(self._launch.folder.hub().path, sites)
                 for number in signal.SIGTERM, signal.SIGINT:  # after Ray has set its own
@@ -108,6 +107,7 @@ class Driver:
             self._attempt = Attempt(self._storage.location, self._launch, not self._attempts, hub)
             self._attempts += 1
         elif action is Action.RESTART:
+            self._records.end_attempt()
             self._note_restart(decision)
             self._attempt, self._faults, waiting = None, decision.faults, None
         elif action in _INTERRUPTIONS and self._attempt:

@@ -20,6 +20,7 @@ from gsbp_ray.cluster.ray_internals import ElasticPolicy, Trainer
 from gsbp_ray.records.causes import Interruption
 from gsbp_ray.runs.store.folder import RunFolder
 from gsbp_ray.spec.job import ClusterSpec
+from gsbp_ray.spec.script import ScriptSpec
 from gsbp_ray.training.allocator import allocator_environment
 
 # Starting Python and torch on a busy node takes this long, whatever an exchange may take.
@@ -28,7 +29,8 @@ SHORTEST_START_S = 60
 RESIZE_INTERVAL_S = 15
 
 
-def join_cluster(cluster: ClusterSpec, has_requirements: bool = False) -> None:
+def join_cluster(cluster: ClusterSpec, script: ScriptSpec | None = None) -> None:
+    has_requirements = bool(script and script.requirements)
     interface = cluster.network_interface
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     runtime_env: dict[str, Any] = {"env_vars": dict.fromkeys(names, interface)} if interface else {}
@@ -37,7 +39,8 @@ def join_cluster(cluster: ClusterSpec, has_requirements: bool = False) -> None:
         runtime_env["py_executable"] = shlex.join(
             [sys.executable, "-m", fork_client.__name__, server]
         )
-    ray.init(address="auto", runtime_env=runtime_env or None)
+    # A script's output comes through its folder, and Ray's would add only our own tracebacks.
+    ray.init(address="auto", runtime_env=runtime_env or None, log_to_driver=not script)
 
 
 def make_trainer(

@@ -15,6 +15,7 @@ from gsbp_ray.runs.duration import Duration
 from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.lifecycle import Lasting
 from gsbp_ray.runs.recording.log_capture import LogCapture
+from gsbp_ray.runs.recording.script_output import print_script_output
 from gsbp_ray.runs.store.outage import Outage, StorageTimeoutError
 
 logger = logging.getLogger(__name__)
@@ -44,8 +45,13 @@ class DriverRecords:
             else:
                 self.trouble = self._trouble_duration.of(None)
 
+    def end_attempt(self) -> None:
+        with self._lock, suppress(OSError):
+            self._print_script_output(is_over=True)
+
     def finish(self, result: Result) -> NoReturn:
         """Ends the process."""
+        self.end_attempt()
         reason = " ".join((result.reason or "").split())
         # Where the result cannot be written, the service finds this line in Ray's own log.
         logger.info("The job %s%s", result.state, f": {reason}" if reason else ".")
@@ -75,7 +81,12 @@ class DriverRecords:
         if has_news or self._is_due("beat", HEARTBEAT_S):
             self._launch.write_heartbeat(beat.model_copy(update={"at": now()}))
             self._written = beat
+        self._print_script_output(is_over=False)
         self._log.write_if_due()
+
+    def _print_script_output(self, is_over: bool) -> None:
+        if self._launch.run.spec.script:
+            print_script_output(self._launch.folder.files, is_over)
 
     def _is_due(self, task: str, interval_s: float) -> bool:
         if is_due := bool(self.trouble) or time.monotonic() - self._done_at[task] >= interval_s:

@@ -100,6 +100,11 @@ def _environment(folder: Path, token_path: Path, storage: str) -> Mapping[str, s
         "GSBP_STORAGE": storage,  # so that `ray job submit` runs land where the owner looks
         "GLOO_SOCKET_IFNAME": loopback_interface,
         "NCCL_SOCKET_IFNAME": loopback_interface,
+        # On a busy machine, Ray's parts would give up on each other after a minute or less.
+        "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(START_TIMEOUT_S),
+        "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(START_TIMEOUT_S),
+        "RAY_gcs_server_port_wait_time_s": str(START_TIMEOUT_S),
+        "RAY_agent_register_timeout_ms": str(1000 * START_TIMEOUT_S),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token_path),
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -23,6 +23,9 @@ from gsbp_ray.records.causes import Interruption
 from gsbp_ray.records.reports import RunningScript, ScriptRecord
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.launch import Launch
+from gsbp_ray.runs.periodic import periodically
+from gsbp_ray.runs.recording.log_capture import log_to
+from gsbp_ray.runs.recording.script_output import ScriptOutput
 from gsbp_ray.runs.recording.script_recorder import ScriptRecorder
 from gsbp_ray.script.job import BACKEND, CHECKPOINT_DIR, SEED, Notes, ScriptJob
 from gsbp_ray.spec.data_roots import locate
@@ -32,6 +35,7 @@ from gsbp_ray.spec.sites import Address
 
 logger = logging.getLogger(__name__)
 
+_STORE_EVERY_S = 0.3
 
 _listener: socket.socket | None = None
 _stores: list[Any] = []
@@ -63,15 +67,16 @@ def _run_script(
     assert spec.script
     path, rank = locate("script.path", spec.script.path, run.data_roots), context.get_world_rank()
     (checkpoints := folder.script_folder()).mkdir(exist_ok=True)
-    if rank == 0:
-        logger.info(f"Starting {path}, with {CHECKPOINT_DIR}={checkpoints}")
+    output = ScriptOutput(folder.files, attempt, rank, spec.script.env.values())
     given = {
         SEED: str(spec.training.seed),
         CHECKPOINT_DIR: str(checkpoints),
         BACKEND: spec.cluster.backend,
     }
     arguments = [_filled_in(argument, given) for argument in spec.script.args]
-    with ExitStack() as stack:
+    with _logging_to(output), ExitStack() as stack:
+        if rank == 0:
+            logger.info(f"Starting {path}, with {CHECKPOINT_DIR}={checkpoints}")
         pipe = None if rank else stack.enter_context(_recording(Launch(folder, run), attempt))
         notes = stack.enter_context(tempfile.TemporaryDirectory())
         code = folder.hub().own_code(hub) if spec.sites else None
@@ -82,9 +87,10 @@ def _run_script(
             **_as_torchrun_sets(folder.id, attempt, spec.cluster.max_failures),
             **_visible_gpus(spec.cluster),
             "OMP_NUM_THREADS": str(threads),
+            **spec.script.env,
         }
         script = stack.enter_context(
-            ScriptProcess(path, arguments, variables, rank, spec.cluster.shares_gpus)
+            ScriptProcess(path, arguments, variables, rank, spec.cluster.shares_gpus, output)
         )
         if _listener:  # beside the script's import of torch, and for as long as this worker lives
             _stores.append(_host_store(_listener))
@@ -94,6 +100,16 @@ def _run_script(
         if code and steps and (is_stop or not left):
             end_run(code, steps, is_for_all=not run.has_joined)
         return left
+
+
+@contextmanager
+def _logging_to(output: ScriptOutput) -> Iterator[None]:
+    log_to(output)
+    try:
+        with periodically(output.store, _STORE_EVERY_S):
+            yield
+    finally:
+        output.store()
 
 
 def _filled_in(argument: str, given: dict[str, str]) -> str:
@@ -124,7 +140,9 @@ def _job_of(run: Run, pipe: str | None, notes: str) -> ScriptJob:
         pipe,
         takes_over=True,
         notes_folder=notes,
-        for_joiners=spec.model_dump_json(exclude={"cluster"}) if is_host else None,
+        for_joiners=spec.model_dump_json(exclude={"cluster": True, "script": {"env"}})
+        if is_host
+        else None,
     )
 
 

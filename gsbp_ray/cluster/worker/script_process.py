@@ -2,20 +2,24 @@
 
 import os
 import re
+import secrets
 import subprocess
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import dropwhile, takewhile
 from pathlib import Path
-from typing import Self
+from subprocess import PIPE
+from typing import IO, Self
 
 from gsbp_ray.cluster.failures import WorkerError, names_a_device_error
 from gsbp_ray.errors import ExchangeError
 from gsbp_ray.records.causes import Cause, Interruption
 from gsbp_ray.runs.recording.log_capture import strip_ansi
+from gsbp_ray.runs.recording.script_output import ScriptOutput
 from gsbp_ray.script.job import BACKEND, die_with_parent
 from gsbp_ray.spec.sites import REMOVED
 
@@ -28,7 +32,13 @@ _LOST_PEER = re.compile(
 # What NCCL and CUDA say to a script that takes each rank to have a card of its own.
 _WANTS_OWN_GPU = re.compile("Duplicate GPU|are using the same GPU|invalid device ordinal")
 _RANK_PREFIX = re.compile(r"^\[rank\d+]: ?")
-_EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b")
+_TRACEBACK = "Traceback (most recent call last):"
+# What libraries print at exit, after the exception.
+_AT_EXIT = re.compile(
+    r"(\[rank\d+]:)?\[[WEI]\d|.*Warning: |Exception ignored|terminate called|wandb: "
+)
+_LONGEST_LINE, _LONGEST_ERROR = 2**16, 2000
+_SWEEPER = Path(__file__).with_name("sweeper.py")
 
 
 class ScriptProcess:
@@ -39,28 +49,37 @@ class ScriptProcess:
         variables: Mapping[str, str],
         rank: int,
         shares_gpu: bool,
+        output: ScriptOutput,
     ) -> None:
-        self._rank, self._shares_gpu = rank, shares_gpu
+        self._rank, self._shares_gpu, self._output = rank, shares_gpu, output
+        name, mark = "GSBP_PROCESS_TREE", secrets.token_hex(16)
+        self._sweeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", _SWEEPER, f"{name}={mark}"], stdin=PIPE, stdout=PIPE
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-u", path, *arguments],
             cwd=path.parent,
-            env=os.environ | variables,
+            env={**os.environ, **variables, name: mark},
             stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
             text=True,
             errors="backslashreplace",
             preexec_fn=die_with_parent,
         )
-        self._last_lines: deque[str] = deque(maxlen=100)
-        self._copier = threading.Thread(target=self._copy_errors, daemon=True)
-        self._copier.start()
+        self._last_lines: deque[str] = deque(maxlen=500)
+        self._copiers = [
+            threading.Thread(target=self._copy, args=[stream], daemon=True)
+            for stream in (self._process.stdout, self._process.stderr)
+        ]
+        for copier in self._copiers:
+            copier.start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._end()
 
     def wait(self, interruption: Callable[[], Interruption]) -> Interruption:
         """Returns what kept it from finishing, and raises if it fails."""
@@ -68,14 +87,14 @@ class ScriptProcess:
             if asked := interruption():
                 self._process.terminate()
                 self._process.wait()  # the driver keeps the time limit
-                self._copier.join(1)
                 return asked
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_S)
-        self._copier.join(1)  # a process that the script has left behind may hold the pipe
+        self._end()
         if not (code := self._process.returncode):
+            self._output.note_success()
             return Interruption.NONE
-        error, who = self._last_error(), f"the script's rank {self._rank}"
+        error, who = last_error(self._last_lines.copy()), f"the script's rank {self._rank}"
         if self._shares_gpu and (found := _WANTS_OWN_GPU.search("".join(self._last_lines.copy()))):
             raise WorkerError(
                 Cause.JOB_ERROR,
@@ -88,22 +107,45 @@ class ScriptProcess:
             time.sleep(_ECHO_DELAY_S)
             if asked := interruption():
                 return asked
+            if early := self._output.ranks_that_succeeded():
+                raise WorkerError(
+                    Cause.JOB_ERROR,
+                    f"the script's rank {early[0]} ended with exit code 0 while rank {self._rank} "
+                    "was still waiting for it. All ranks must take the same number of steps",
+                )
             raise ExchangeError(f"{who} lost its peers: {error}")
         if code < 0:
             raise WorkerError(Cause.WORKER_LOST, f"{who} was killed by signal {-code}")
         cause = Cause.WORKER_LOST if names_a_device_error(error) else Cause.JOB_ERROR
         raise WorkerError(cause, f"{who} ended with exit code {code}{error and ': '}{error}")
 
-    def _copy_errors(self) -> None:
-        assert self._process.stderr
-        for line in self._process.stderr:
-            sys.stderr.write(line)
-            self._last_lines.append(line[:1000])
+    def _end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        if self._sweeper.returncode is None:
+            self._sweeper.communicate()
+        for copier in self._copiers:
+            copier.join(5)  # a process that has escaped the sweeper may hold the pipe
 
-    def _last_error(self) -> str:
-        """Libraries print warnings at exit, after the exception."""
-        lines = [
-            _RANK_PREFIX.sub("", strip_ansi(line)).rstrip() for line in self._last_lines.copy()
-        ]
-        likely = [*filter(_EXCEPTION.match, lines)] or [*filter(None, lines)]
-        return likely[-1] if likely else ""
+    def _copy(self, stream: IO[str]) -> None:
+        for line in iter(lambda: stream.readline(_LONGEST_LINE), ""):
+            self._output.write(line)
+            if stream is self._process.stderr:
+                self._last_lines.append(self._output.without_secrets(line)[:_LONGEST_ERROR])
+
+
+def last_error(printed: Iterable[str]) -> str:
+    """The last exception with all lines of its message, or else the last line."""
+    lines = [_RANK_PREFIX.sub("", strip_ansi(line)).rstrip() for line in printed]
+    starts = [
+        number
+        for number, line in enumerate(lines)
+        if line == _TRACEBACK and not (number and lines[number - 1].startswith("Exception ignored"))
+    ]
+    if not starts:
+        said = [line for line in lines if line and not _AT_EXIT.match(line)]
+        return said[-1] if said else ""
+    message = dropwhile(lambda line: line[:1] in ("", " "), lines[starts[-1] + 1 :])
+    first = next(message, "")
+    rest = takewhile(lambda line: not _AT_EXIT.match(line), message)
+    return "\n".join([first, *rest]).strip()[:_LONGEST_ERROR]

@@ -55,7 +55,11 @@ class LogCapture:
 
 
 def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
+    log_to(sys.stderr)
+
+
+def log_to(stream: Any) -> None:
+    handler = logging.StreamHandler(stream)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for package in ("gsbp_ray", "gsbp_api"):
         logger = logging.getLogger(package)

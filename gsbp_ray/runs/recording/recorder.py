@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from gsbp_ray.records.causes import Cause
 from gsbp_ray.records.data_report import DataReport
 from gsbp_ray.records.run import (
     DecisionRecord,
@@ -144,6 +145,8 @@ class Recorder:
                 return
             self._launch.require_current()
             self._write_models(models)
+            if self._is_forced_to_stop():
+                return
             if decisions and decisions != self._written_decisions:
                 self._folder.write_decisions(decisions)
                 self._written_decisions = decisions
@@ -159,6 +162,12 @@ class Recorder:
 
                 add_events(self._folder.files, self._unplotted)
                 self._unplotted = []
+
+    def _is_forced_to_stop(self) -> bool:
+        """Its workers live a moment longer, and the job's last step has been told already."""
+        with suppress(ValueError):
+            return bool((result := self._launch.read_result()) and result.cause is Cause.FORCED)
+        return False
 
     def _write_models(self, models: dict[WhichModel, bytes]) -> None:
         for which, content in models.items():

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 PROJECT = "gsbp-ray"
 SEND_EVERY_S = 5
+PATIENCE_AT_THE_END_S = 30  # W&B's own has no end, and the job would keep its GPUs
 
 
 class Tracker(Protocol):
@@ -74,7 +75,9 @@ class Wandb:
             name=spec.name,
             config=_settings(spec),
             resume="allow",
-            settings=wandb.Settings(console="off", quiet=True),
+            settings=wandb.Settings(
+                console="off", quiet=True, finish_timeout=PATIENCE_AT_THE_END_S
+            ),
         )
         self.last_step = self._run.step - 1
 
