@@ -4,9 +4,12 @@ import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
+from gsbp_api.comparisons import store as comparisons
+from gsbp_api.comparisons.missing import mistake_in
 from gsbp_api.database import JobRow
-from gsbp_api.job_store import JobStore, as_queued, reason_columns
+from gsbp_api.job_store import ConflictError, JobStore, as_queued, reason_columns
 from gsbp_api.ray_jobs import Nodes, RayJobs, RayUnavailableError
 from gsbp_ray.records.causes import Cause, Reason
 from gsbp_ray.runs.duration import Duration
@@ -28,6 +31,7 @@ class Dispatcher:
         self._runnable: set[str] = set()
 
     def tick(self) -> None:
+        self._stop_mistaken_comparisons()
         queued = [row for row in self._store.in_states("queued") if self._admit(row)]
         self._runnable = {row.id for row in queued}
         for key in self._durations.keys() - {(r.id, k) for r in queued for k in ("nodes", "run")}:
@@ -41,6 +45,15 @@ class Dispatcher:
             self._reached_at = None
             for row in queued:
                 self._act(row, as_queued(row, waiting=Reason(Cause.NO_RAY, str(error))))
+
+    def _stop_mistaken_comparisons(self) -> None:
+        """Their other runs would be of no more use than their first."""
+        queued = (row for row in self._store.in_states("queued") if row.spec.get("script"))
+        for comparison_id in {row.comparison_id for row in queued if row.comparison_id}:
+            if (found := comparisons.find(self._store, comparison_id)) and mistake_in(found.jobs):
+                for job in (job for job in found.jobs if job.state == "queued"):
+                    with suppress(ConflictError):
+                        self._store.stop(job.id)
 
     def _admit(self, row: JobRow) -> bool:
         """Ends a job that another release queued, and that this one cannot run."""

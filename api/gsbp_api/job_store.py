@@ -118,6 +118,8 @@ class JobStore:
         where: list[ColumnElement[bool]] = [JobRow.state.in_(states)] if states else []
         if text := searchable(name or ""):
             matches = JobRow.searchable.contains(text, autoescape=True)
+            script = JobRow.spec["script"]["path"].as_string()
+            matches |= script.icontains((name or "").strip().replace("\0", ""), autoescape=True)
             if len(text) >= _SHORTEST_PART_OF_AN_ID:
                 matches |= JobRow.id.contains(text, autoescape=True)
             where.append(matches)

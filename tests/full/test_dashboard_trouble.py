@@ -153,7 +153,9 @@ def test_a_projection_a_phone_the_report_and_more_seeds(page, comparison, tmp_pa
         assert all(words in each.inner_text("body") for each in (report, page))
     report.close()
 
-    press_twice(page, "Add 2 seeds")
+    page.once("dialog", lambda dialog: dialog.accept("2"))
+    press(page, "Add seeds")
+    expect(page.locator(".verdict")).to_contain_text(re.compile("^Use gsbp.*yet to end"))
     expect(page.get_by_text("9 of 20 runs finished")).to_be_visible()
     press(page, "Stop all")
     expect(page.locator(".verdict")).to_contain_text(
@@ -182,6 +184,7 @@ def test_the_list_a_rate_of_zero_and_a_second_press(service, page, comparison):
     go(page, "jobs")
     expect(page.get_by_text("90.0%").first).to_be_visible()
     assert page.locator(".scrolls").evaluate("list => list.scrollWidth <= list.clientWidth")
+    assert page.locator("td.name").first.bounding_box()["width"] > 100
 
 
 # Values that a clone is apt to lose: each is a default for some other job, or is none.
@@ -228,7 +231,7 @@ def test_a_preset_keeps_what_was_typed_and_errors_use_the_forms_words(page):
 def test_a_forced_stop_offers_the_models_that_exist(service, page):
     run = Run(spec=JobSpec(name="forced", compression={"ratio": "auto"}))
     launch = Launch(folder := Storage(str(service.home / "runs")).create(run), run)
-    folder.metrics.add(0, [metric(step, ratio=50) for step in (10, 20, 310)])
+    folder.metrics.add(0, [metric(step, ratio=50) for step in (10, 20, 310, 320)])
     plans = {1: 100, 13: 50}
     folder.write_decisions(
         [
@@ -246,6 +249,8 @@ def test_a_forced_stop_offers_the_models_that_exist(service, page):
     expect(page.get_by_text("Resume starts it from the beginning")).to_be_visible()
     chart = page.get_by_label("Chart: Ratio in use")
     expect(chart).to_have_attribute("data-steps", "[[1,13,310],[100,50,50]]")
+    page.set_viewport_size({"width": 390, "height": 800})
+    wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 390)
 
 
 def test_an_overlay_of_two_tasks_and_a_deleted_job(service, end, page):
@@ -347,3 +352,59 @@ def test_one_worker_has_nothing_to_exchange(service, end, page):
     expect(page.get_by_label("Chart: Loss").locator("canvas")).to_be_visible()
     for title in ("Compression ratio", "Residual norm"):
         expect(page.get_by_label(f"Chart: {title}")).to_be_hidden()
+
+
+def test_a_clone_says_that_it_has_earlier_edits_and_can_drop_them(service, page):
+    job_id = service.submit({"training": {"epochs": 7}})
+    for address in f"new?from={job_id}", "jobs", f"new?from={job_id}":
+        go(page, address)
+        expect(page.locator("h1")).to_have_text("Jobs" if address == "jobs" else "New job")
+        if address != "jobs":
+            page.get_by_label("Epochs", exact=True).fill("9")
+    expect(page.get_by_text("Start from")).to_have_count(0)
+    press(page, "Discard them")
+    expect(page.get_by_label("Epochs", exact=True)).to_have_value("7")
+
+
+def test_the_form_names_a_script_and_opens_no_hub_without_an_address(page):
+    go(page, "new")
+    page.get_by_label("Your own script").fill("code/train.py")
+    expect(page.get_by_label("Job name")).to_have_value("train.py")
+    page.get_by_text("More cluster settings").click()
+    page.get_by_label("Sites to start with").fill("3")
+    press(page, "Start the job")
+    expect(page.locator(".problem:visible")).to_contain_text("Give this address")
+
+
+def test_a_comparison_can_be_cloned(service, page, comparison):
+    go(page, f"comparisons/{comparison['id']}")
+    page.get_by_role("link", name="Clone").click()
+    press(page, "Start the comparison")
+    page.wait_for_url("**/comparisons/*")
+    made = service.client.get(f"/v1/comparisons/{page.url.rpartition('/')[2]}").json()
+    assert [e["label"] for e in made["entries"]] == [e["label"] for e in comparison["entries"]]
+
+
+def test_a_scripts_page_has_its_own_words_files_and_figures(service, end, page):
+    run = Run(spec=JobSpec(name="own", script={"path": "train.py"}))
+    launch = Launch(folder := Storage(str(service.home / "runs")).create(run), run)
+    folder.files.write("script/<b>.txt", b"saved")
+    folder.metrics.add(0, [metric(n, logged={"huge": (-1) ** n * 1e308}) for n in (1, 2, 3)])
+    folder.write_status(Status(progress={"step": 3}))
+    own = "KeyError: 'batch_size'\n  in a.yaml"
+    reason = f"the script's rank 0 ended with exit code 1: {own}"
+    launch.write_result(Result(state="failed", reason=reason))
+    wait_until(lambda: service.named("own"))
+    go(page, f"jobs/{folder.id}")
+    assert page.inner_text(".note .own") == own
+    expect(page.get_by_label("Chart: huge")).to_have_attribute("data-points", "3")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="<b>.txt").click()
+    assert download.value.path().read_text() == "saved"
+
+    ids, rows = [folder.id, end(service.submit({}), {"accuracy": 0.5})], []
+    for order in ids, ids[::-1]:
+        go(page, f"overlay?jobs={','.join(order)}")
+        expect(page.locator("thead a").first).to_have_attribute("href", f"#/jobs/{order[0]}")
+        rows.append(page.locator("td code").all_inner_texts())
+    assert rows[0] == rows[1] != []

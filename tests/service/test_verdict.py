@@ -77,7 +77,7 @@ def compare(
 
 
 def test_differences_are_paired_by_seed_and_times_leave_out_the_warm_up():
-    ((dense, gsbp), _, target), _ = compare(CLOSE, samples=10**12)
+    ((dense, gsbp), _, target, _), _ = compare(CLOSE, samples=10**12)
     assert dense.score.margin == pytest.approx(4.303 * 0.02 / 3**0.5, rel=1e-3)
     assert gsbp.difference.margin == pytest.approx(4.303 * 0.001 / 3**0.5, rel=1e-3)
     assert (target, gsbp.speedup, gsbp.compression_ratio) == pytest.approx((0.795, 4, 100))
@@ -90,15 +90,16 @@ def test_differences_are_paired_by_seed_and_times_leave_out_the_warm_up():
     [
         (CLOSE, 25, "Use gsbp at 100x: it is 4.0 times (4.0 to 4.0) as fast", "gsbp"),
         (CLOSE, 95, "Compression does not pay here", "dense"),
-        (CLOSE, [40, 80, 120], "it is open whether it is faster at all", "gsbp"),
+        (CLOSE, [40, 80, 120], "it is open whether it is faster at all", "dense"),
         (CLOSE, [80, 120, 170], "it is open whether it is faster at all", "dense"),
-        (CLOSE, [70, 80, 95], "more seeds would settle the speed", "gsbp"),
-        (CLOSE, [20, 80, 160], "As for the speed, more seeds would hardly settle it", "gsbp"),
+        (CLOSE, [70, 80, 95], "more seeds would settle the speed", "dense"),
+        (CLOSE, [20, 80, 160], "As for the speed, more seeds would hardly settle it", "dense"),
         ([0.8], 120, "Too close to tell", "dense"),
         ([0.78, 0.83, 0.84], 25, "Too close to tell", "gsbp"),
         ([0.79, 0.76, 0.82], 25, "open whether its accuracy is within 0.5 points", "dense"),
         ([0.8], 25, "About 2 more seeds would show", "gsbp"),
         ([0.77, 0.791, 0.809], 25, "A trade", "dense"),
+        ([0.77, 0.791, 0.809], [60, 130, 200], "Do not compress this way", "dense"),
         ([0.47], 25, "much worse than dense, by 33.0 points of accuracy on seed 0", "dense"),
         ([0.1, 0.5], 25, "much worse than dense, by 51.0 points", "dense"),
         (
@@ -275,7 +276,7 @@ def test_the_intervals_cover_as_often_as_they_claim(seeds, samples, skill, noise
 
 def test_a_projection_changes_the_times_and_says_so():
     # Of gsbp's 5 ms of waiting, 0.8 were for its bytes.
-    ((dense, gsbp), _, _), (text, _) = compare(CLOSE, link=Link(MEGABYTE_A_SECOND))
+    ((dense, gsbp), *_), (text, _) = compare(CLOSE, link=Link(MEGABYTE_A_SECOND))
     times = dense.step_ms, gsbp.step_ms, dense.time_to_target_s, dense.runs[0].added_ms
     assert times == pytest.approx((1020, 20 + 4.2 + 10, 102, 920))
     assert text.startswith("Use gsbp")

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from gsbp_api.comparisons import intervals
-from gsbp_api.comparisons.missing import why_missing
-from gsbp_api.comparisons.projection import EVERY_STEP, Link, project_step_ms
+from gsbp_api.comparisons.missing import mistake_in, why_missing
+from gsbp_api.comparisons.projection import EVERY_STEP, Link, added_s_per_byte, project_step_ms
 from gsbp_api.comparisons.request import ComparisonRequest, Variant
 from gsbp_api.comparisons.schemas import Entry, PlannedRun
 from gsbp_api.schemas import Job
@@ -24,6 +24,7 @@ class Table(NamedTuple):
     entries: list[Entry]  # dense first
     seeds: list[int]
     target: float | None
+    mistake: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class _Outcome:
     score: float
     last: Metric | None
     step_ms: float
+    byte_s: float  # that a projection adds for each byte outside the steps
     # Each evaluation's score, and the seconds that it took to get there.
     curve: list[tuple[float, float]]
 
@@ -89,7 +91,7 @@ def tabulate(
             _fill_in(entry, [own[seed] for seed in seeds], target, task)
             if own is not dense:
                 _set_against(entry, [(own[seed], dense[seed]) for seed in seeds], task)
-    return Table(entries, seeds, target)
+    return Table(entries, seeds, target, mistake_in(jobs))
 
 
 def _common_seeds(entries: Sequence[Entry], outcomes: Sequence[_BySeed]) -> list[int]:
@@ -111,7 +113,9 @@ def _run(seed: int, job: Job | None, outcome: _Outcome | None, link: Link) -> Pl
     run = PlannedRun(seed=seed, state=job.state, job_id=job.id, reason=job.reason)
     if outcome:
         run.score = outcome.score
-        run.added_ms = None if link.is_measured else outcome.step_ms - job.summary.pace.step_ms
+        if not link.is_measured:
+            run.added_ms = outcome.step_ms - job.summary.pace.step_ms
+            run.added_s_per_other_byte = outcome.byte_s
     return run
 
 
@@ -189,8 +193,11 @@ def _outcome(
         runs = summary, baseline or summary
         step_ms = project_step_ms(compression.method, *runs, steps, link, plan, replicas)
     warm_up_s = max((summary.step_ms or 0) - steady_ms, 0) * steps / 1000
-    curve = [
-        (m.score or 0, max(m.elapsed_s - warm_up_s + m.step * (step_ms - steady_ms) / 1000, 0))
-        for m in evaluations
-    ]
-    return _Outcome(summary, summary.score or 0, last, step_ms, curve)
+    byte_s = added_s_per_byte(baseline or summary, steps, link)
+
+    def seconds_to(metric: Metric) -> float:
+        added_s = metric.step * (step_ms - steady_ms) / 1000 + metric.other_bytes * byte_s
+        return max(metric.elapsed_s - warm_up_s + added_s, 0)
+
+    curve = [(metric.score or 0, seconds_to(metric)) for metric in evaluations]
+    return _Outcome(summary, summary.score or 0, last, step_ms, byte_s, curve)

@@ -37,6 +37,12 @@ class _Contender(NamedTuple):
         return interval is not None and interval[0] > 1 and self.speedup >= WORTHWHILE_SPEEDUP
 
     @property
+    def is_clearly_faster(self) -> bool:
+        """One seed gives no interval, and then only a gain beyond any usual noise counts."""
+        interval = self.entry.speedup_interval
+        return interval[0] > 1 if interval else self.speedup >= 2
+
+    @property
     def cannot_pay(self) -> bool:
         interval = self.entry.speedup_interval
         return interval is not None and interval[1] < WORTHWHILE_SPEEDUP
@@ -78,7 +84,14 @@ def judge(entries: Sequence[Entry], task: TaskFacts) -> Judgement:
             text += f". It may be beaten: {_what_is_open(good, kind, allowed)[0]}"
         return Judgement(text, sure.entry, choice=sure.entry)
     if not (undecided := [each for each in hopeful if not each.loses_quality]):
-        entry, _, change, _ = max(hopeful, key=lambda each: each.slack)
+        if not (faster := [each for each in hopeful if each.speedup >= WORTHWHILE_SPEEDUP]):
+            entry, _, change, _ = hopeful[0]
+            return Judgement(
+                f"Do not compress this way: {entry.label} steps at {_speed(entry, 2)} the speed of "
+                f"dense, and its {kind.title} is worse ({_spell(change, kind)})",
+                entry,
+            )
+        entry, _, change, _ = max(faster, key=lambda each: each.slack)
         return Judgement(
             f"A trade: {entry.label} is {_speed(entry)} as fast as dense, but its {kind.title} "
             f"is worse ({_spell(change, kind)})",
@@ -86,7 +99,7 @@ def judge(entries: Sequence[Entry], task: TaskFacts) -> Judgement:
         )
     nearest = good or max(undecided, key=lambda each: (min(each.slack, 0), each.speedup))
     text, questions = _what_is_open(nearest, kind, allowed)
-    choice = good.entry if good else None
+    choice = good.entry if good and good.is_clearly_faster else None
     return Judgement(f"Too close to tell: {text}", nearest.entry, choice, questions)
 
 

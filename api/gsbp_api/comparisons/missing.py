@@ -34,6 +34,21 @@ def why_missing(job: Job | None, cluster: ClusterSpec, records: Sequence[Metric]
     return "stopped" if job.state == "stopped" else None
 
 
+def mistake_in(jobs: Sequence[Job]) -> str | None:
+    """A misspelt path or score, which a script's first run shows, and which all others share."""
+    if any(job.summary.score is not None for job in jobs):
+        return None
+    for job in jobs:
+        script, summary = job.spec.script, job.summary
+        if script and job.state == "failed" and (job.reason or "").startswith("script.path:"):
+            return first_sentence(job.reason or "")
+        if script and job.state == "succeeded" and "not finite" not in (job.notice or ""):
+            names = [*summary.logged, *["loss"] * (summary.loss is not None)]
+            found = f"only {', '.join(sorted(set(names)))[:300]}" if names else "nor anything else"
+            return f"script.score: the script did not log {script.score}, {found}"
+    return None
+
+
 def _why_no_trial(job: Job) -> str | None:
     """Of a script that has run to its end."""
     assert job.spec.script

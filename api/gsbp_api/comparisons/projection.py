@@ -57,5 +57,13 @@ def project_step_ms(
     return step_time(busy_ms + other_ms, transfer_ms, latency_ms, plan.every, plan.delay)
 
 
+def added_s_per_byte(dense: Summary, steps: int, link: Link) -> float:
+    """For those outside the steps, which nothing hides. Dense's waiting shows the measured rate."""
+    if not link.mbit:
+        return 0
+    measured = _wait_ms(dense) * steps / 1000 / dense.bytes_sent if dense.bytes_sent else 0
+    return 8 / (_PAYLOAD_SHARE * link.mbit * 1e6) - measured
+
+
 def _wait_ms(run: Summary) -> float:
     return run.pace.step_ms - run.pace.busy_ms

@@ -9,7 +9,7 @@ from gsbp_api.comparisons.schemas import Comparison
 from gsbp_api.comparisons.table import table_rows
 from gsbp_api.units import spell_seeds
 from gsbp_ray.records.run import Metric
-from gsbp_ray.spec.stored import as_document
+from gsbp_ray.spec.stored import as_document, with_hidden_values
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _COLOURS = "#2563eb #ea580c #0d9488 #9333ea #ca8a04 #db2777 #65a30d #64748b".split()  # noqa: SIM905
@@ -39,17 +39,20 @@ def as_html(comparison: Comparison, evaluations: Mapping[str, Sequence[Metric]])
         legend += f'<span style="color: {colour}">● {escape(entry.label)}</span> '
         for run in entry.runs:
             if run.seed in seeds[:1] and (scored := evaluations.get(run.job_id or "")):
-                added_s = (run.added_ms or 0) / 1000
+                step_s, byte_s = (run.added_ms or 0) / 1000, run.added_s_per_other_byte or 0
+                times = (m.elapsed_s + m.step * step_s + m.other_bytes * byte_s for m in scored)
                 by_step.append((colour, [(m.step, m.score or 0) for m in scored]))
                 by_time.append(
-                    (colour, [(m.elapsed_s + m.step * added_s, m.score or 0) for m in scored])
+                    (colour, [(at, m.score or 0) for at, m in zip(times, scored, strict=True)])
                 )
     charts = _chart(f"{kind.heading} against steps", by_step, kind.spell) + _chart(
         f"{kind.heading} against seconds{', projected' * comparison.is_projected}",
         by_time,
         kind.spell,
     )
-    request = yaml.safe_dump(as_document(comparison.request), sort_keys=False, allow_unicode=True)
+    request = yaml.safe_dump(
+        with_hidden_values(as_document(comparison.request)), sort_keys=False, allow_unicode=True
+    )
     table = _row("th", headings) + "".join(_row("td", row) for row in rows)
     work = spec.script.path if spec.script else f"{spec.model.name} · {spec.data.name}"
     about = f"{work} · {spec.cluster.workers} workers"

@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
 from gsbp_ray.records.ratios import OVERALL_RATIO, STEPS_RATIO
 from gsbp_ray.spec.fields import Options, Section, Whole
-from gsbp_ray.spec.job import JobSpec
-from gsbp_ray.spec.stored import WRITING_WHOLE, reading_unchecked
+from gsbp_ray.spec.stored import SHOWING, ShownSpec, reading_unchecked
 
 RunState = Literal["queued", "starting", "running", "succeeded", "failed", "stopped", "deleted"]
 
@@ -33,6 +32,7 @@ class PlannedRun(BaseModel):
     # Only for a run that has succeeded, and is not missing.
     score: float | None = None
     added_ms: float | None = None  # to each of its steps, by a projection
+    added_s_per_other_byte: float | None = None
 
 
 class Entry(BaseModel):
@@ -74,7 +74,7 @@ class Entry(BaseModel):
 class Recommendation(BaseModel):
     text: str
     label: str  # of its entry
-    spec: JobSpec = Field(description="Ready to post as a job.")
+    spec: ShownSpec = Field(description="Ready to post as a job, but for a script's variables.")
     time_to_target_s: float | None
     more_seeds: int | None = Field(description="That would settle what is open.")
 
@@ -93,9 +93,7 @@ class ComparisonHead(BaseModel):
 
 
 class Comparison(ComparisonHead):
-    request: Annotated[
-        ComparisonRequest, reading_unchecked(ComparisonRequest, "request"), WRITING_WHOLE
-    ]
+    request: Annotated[ComparisonRequest, reading_unchecked(ComparisonRequest, "request"), SHOWING]
     score_name: str  # accuracy, mAP or eval_loss
     target: float | None
     seeds: list[int] = Field([], description="Those that every figure is over.")
@@ -104,6 +102,7 @@ class Comparison(ComparisonHead):
     projected_for_latency_ms: float | None = None
     entries: list[Entry]
     verdict: str
+    mistake: str | None = Field(None, description="In its spec, which no resume can mend.")
     recommendation: Recommendation | None = None
 
     @property

@@ -11,6 +11,7 @@ from gsbp_api.comparisons.missing import first_sentence
 from gsbp_api.comparisons.projection import Link
 from gsbp_api.comparisons.request import MAX_RUNS, ComparisonRequest
 from gsbp_api.comparisons.schemas import ComparisonHead, Entry, Recommendation
+from gsbp_api.schemas import ACTIVE_STATES
 from gsbp_api.units import ratio, spell_seeds
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.scores import ScoreKind
@@ -25,12 +26,18 @@ class Verdict(NamedTuple):
 def verdict(head: ComparisonHead, request: ComparisonRequest, table: Table, link: Link) -> Verdict:
     task, entries = request.spec.task_facts, table.entries
     troubles = [*_failures(entries), *_collapses(entries, task.scores[0])]
-    if head.state == "running":
+    if table.mistake:
+        advice = "Correct the spec and post it again, or press Clone on the comparison's page"
+        return Verdict(_sentences(f"No verdict: {table.mistake}", advice))
+    active = [run for entry in entries for run in entry.runs if run.state in ACTIVE_STATES]
+    if head.state == "running" and not (active and all(run.is_added for run in active)):
         early = f"Too early to tell: {head.runs_ended} of {head.runs} runs have ended"
         return Verdict(_sentences(early, *troubles))
     missing = [run for entry in entries for run in entry.runs if run.missing]
     if not all(run.is_added for run in missing):
         return Verdict(_sentences(*_why_no_verdict(head, entries), *troubles))
+    if active:
+        troubles.append(f"Added runs that have yet to end, and may change this: {len(active)}")
     if missing:
         troubles.append(f"Added runs are missing: {_missing(entries)}. Resume it to run them")
     if not any(entry.succeeded for entry in entries[1:]) or not table.seeds:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from gsbp_api.comparisons import report
 from gsbp_api.comparisons import store as comparisons
 from gsbp_api.comparisons.analysis import tabulate
-from gsbp_api.comparisons.missing import other_workers
+from gsbp_api.comparisons.missing import mistake_in, other_workers
 from gsbp_api.comparisons.projection import Link
 from gsbp_api.comparisons.request import ComparisonRequest
 from gsbp_api.comparisons.schemas import Comparison, ComparisonPage, ListedComparison, MoreSeeds
@@ -124,6 +124,8 @@ def resume_comparison(comparison_id: str, service: TheService) -> Comparison:
         found = _allowed(service, comparison_id)
         if any(job.stopping for job in found.jobs):
             raise ConflictError("a run is still stopping: resume once it has")
+        if (mistake := mistake_in(found.jobs) or "").startswith("script.score"):
+            raise ConflictError(f"{mistake}. Post the comparison again with that corrected")
         cluster = found.request.spec.cluster
         unfit = {j.id for j in found.jobs if other_workers(j, cluster, _evaluations_of(service, j))}
         comparisons.resume(

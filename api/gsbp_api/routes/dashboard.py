@@ -9,11 +9,13 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import FileResponse
 
 from gsbp_api.access import COOKIE
+from gsbp_api.comparisons import store as comparisons
 from gsbp_api.dependencies import TheJob, TheService
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.spec.methods import METHODS
 from gsbp_ray.spec.recipe import DEFAULT_RATES
 from gsbp_ray.spec.shortest import shortest_document
+from gsbp_ray.spec.stored import as_document, with_hidden_values
 from gsbp_ray.spec.task_defaults import BY_TASK
 from gsbp_ray.spec.tasks import TASKS
 from gsbp_ray.spec.workload import MODEL_NAMES, SOURCE_NAMES
@@ -60,7 +62,15 @@ def sign_out(request: Request, response: Response, service: TheService) -> None:
 @router.get("/dashboard/clone/{job_id}")
 def get_clone(job: TheJob) -> dict[str, Any]:
     """What the form needs to hold, so that it posts the job's spec."""
-    return shortest_document(job.spec)
+    return with_hidden_values(shortest_document(job.spec))
+
+
+@router.get("/dashboard/clone-comparison/{comparison_id}")
+def get_clone_of_comparison(comparison_id: str, service: TheService) -> dict[str, Any]:
+    if not (found := comparisons.find(service.store, comparison_id)):
+        raise HTTPException(404, "there is no such comparison")
+    spec = shortest_document(found.request.spec)
+    return with_hidden_values(as_document(found.request) | {"spec": spec})
 
 
 @router.get("/dashboard/choices")

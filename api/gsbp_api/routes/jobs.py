@@ -48,7 +48,10 @@ def list_jobs(
     limit: PageSize = 50,
     cursor: Cursor = None,
 ) -> JobPage:
-    """Newest first. `name` is a part of it, or of an id. For more, pass `next` as `cursor`."""
+    """Newest first. `name` is a part of it, of an id or of a script's path.
+
+    For more, pass `next` as `cursor`.
+    """
     return service.store.page(limit, int(cursor) if cursor else None, state or [], name)
 
 

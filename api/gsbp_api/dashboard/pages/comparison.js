@@ -3,7 +3,7 @@ import { h, loading, note, patch } from "../dom.js";
 import * as format from "../format.js";
 import { footnote, resultTable } from "../parts/comparison_table.js";
 import { curves } from "../parts/curves.js";
-import { action, comparisonBadge, forceStop } from "../parts/job_parts.js";
+import { action, comparisonBadge, forceStop, workOf } from "../parts/job_parts.js";
 
 const LINKS_MBIT = [10, 25, 50, 100, 250, 500, 1000, 2500, 10000, 25000, 100000];
 const LATENCIES_MS = [1, 5, 10, 25, 50, 100, 200];
@@ -51,7 +51,8 @@ export function comparisonPage(page) {
   }
 
   function actions(comparison) {
-    const { state, entries, runs_stopped, runs_failed } = comparison;
+    const { state, entries, runs_stopped, runs_failed, mistake } = comparison;
+    const clone = `#/new?compare=1&comparison=${comparison.id}`;
     const lacksRuns = runs_failed > 0 || entries.some(({ runs }) => runs.some((run) => run.missing));
     const isStopping =
       runs_stopped && !entries.some(({ runs }) => runs.some((run) => run.state === "queued"));
@@ -63,22 +64,31 @@ export function comparisonPage(page) {
       ];
     }
     return [
-      lacksRuns && button("Resume", () => post(`${path}/resume`)),
+      lacksRuns && !mistake && button("Resume", () => post(`${path}/resume`)),
+      h("a", { class: mistake ? "button primary" : "button", href: clone }, "Clone"),
       report,
       button("Delete", () => remove(comparison, false)),
       button("Delete with its jobs", () => remove(comparison, true)),
     ];
   }
 
-  function nextSteps({ label, spec, more_seeds }, runs) {
-    const count = more_seeds ?? USUAL_MORE_SEEDS;
-    const start = async () => (location.hash = `#/jobs/${(await post("v1/jobs", spec)).id}`);
-    const extend = () => post(`${path}/seeds`, { count });
+  // The service shows no values of a script's variables, so those are typed into the form again.
+  function nextSteps({ recommendation: { label, spec, more_seeds }, entries, runs }) {
+    const run = entries.find((entry) => entry.label === label).job_ids[0];
+    async function start() {
+      const hasVariables = Object.keys(spec.script?.env ?? {}).length > 0;
+      location.hash = hasVariables ? `#/new?from=${run}` : `#/jobs/${(await post("v1/jobs", spec)).id}`;
+    }
+    async function extend() {
+      const question = `How many more seeds? Each takes ${entries.length} runs.`;
+      const answer = !done.has(runs) && prompt(question, more_seeds ?? USUAL_MORE_SEEDS);
+      if (answer) await once(runs, () => post(`${path}/seeds`, { count: answer.trim() }));
+    }
     return h(
       "div",
       { class: "row wraps" },
       button(`Start a job with ${label}`, () => once("job", start), { class: "primary" }),
-      button(`Add ${count} seed${count > 1 ? "s" : ""}`, () => once(`seeds beyond ${runs} runs`, extend)),
+      button("Add seeds", extend),
     );
   }
 
@@ -86,9 +96,8 @@ export function comparisonPage(page) {
   const refresh = page.keepFresh(async () => {
     const comparison = await request(`${path}?${link()}`);
     const { name, entries, seeds, recommendation, request: asked } = comparison;
-    const { model, data, cluster } = asked.spec;
     const finished = entries.reduce((sum, entry) => sum + entry.succeeded, 0);
-    const about = `${model.name} · ${data.name} · ${cluster.workers} workers · ${finished} of ${comparison.runs} runs finished`;
+    const about = `${workOf(asked.spec)} · ${asked.spec.cluster.workers} workers · ${finished} of ${comparison.runs} runs finished`;
     const title = h("h1", {}, name, " ", comparisonBadge(comparison));
     page.setTitle(name);
     patch(
@@ -101,7 +110,7 @@ export function comparisonPage(page) {
       ),
       ignored.map((text) => note("warn", text)),
       note("verdict", comparison.verdict),
-      recommendation && nextSteps(recommendation, comparison.runs),
+      recommendation && nextSteps(comparison),
     );
     patch(results, resultTable(comparison), footnote(comparison));
     if (!charts) {
@@ -112,7 +121,8 @@ export function comparisonPage(page) {
     const lines = entries.flatMap(({ label, runs }) => {
       const run = runs.find((r) => r.job_id && r.seed === (seeds[0] ?? r.seed));
       if (!run || (isProjected && run.added_ms == null)) return [];
-      return { label, id: run.job_id, isActive: isActive(run), addedMs: run.added_ms ?? undefined };
+      const added = { addedMs: run.added_ms ?? undefined, addedPerByte: run.added_s_per_other_byte ?? 0 };
+      return { label, id: run.job_id, isActive: isActive(run), ...added };
     });
     await charts.draw(lines);
   });

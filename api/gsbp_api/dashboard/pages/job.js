@@ -7,6 +7,7 @@ import { decisionCharts } from "../parts/decisions.js";
 import { jobCharts } from "../parts/job_charts.js";
 import { action, badge, describe, jobActions, progressBar } from "../parts/job_parts.js";
 import { samplingCharts } from "../parts/sampling.js";
+import { scriptFiles } from "../parts/script_files.js";
 import { siteList, waitingForSites } from "../parts/sites.js";
 import { withLabels } from "../parts/spec_fields.js";
 import { asYaml } from "../parts/spec_text.js";
@@ -20,6 +21,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
   const [plots, sampling] = [h("div", { class: "stack" }), samplingCharts(signal)];
   const settings = decisionCharts(signal);
   const data = dataReport(path);
+  const files = scriptFiles(path);
   const sites = siteList(path, messages);
   let charts, shown;
   let saved = null; // its models and its last checkpoint
@@ -45,6 +47,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     root.append(
       sites.element,
       data.element,
+      files.element,
       plots,
       card("Log", [`The last ${LOG_LINES} lines; or see `, whole, "."], log),
     );
@@ -101,8 +104,9 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     if (hasChanged || (isActive(job) && Date.now() - logged.at > QUIET_LOG_MS)) await extendLog();
     if (!hasChanged) return;
 
-    if (!job.spec.script) await data.load(job);
+    await (job.spec.script ? files : data).load(job);
     [metrics, initial] = [await metricsOf(id), job.summary.initial_scores];
+    if (!isActive(job)) metrics = metrics.filter((metric) => metric.step <= job.progress.step);
     if (!layers.length && metrics.some((metric) => metric.sampling))
       layers = (await request(`${path}/layers`)).items;
     const { ratio, every, delay } = job.spec.compression;
@@ -161,10 +165,16 @@ function reasons({ state, stopping, reason, notice, spec }, waiting) {
       note(
         state === "failed" ? "bad" : state,
         state === "failed" && h("strong", {}, "It failed: "),
-        format.sentence(withLabels(text)),
+        ...(spec.script ? asTheScriptSaid(text) : [format.sentence(withLabels(text))]),
       ),
     notice && note("warn", format.sentence(notice)),
   );
+}
+
+// After the colon come the script's own words.
+function asTheScriptSaid(text) {
+  const [, ours, own] = text.match(/^(the script's rank .*?): (.*)$/s) ?? [];
+  return own ? [`${format.capitalized(ours)}: `, h("code", { class: "own" }, own)] : [format.sentence(text)];
 }
 
 function tiles(job) {

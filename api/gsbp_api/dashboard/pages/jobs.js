@@ -15,7 +15,7 @@ export function jobsPage({ root, query, remember, setTitle, keepFresh }) {
   };
   const search = h("input", {
     type: "search",
-    placeholder: "Search names or ids",
+    placeholder: "Search names, ids or scripts",
     "aria-label": "Search names",
     maxlength: 200,
     value: query.get("name"),

@@ -1,6 +1,7 @@
-// The form for a job, or with ?compare=1 for a comparison. ?from=ID starts from a job's spec.
+// The form for a job, or with ?compare=1 for a comparison. ?from=ID starts from a job's spec,
+// and ?comparison=ID from a comparison's.
 import { post, request } from "../api.js";
-import { alarm, bringIntoView, card, h, loading } from "../dom.js";
+import { alarm, bringIntoView, card, h, loading, note, patch } from "../dom.js";
 import { capitalized } from "../format.js";
 import { field } from "../parts/field.js";
 import { COMPARISON_FIELDS, PRESETS, SECTIONS, withLabels } from "../parts/spec_fields.js";
@@ -17,11 +18,14 @@ export function newPage({ root, query, setTitle, keepFresh }) {
   keepFresh(async () => {
     if (form) return;
     const choices = await request("dashboard/choices");
-    const source =
-      query.has("from") && (await request(`dashboard/clone/${encodeURIComponent(query.get("from"))}`));
+    const cloned = (route, name) =>
+      query.has(name) && request(`dashboard/${route}/${encodeURIComponent(query.get(name))}`);
+    const asked = await cloned("clone-comparison", "comparison");
+    const source = asked ? asked.spec : await cloned("clone", "from");
     form = specForm(choices, compares, `draft ${query}`);
-    root.replaceChildren(h("h1", {}, title), form.presets, form.element);
-    form.open(source || Object.values(PRESETS)[0]);
+    // A preset would replace what was cloned.
+    root.replaceChildren(h("h1", {}, title), form.restored, ...(source ? [] : [form.presets]), form.element);
+    form.open(source || Object.values(PRESETS)[0], asked || {});
   });
 }
 
@@ -63,6 +67,7 @@ function specForm(choices, compares, draftKey) {
   const submit = h("button", { class: "primary" }, compares ? "Start the comparison" : "Start the job");
   // The rate and the optimizer that the form was filled with, until a rate is typed.
   let key, inherited;
+  const restored = h("div");
   let typed = new Set(); // the fields that a preset leaves alone
 
   const values = (fields) =>
@@ -79,6 +84,8 @@ function specForm(choices, compares, draftKey) {
   function edited({ target } = {}) {
     const [optimizer, rate] = [named("optimizer.name"), named("optimizer.lr")];
     if (target) target.value ? typed.add(target.id) : typed.delete(target.id);
+    if (target?.id === "script.path" && !typed.has("name"))
+      named("name").type(target.value.split("/").at(-1).slice(0, 200));
     if (target === rate.input) inherited = null;
     if (target === optimizer.input && inherited) {
       const usual = named("data.name").read() === "text" ? "adamw" : "sgd";
@@ -111,6 +118,8 @@ function specForm(choices, compares, draftKey) {
 
   async function onsubmit(event) {
     event.preventDefault();
+    const msg = "give this address to let other machines join, or empty the other fields on sites";
+    if (spec().sites && !spec().sites.listen) return complain({ detail: [{ loc: ["sites", "listen"], msg }] });
     try {
       const made = await post(route, body(), { "Idempotency-Key": key });
       sessionStorage.removeItem(draftKey);
@@ -138,10 +147,20 @@ function specForm(choices, compares, draftKey) {
     changed();
   }
 
-  function open(given) {
+  function open(given, asked) {
+    comparisonFields.forEach((f) => f.type(""));
     fill(given);
+    for (const f of comparisonFields) if ([asked[f.path] ?? []].flat().length) f.write(asked[f.path]);
+    changed();
     const draft = JSON.parse(sessionStorage.getItem(draftKey));
-    if (!draft) return;
+    if (!draft) return patch(restored);
+    function discard() {
+      sessionStorage.removeItem(draftKey);
+      typed = new Set();
+      open(given, asked);
+    }
+    const button = h("button", { type: "button", onclick: discard }, "Discard them");
+    patch(restored, note("warn", "The form has the edits that you made earlier. ", button));
     draft.texts.forEach(([path, text]) => named(path)?.type(text));
     [inherited, typed] = [draft.inherited, new Set(draft.typed)];
     changed();
@@ -163,6 +182,7 @@ function specForm(choices, compares, draftKey) {
   );
   return {
     open,
+    restored,
     presets: h(
       "div",
       { class: "row" },

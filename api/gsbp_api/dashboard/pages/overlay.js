@@ -45,11 +45,10 @@ function mainKinds(jobs) {
 
 function rows(jobs) {
   const specs = jobs.map((job) => flatten(job.spec));
-  const spelled = (path) =>
-    specs.map(({ [path]: value }) => (typeof value === "string" ? value : JSON.stringify(value)));
-  const differing = Object.keys(specs[0]).filter(
-    (path) => path !== "name" && new Set(spelled(path)).size > 1,
-  );
+  const spell = (value) => (value == null ? "–" : typeof value === "string" ? value : JSON.stringify(value));
+  const spelled = (path) => specs.map((spec) => spell(spec[path]));
+  const paths = [...new Set(specs.flatMap(Object.keys))].sort();
+  const differing = paths.filter((path) => path !== "name" && new Set(spelled(path)).size > 1);
   return [
     ["State", ...jobs.map((job) => badge(job))],
     ...mainKinds(jobs).map((kind) => [kind.heading, ...jobs.map((job) => format.score(kind, job.summary))]),

@@ -2,6 +2,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 
 const HEIGHT = 220;
+const LARGEST = 1e30; // uPlot finds no ticks for a wider range
 const WHOLE_TICKS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000];
 export const AXES = {
   step: { title: "Steps", read: (metric) => metric.step, spell: format.count },
@@ -28,7 +29,7 @@ export function lineChart(
     const tables = lines.map(({ metrics, read }) => {
       const points = new Map(metrics.filter((m) => read(m) != null).map((m) => [axis.read(m), read(m)]));
       if (axis.logarithmic) points.delete(0);
-      return [[...points.keys()], [...points.values()]];
+      return [[...points.keys()], [...points.values()].map((y) => Math.min(Math.max(y, -LARGEST), LARGEST))];
     });
     const total = tables.reduce((sum, [xs]) => sum + xs.length, 0);
     const next = JSON.stringify([total > 0, axis, lines.map((line) => line.label), colour("--text")]);

@@ -63,8 +63,10 @@ export function footnote(comparison) {
   const over = seeds.length
     ? `All figures are over seed${seeds.length > 1 ? "s" : ""} ${seeds.join(", ")}, and the curves show seed ${seeds[0]}. `
     : "";
-  const method =
-    "Intervals are 95%, and allow for the size of the validation set. Times are at each run's steady pace.";
+  const covered = format.mainKind(comparison.request.spec).is_share
+    ? "allow for the size of the validation set"
+    : "show only how the seeds vary";
+  const method = `Intervals are 95%, and ${covered}. Times are at each run's steady pace.`;
   const projection = " Projected times come from the measured compute, bytes, period and delay.";
   return h("p", { class: "hint" }, over, method, isProjected(comparison) && projection);
 }

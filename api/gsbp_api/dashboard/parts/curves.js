@@ -9,7 +9,7 @@ const BYTES = { ...AXES.bytes, logarithmic: true };
 const WAITING = "The first evaluation is still to come.";
 
 // Each of the score `kinds` gets charts of its own. `draw` takes runs as {label, id, isActive},
-// and `addedMs` for each step where their times are projected.
+// and where their times are projected, `addedMs` for each step and `addedPerByte` outside the steps.
 export function curves({ signal, query, remember }, kinds) {
   const scores = kinds.map((kind) => {
     const options = { title: kind.heading, spell: format.scoreSpelling(kind), waiting: WAITING };
@@ -45,13 +45,13 @@ export function curves({ signal, query, remember }, kinds) {
   }
 
   async function draw(runs) {
-    const load = async ({ label, id, isActive, addedMs = 0 }) => {
+    const load = async ({ label, id, isActive, addedMs = 0, addedPerByte = 0 }) => {
       const metrics = (!isActive && ended.get(id)) || (await metricsOf(id).catch(orNull)) || [];
       ended.set(id, !isActive && metrics);
       const shifted = (m) => ({
         ...m,
         step_ms: Math.max(m.step_ms + addedMs, 0),
-        elapsed_s: Math.max(m.elapsed_s + (m.step * addedMs) / 1000, 0),
+        elapsed_s: Math.max(m.elapsed_s + (m.step * addedMs) / 1000 + m.other_bytes * addedPerByte, 0),
       });
       return { label, metrics: metrics.map(shifted) };
     };

@@ -75,8 +75,8 @@ export function field([path, label, kind, hint], usual, choices) {
       if (text) element.closest("details")?.setAttribute("open", "");
     },
     write(value) {
-      const spelling = kind === "arguments" ? (words) => words.map(spellArgument).join(" ") : spell;
-      this.type(value === undefined ? "" : spelling(value));
+      const spelling = { arguments: (words) => words.map(spellArgument).join(" "), json: JSON.stringify }[kind];
+      this.type(value === undefined ? "" : (spelling ?? spell)(value));
     },
     complain(message) {
       Object.assign(problem, { textContent: message ?? "", hidden: !message });

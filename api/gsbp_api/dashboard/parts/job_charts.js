@@ -12,6 +12,8 @@ const STEP_PARTS = {
   data_ms: "Data wait",
 };
 
+const MEANS = "Each point is the mean of what was logged since the point before.";
+
 export function jobCharts(signal, spec) {
   const [kinds, isLoss] = [format.scoreKinds(spec), (kind) => kind.name === "eval_loss"];
   const scores = kinds.filter((kind) => !isLoss(kind));
@@ -64,7 +66,7 @@ export function jobCharts(signal, spec) {
       if (name === spec.script.score) continue;
       if (!own.has(name)) {
         own.set(name, lineChart(signal, { title: name }));
-        cards[2].before(card(name, null, own.get(name).element));
+        cards[2].before(card(name, MEANS, own.get(name).element));
       }
       const read = ({ logged }) => (Object.hasOwn(logged, name) ? logged[name] : null);
       own.get(name).draw(axis, [{ label: name, metrics, read }]);

@@ -15,15 +15,17 @@ export const jobLink = (id, text) => h("a", { href: `#/jobs/${id}` }, text);
 
 export const isElastic = ({ min_workers, workers }) => (min_workers ?? workers) < workers;
 
-export function describe({ script, model, data, compression, cluster }) {
+export const workOf = ({ script, model, data }) => script?.path ?? `${model.name} · ${data.name}`;
+
+export function describe(spec) {
+  const { compression, cluster } = spec;
   const workers = isElastic(cluster) ? `${cluster.min_workers} to ${cluster.workers}` : cluster.workers;
-  const work = script?.path ?? `${model.name} · ${data.name}`;
   const every = compression.every > 1 ? compression.every : undefined;
   const settings = Object.entries({ every, delay: compression.delay || undefined, ...compression.options })
     .filter(([, value]) => value !== undefined)
     .map(([name, value]) => `${name} ${value}`);
   const share = (cluster.gpus_per_worker ?? 1) < 1 ? ` with ${cluster.gpus_per_worker} GPU each` : "";
-  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${work} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}${share}`;
+  return `${compression.method}${settings.length ? ` (${settings.join(", ")})` : ""} · ${workOf(spec)} · ${workers} ${cluster.use_gpu ? "GPU" : "CPU"} worker${cluster.workers > 1 ? "s" : ""}${share}`;
 }
 
 export function progressBar({ progress }) {

@@ -49,6 +49,7 @@ export const SECTIONS = [
       ["data.messages_column", "Column of messages", "text", "Empty for the usual names"],
       ["data.prompt_column", "Column of prompts", "text"],
       ["data.answer_column", "Column of answers", "text"],
+      ["data.ignore_columns", "Columns to ignore", "json", 'Of examples, such as ["score"]'],
       ["data.sequence_length", "Tokens in a sequence", "number"],
       ["data.options", "Data options", "json"],
     ],
@@ -66,6 +67,7 @@ export const SECTIONS = [
     ],
     more: [
       ["script.requirements", "Requirements file", "text", "From the script's folder"],
+      ["script.env", "Variables", "json", 'Such as {"HF_TOKEN": "..."}. The service must allow each'],
       ["script.score", "Score", "text", "The logged figure that a comparison judges"],
       ["script.goal", "Goal of the score", ["minimize", "maximize"]],
       ["script.tolerance", "Tolerance", "number", "Empty: 1% of dense's score"],
