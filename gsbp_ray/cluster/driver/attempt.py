@@ -109,7 +109,7 @@ class Attempt:
             ending = diagnose(error)
             if ending.cause is Cause.WORKER_LOST and nodes - _answering_nodes():
                 ending = Reason(Cause.NODE_LOST, "a node was lost")
-            logger.error("Attempt %d failed: %s", self.number + 1, ending.text.split("\n")[0])
+            logger.error("Attempt %d failed: %s", self.number + 1, str(ending.text).split("\n")[0])
         self.interruptions.forget()
         if ending.cause in (Cause.RESIZED, Cause.NODE_LOST):
             self.saved_checkpoint = self._outage.retry(lambda: self._has_saved_since(began_at))

@@ -70,7 +70,7 @@ def read_conversation(row: Row, spec: DataSpec) -> tuple[Conversation | None, se
     if label == "false" and layout[-1].lower() != "label":
         return None, set()
     if len(layout) == 1:
-        prompt, rest = [], reader.messages(reader.nested(fields.take(layout[0])) or [])
+        prompt, rest = list[Message](), reader.messages(reader.nested(fields.take(layout[0])) or [])
     else:
         prompt, rest = _prompt_and_answer(fields, layout, reader)
     prompt = _history(fields.take("history"), reader) + prompt

@@ -111,15 +111,16 @@ class MessageReader:
 
     def _calls(self, values: Any) -> list[Message]:
         calls = []
-        for value in values if isinstance(values, list) else [None]:
-            function = value.get("function", value) if isinstance(value, dict) else None
+        for given in values if isinstance(values, list) else [None]:
+            value = given if isinstance(given, dict) else {}
+            function = value.get("function", value)
             name = function.get("name") if isinstance(function, dict) else None
             if not (function and name and isinstance(name, str)):
                 raise SetupError(f"data.path: a tool call in {self._place} has no name")
             fields = Fields(function, f"a tool call in {self._place}", self._ignored)
             fields.take("name")
-            given = fields.take("arguments", "parameters", "args", "input")
-            arguments = self.nested(given, "a tool's arguments") or {}
+            spelled = fields.take("arguments", "parameters", "args", "input")
+            arguments = self.nested(spelled, "a tool's arguments") or {}
             if not isinstance(arguments, dict):
                 raise SetupError(f"data.path: a tool's arguments in {self._place} are no object")
             fields.unread("key", lambda *_: False)

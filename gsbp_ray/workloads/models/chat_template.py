@@ -117,37 +117,24 @@ class _Rendering:
         return self._tokenizer.render(messages, self._tools, awaits_answer)
 
     def _marked(self, number: int, message: Message) -> Message:
-        def mark(text: str, kind: str, is_name: bool = False) -> str:
-            if not text.strip():
+        def mark(text: str, kind: str) -> str:
+            if not (found := _PLACE_FOR_MARK.search(text) or re.search(r"(?=\S)", text)):
                 return text
-            found = _PLACE_FOR_MARK.search(text)
-            at = (
-                found.end()
-                if found
-                else len(text.rstrip())
-                if is_name
-                else len(text) - len(text.lstrip())
-            )
             self._pieces.append(_Piece(number, kind))
-            return f"{text[:at]}{_MARK.format(len(self._pieces) - 1)}{text[at:]}"
+            return text[: found.end()] + _MARK.format(len(self._pieces) - 1) + text[found.end() :]
 
         role, marked, content = message["role"], dict(message), message["content"]
         if reasoning := message.get(REASONING_KEYS[0]):
             marked |= dict.fromkeys(REASONING_KEYS, mark(reasoning, _REASONING))
-        said = content if isinstance(content, str) else content[0]["text"]
-        thought, ends, said = (
-            said.rpartition(_THOUGHT_ENDS) if role == "assistant" else ("", "", said)
-        )
-        if thought.replace("<think>", "").strip():
-            thought = mark(thought, _REASONING)
-        said = (
-            thought
-            + ends
-            + mark(said, "a tool's result" if role == "tool" else f"the {role}'s text")
-        )
+        thought, said = "", content if isinstance(content, str) else content[0]["text"]
+        if role == "assistant" and _THOUGHT_ENDS in said:
+            thought, _, said = said.rpartition(_THOUGHT_ENDS)
+            is_empty = not thought.replace("<think>", "").strip()
+            thought = (thought if is_empty else mark(thought, _REASONING)) + _THOUGHT_ENDS
+        said = thought + mark(said, "a tool's result" if role == "tool" else f"the {role}'s text")
         marked["content"] = said if isinstance(content, str) else [{"type": "text", "text": said}]
         if calls := message.get("tool_calls"):
-            names = (mark(call["function"]["name"], "a tool call", True) for call in calls)
+            names = (mark(call["function"]["name"], "a tool call") for call in calls)
             marked["tool_calls"] = [
                 call | {"function": call["function"] | {"name": name}}
                 for call, name in zip(calls, names, strict=True)
@@ -162,18 +149,22 @@ class _Rendering:
             elif kind == _REASONING and message < last_answer:
                 self.notes.add(EARLIER_REASONING)
             else:
-                raise UnfitTemplateError(f"it drops {kind} in message {message + 1}", message)
+                advice = ". To train without it, list its key in data.ignore_columns"
+                text = f"it drops {kind} in message {message + 1}{advice * (kind == _REASONING)}"
+                raise UnfitTemplateError(text, message)
 
     def _context_of(self, answer: int) -> list[int]:
         """The system text, the latest question, and all since the latest answer to that."""
 
         def latest(role: str, since: int = 0) -> int | None:
             earlier = range(answer - 1, since - 1, -1)
-            return next((i for i in earlier if roles[i]["role"] == role and self._shown[i]), None)
+            return next(
+                (i for i in earlier if messages[i]["role"] == role and self._shown[i]), None
+            )
 
-        roles = self._messages
+        messages = self._messages
         asked = latest("user") or 0
-        opening = [0] * (asked > 0 and roles[0]["role"] in ("system", "developer"))
+        opening = [0] * (asked > 0 and messages[0]["role"] in ("system", "developer"))
         return [*opening, asked, *range(latest("assistant", asked + 1) or asked + 1, answer)]
 
     def _agrees_until(self, numbers: list[int], awaits_answer: bool) -> int:
