@@ -280,7 +280,7 @@ class _Hooks(Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if ends_last_epoch or trainer.global_step == trainer.max_steps:
-            self._strategy._compressed.finish_if_site()
+            self._strategy._compressed.note_last_step()
         if self._strategy._compressed.finished:
             trainer.should_stop = True
         step, every = trainer.global_step, trainer.log_every_n_steps

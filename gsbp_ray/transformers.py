@@ -202,7 +202,7 @@ class _Hooks(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
-            self._accelerator._compressed.finish_if_site()
+            self._accelerator._compressed.note_last_step()
         control.should_training_stop |= self._accelerator.finished
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:

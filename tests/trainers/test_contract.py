@@ -105,12 +105,16 @@ def test_the_interface_shows_the_ratio(runs):
     assert bytes_of_a_step("stock") / bytes_of_a_step("defaults") > 90
 
 
-def test_validation_and_the_end_see_the_global_weights(runs):
+def test_validation_and_the_end_see_the_global_weights(framework, runs):
     first, second = runs["whole"]
     assert not torch.equal(first.own_weights, second.own_weights)
     assert len(first.validated) == 4
     assert all(map(torch.equal, first.validated, second.validated))
-    assert all_equal([first.validated[-1], first.last_weights, second.last_weights])
+    assert torch.equal(first.last_weights, second.last_weights)
+    # A script's own loop does not say which step is its last, so it validates on a close copy.
+    has_own_loop = framework in ("accelerate", "ray_train")
+    allowed = 0.5 * torch.dist(first.own_weights, first.last_weights) * has_own_loop
+    assert torch.dist(first.validated[-1], first.last_weights) <= allowed
     assert first.loss < 1  # from 1.39
 
 

@@ -60,6 +60,7 @@ class FrameworkOptimizer(CompressedOptimizer):
 
     _follows_evaluation_mode = False  # they validate inside `global_weights`
     saves_as_under_ddp = False  # its state is then the inner optimizer's, for DDP to load too
+    last_step: int | None = None  # of the training, once that has been taken
 
     def follow_evaluation_mode(self) -> None:
         """For a script that validates by itself."""
@@ -74,9 +75,9 @@ class FrameworkOptimizer(CompressedOptimizer):
         self._synchronizer.links.setup_bytes += count
 
     @contextmanager
-    def validating(self) -> Iterator[None]:
+    def validating(self, exact: bool) -> Iterator[None]:
         """As `global_weights`, but weights that a callback leaves in the model stay there."""
-        with reporting.outside_steps(), self._synchronizer.global_weights(keeps_edits=True):
+        with reporting.outside_steps(), self._synchronizer.global_weights(exact, keeps_edits=True):
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -217,10 +218,12 @@ class Optimizers:
         self.all = [each for each in candidates if isinstance(each, FrameworkOptimizer)]
 
     def global_weights(self, exact: bool = False) -> AbstractContextManager[None]:
-        return _enter_all(optimizer.global_weights(exact) for optimizer in self.all)
+        return _enter_all(
+            optimizer.global_weights(exact or self._is_at_end) for optimizer in self.all
+        )
 
     def validating(self) -> AbstractContextManager[None]:
-        return _enter_all(optimizer.validating() for optimizer in self.all)
+        return _enter_all(optimizer.validating(self._is_at_end) for optimizer in self.all)
 
     def shared_weights(self) -> AbstractContextManager[None]:
         return _enter_all(optimizer.shared_weights() for optimizer in self.all)
@@ -273,8 +276,14 @@ class Optimizers:
         for optimizer in self.all:
             optimizer.skip_to(max(step, optimizer.stats().steps))
 
-    def finish_if_site(self) -> None:
-        """After the last step, so that the last checkpoint has a hub's final weights."""
+    @property
+    def _is_at_end(self) -> bool:
+        return any(each.last_step == each.stats().steps for each in self.all)
+
+    def note_last_step(self) -> None:
+        """So that the last checkpoint has the final model: the exact mean, or a hub's weights."""
+        for optimizer in self.all:
+            optimizer.last_step = optimizer.stats().steps
         if any(optimizer.hub for optimizer in self.all):
             self.finish()
 
