@@ -100,7 +100,7 @@ def test_a_script_job_waits_for_a_site_which_runs_its_own_copy(tmp_path):
         job = service.client.post("/v1/jobs", json=spec | {"sites": sites}).json()
         code = job["join_code"]
         with browsing(str(service.client.base_url), f"#/jobs/{job['id']}") as (page, errors):
-            expect(page.locator("main")).to_contain_text("Waiting for sites", timeout=90_000)
+            expect(page.locator("main")).to_contain_text("waits for sites: 1 of 2", timeout=90_000)
             expect(page.get_by_role("button", name="Copy")).to_be_visible()
             assert "--script PATH" in gsbp("join", code).stderr
             with joining(code, tmp_path / "site", "--script", script) as site:
