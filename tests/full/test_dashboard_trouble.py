@@ -184,7 +184,8 @@ def test_the_list_a_rate_of_zero_and_a_second_press(service, page, comparison):
     go(page, "jobs")
     expect(page.get_by_text("90.0%").first).to_be_visible()
     assert page.locator(".scrolls").evaluate("list => list.scrollWidth <= list.clientWidth")
-    assert page.locator("td.name").first.bounding_box()["width"] > 100
+    page.set_viewport_size({"width": 390, "height": 640})
+    assert page.locator("td.name").first.bounding_box()["width"] > 120
 
 
 # Values that a clone is apt to lose: each is a default for some other job, or is none.

@@ -91,7 +91,7 @@ export function jobPage({ root, id, query, signal, remember, setTitle, keepFresh
     setTitle(job.name);
     patch(
       top,
-      heading(job, [jobActions(job, messages, refresh), compare, deletion]),
+      heading(job, [jobActions(job, messages, refresh), !job.spec.sites && compare, deletion]),
       reasons(job, waitingForSites(job, hub)),
       isAlone(job) && note("alone", aloneText(job)),
       (job.progress.step > 0 || isActive(job)) && tiles(job),
