@@ -109,12 +109,14 @@ def scenarios(rank, folder):
     found["own disks"] = trainer.state.best_metric, trainer.evaluate()["eval_loss"]
 
     streamed = {"eval_strategy": "no", "save_strategy": "no", "max_steps": 4}
-    trainer = trainer_of(CompressedTrainer, llama(), folder / "stream", streamed)
+    listed, trainer = (trainer_of(CompressedTrainer, llama(), folder / n, streamed) for n in "ls")
+    listed.train()
+    listed_bytes = listed.stats().other_bytes
     trainer.train_dataset, held_out = Stream(trainer.train_dataset), trainer.train_dataset[:19]
     trainer.train()
     before = trainer.stats().other_bytes
     predicted = len(trainer.predict(Stream(held_out)).predictions)
-    dispatched = before - trainer.accelerator._compressed.all[0].stats().other_bytes
+    dispatched = before - listed_bytes
     found["stream"] = dispatched, predicted, trainer.stats().other_bytes - before
     return found
 
