@@ -13,6 +13,7 @@ from harness.ranks import run_ranks
 
 STEPS, VALIDATIONS, _HOUR_S = 2000, 10, 3600
 WORKLOADS = {"Small transformer": (Text, {"lr": 0.006, "momentum": 0.9}), "ResNet": (Images, {})}
+REPLICAS = {"Small transformer": (2, 4, 8), "ResNet": (2,)}
 
 
 def train(rank: int, workload: type[ScoredWorkload], settings: Results, folder: Path) -> Results:
@@ -36,7 +37,7 @@ def run(name: str, replicas: int, folder: Path) -> Results:
     return run_ranks(replicas, train, *WORKLOADS[name], folder, deadline_s=_HOUR_S)[0]
 
 
-TRIALS = {f"{name}/{n}": partial(run, name, n) for name in WORKLOADS for n in (2, 4, 8)}
+TRIALS = {f"{name}/{n}": partial(run, name, n) for name in WORKLOADS for n in REPLICAS[name]}
 
 
 def table(results: Results) -> Rows:

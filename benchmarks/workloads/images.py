@@ -62,6 +62,7 @@ class Images(ScoredWorkload):
         model.eval()
         images, labels = map(own_part, self._held_out[split])
         logits = torch.cat([self._logits(model, part) for part in images.split(250)])
+        model.train()
         count = len(self._held_out[split][1])
         return {
             "loss": mean_over_ranks(cross_entropy(logits, labels, reduction="sum"), count),

@@ -61,6 +61,8 @@ def export_model(
     if merge and not spec.model.lora_rank:
         raise SetupError("--merge is for a job with LoRA")
     is_file = spec.task != "language" or bool(output and output.suffix == ".safetensors")
+    if spec.script and output and output.suffix == ".safetensors":
+        raise SetupError("a script's files are exported as a folder: name one with -o")
     is_file &= not spec.script
     path, merges = (
         output or Path(run_id + ".safetensors" * is_file),

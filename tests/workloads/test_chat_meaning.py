@@ -53,6 +53,7 @@ def read(row, **fields):
         ({"Question": "a", "Context": "b", "ANSWER": "c"}, ["a\n\nb", "c"]),
         ({"input": "a", "output": "b", "system_prompt": "s"}, ["s", "a", "b"]),
         ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, [*"abcd"]),
+        ({"prompt": "a", "chosen": "b", "rejected": "x"}, [*"ab"]),
         ({"prompt": "a", "chosen": turns("a", "b"), "rejected": turns("a", "x")}, [*"ab"]),
         ({"prompt": "a", "messages": turns("a", "b"), "prompt_id": 7, "label": True}, [*"ab"]),
         (
@@ -104,11 +105,12 @@ def test_ids_and_rejected_answers_are_counted_in_any_format(tmp_path):
     for path in tmp_path / "a.parquet", as_lines(tmp_path / "a.jsonl", rows):
         task = task_for(path)
         assert [text[-16:-14] for text in shown(task)] == ["b0", "b2"]
-        assert {entry.reason: entry.count for entry in inspect(task).left_out} == {
-            "the column 'id' is not used": 2,
-            "the column 'label' is not used": 2,
-            "the example is labelled as a bad answer": 1,
-        }
+        [rejected] = (report := inspect(task)).left_out
+        assert (rejected.count, "bad answer" in rejected.reason) == (1, True)
+        assert (
+            f"In 2 examples, such as row 1 of {path.name}, the column 'id' is not used."
+            in report.warnings
+        )
 
 
 LINES = b'{"prompt": "a, \\"b\\"", "completion": "c\\nd"}\n{"prompt": "e", "completion": "007"}\n'

@@ -168,7 +168,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             self._synchronizer.follow_evaluation_mode()
         if self._hub:
             self._hub.join()
-        what = self._synchronizer.describe(type(optimizer).__name__)
+        what = self._synchronizer.describe(type(optimizer).__name__, bool(self._hub))
         reporting.add_exchange(self, self._synchronizer.settings, what)
 
     @property

@@ -198,13 +198,13 @@ class Synchronizer(ABC):
         with self.codec_time.running(), torch.no_grad(), full_precision:
             yield
 
-    def describe(self, trained_by: str) -> str:
+    def describe(self, trained_by: str, is_site: bool = False) -> str:
         stats, ratio = self.stats(), self.settings.ratio or self.settings.budget_ratio
         model = type(getattr(self._model, "_orig_mod", self._model)).__name__
         return (
             f"compressing the {self._size:,} weights of {model} that {trained_by} trains, with "
             f"{self.settings.name} at a ratio of {ratio if ratio == AUTO else f'{ratio:g}'}, "
-            f"between {stats.replicas} replicas"
+            + ("through a hub" if is_site else f"between {stats.replicas} replicas")
         )
 
     def stats(self) -> Stats:

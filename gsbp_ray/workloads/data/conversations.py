@@ -99,9 +99,11 @@ def layout_in(values: Any, spec: DataSpec) -> Layout | None:
     ignored = {name.lower() for name in spec.ignore_columns or ()}
     known = {name.strip().lower(): v for name, v in values.items() if name.lower() not in ignored}
     fitting = [each for each in layouts_of(spec) if all(name.lower() in known for name in each)]
-    return min(
-        fitting, key=lambda each: [known[n.lower()] in (None, "") for n in each[::-1]], default=None
-    )
+
+    def gaps(layout: Layout) -> list[bool]:
+        return [known[layout[place].lower()] in (None, "") for place in (-1, 0)]
+
+    return min(fitting, key=gaps, default=None)
 
 
 def _prompt_and_answer(

@@ -92,7 +92,7 @@ def _json_lines(path: str, file: IO[str], bytes_read: Callable[[], int]) -> Iter
         if line.strip() == "{":
             raise SetupError(f"data.path: expected {path} to be a list, or one object on each line")
         if line.strip():
-            yield Row(_parse(line, place), place, bytes_read())
+            yield Row(_parse(line.rstrip(), place), place, bytes_read())
 
 
 def _json_list(path: str, file: IO[str], bytes_read: Callable[[], int]) -> Iterator[Row]:
@@ -133,7 +133,8 @@ def _parse(text: str, place: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"data.path: {place} is not JSON: {error}") from error
+        cause = str(error) if "\n" in text else str(error).replace("line 1 column", "column")
+        raise SetupError(f"data.path: {place} is not JSON: {cause}") from error
 
 
 def _parquet(path: str, is_wanted: Callable[[str], bool]) -> Iterator[Row]:

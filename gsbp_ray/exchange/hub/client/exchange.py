@@ -174,6 +174,8 @@ class HubExchange(Exchange):
 
     def begin_step(self, steps: int) -> Sequence[float] | None:
         self._steps = steps
+        if not (self._has_stepped or self.finished) and steps < self.steps_at_joining:
+            self._tell_of_late_start(steps)
         if not self._has_stepped and self._settle_loaded_weights():
             self._optimizer.zero_grad()  # they are those of other weights
         if self.finished or self._has_left:
@@ -420,6 +422,13 @@ class HubExchange(Exchange):
         if participant and entry.checksum is not None and entry.checksum != checksum_of(state):
             logger.warning("The shared weights here are not the hub's, and are fetched anew.")
             participant.ask_for_snapshot()
+
+    def _tell_of_late_start(self, steps: int) -> None:
+        if self._participant:
+            logger.warning(
+                f"The hub's run is at step {self.steps_at_joining}, and this script counts from "
+                f"{steps}. It steps at the run's rate, and moves the run on only once it leads."
+            )
 
     def _tell_of_end(self) -> None:
         if not self._has_told_of_end and self._participant:

@@ -30,7 +30,9 @@ class News:
             self._sketches.append(_sketch([p.grad for p in trained if p.grad is not None]))
             if len(self._sketches) == m.SKETCHED_STEPS:
                 news.append(Parcel(m.FirstGradients(self._sketches)))
-        if now - self._loss_at > _LOSS_EVERY_S and (loss := reporting.take_loss()) is not None:
+        # The first loss may be of the weights that the site had before it joined.
+        is_due = now - self._loss_at > _LOSS_EVERY_S and len(self._sketches) == m.SKETCHED_STEPS
+        if is_due and (loss := reporting.take_loss()) is not None:
             news.append(Parcel(m.Loss(loss)))
             self._loss_at = now
         if leads and now - self._buffers_at > _BUFFERS_EVERY_S:

@@ -44,8 +44,8 @@ def end_run(code: str, steps: Mapping[int, int], is_for_all: bool = False) -> No
 
     try:
         _visit(HubAccess(code, _PATIENCE_TO_END_S), tell)
-    except ExchangeError as error:  # another site may have ended it just now
-        logger.warning(f"The hub could not be told that this site has finished: {error}")
+    except ExchangeError:
+        logger.warning("The hub is gone, as it is once another site has ended the run.")
 
 
 def _visit(access: HubAccess, talk: Callable[[HubLink, m.Welcome], Answer]) -> Answer:

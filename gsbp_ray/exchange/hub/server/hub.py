@@ -103,8 +103,8 @@ class Hub:
         elif isinstance(message, m.Holds):
             self._shares.ask(peer, message, now)
         elif isinstance(message, m.End):
-            ledger = self._ledger
-            if ledger and (message.is_for_all or message.steps >= ledger.progress.step):
+            ledger, is_last = self._ledger, not self._sites.connected()
+            if ledger and (message.is_for_all or is_last or message.steps >= ledger.progress.step):
                 self._end = message
         elif site := self._by_peer.get(peer):
             self._hear_site(site, *parcel)

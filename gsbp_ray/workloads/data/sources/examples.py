@@ -38,7 +38,10 @@ class Examples:
         )
         self._files, entries = files, np.fromfile(folder / "examples", _EXAMPLE)
         for note, (count, names) in json.loads((folder / "notes.json").read_text()).items():
-            found.leave_out_parts(note, names, count)
+            if note == conversations.REJECTED:
+                found.leave_out_parts(note, names, count)
+            else:
+                found.warn(f"In {count:,} example{'s' * (count > 1)}, such as {names[0]}, {note}.")
         has_answer, fits = entries["scored"] > 0, entries["length"] <= longest
         too_long = f"the example is over data.sequence_length, {longest:,} tokens"
         for reason, marks in {"the example has no answer": ~has_answer, too_long: ~fits}.items():
