@@ -55,7 +55,7 @@ def test_the_demo_from_a_wheel_stays_on_loopback(tmp_path):
     assert min(map(float, accuracies)) >= 95
     assert float(ratios[0]) == 1
     assert float(ratios[1]) >= 100
-    assert 10 < float(overall[1]) < float(ratios[1])
+    assert 45 < float(overall[1]) < float(ratios[1])
 
     trace = (tmp_path / "trace").read_text()
     found = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', trace))

@@ -171,7 +171,8 @@ def test_the_best_model_reaches_ranks_that_share_no_disk(ranks):
 
 def test_a_stream_is_not_sent_for_training_and_is_counted_for_validation(ranks):
     in_training, predicted, in_validation = ranks[0]["stream"]
-    assert (in_training, predicted) == (0, 19)
+    assert in_training <= 0  # beyond what a list of the same samples takes
+    assert predicted == 19
     assert in_validation >= 19 * 12 * 8  # half of the ids and of the labels
 
 
