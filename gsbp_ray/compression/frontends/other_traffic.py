@@ -26,7 +26,10 @@ class OtherTraffic:
 
     def __init__(self, world: Channel, remote_ranks: Collection[int]) -> None:
         """The ranks are numbered as in torch's default group."""
+        global _counter
         self._world, self._remote = world, set(remote_ranks)
+        if self._remote:  # an earlier one may belong to a training that is over
+            _counter = ref(self)
         self._reached: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()
         self._steps = self._heavy_steps = self._bytes = self._largest = 0
         self._line = ""
