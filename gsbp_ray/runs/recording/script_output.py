@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import count
 
 from gsbp_ray.runs.store.files import Files
+from gsbp_ray.spec.script import HIDDEN
 
 # Of each rank in each attempt. Beyond the first, only the last is kept.
 MOST_CHARACTERS, LAST_CHARACTERS = 2**26, 2**20
@@ -32,7 +33,7 @@ class ScriptOutput:
 
     def without_secrets(self, text: str) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, "(hidden)")
+            text = text.replace(secret, HIDDEN)
         return text
 
     def write(self, line: str) -> None:

@@ -1,7 +1,6 @@
 """Turns a row of chat or instruction data, in any of the usual layouts, into messages."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -43,11 +42,7 @@ def names_columns(spec: DataSpec) -> bool:
 
 def holds_conversations(path: str, spec: DataSpec) -> bool:
     """By its first row."""
-    if not rows.has_rows(path):
-        return False
-    with closing(rows.read_rows(path, lambda _: False)) as all_rows:
-        first = next(all_rows, None)
-    return first is not None and layout_in(first.value, spec) is not None
+    return rows.has_rows(path) and layout_in(rows.first_row(path), spec) is not None
 
 
 def rows_of(path: str, spec: DataSpec) -> Iterator[Row]:

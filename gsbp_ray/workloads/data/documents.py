@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from typing import NamedTuple
 
 from gsbp_ray.errors import SetupError
@@ -79,8 +78,5 @@ def _text_of(row: rows.Row, columns: tuple[str, ...]) -> str:
 
 
 def has_text_column(path: str, column: str | None) -> bool:
-    with closing(rows.read_rows(path, lambda _: False)) as all_rows:
-        first = next(all_rows, None)
-    return first is not None and any(
-        name in first.value for name in ([column] if column else TEXT_COLUMNS)
-    )
+    names = rows.first_row(path) or ()
+    return any(name in names for name in ([column] if column else TEXT_COLUMNS))

@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
@@ -48,7 +48,7 @@ def has_rows(path: str) -> bool:
 
 
 @contextmanager
-def opened(path: str, newline: str | None = None) -> Iterator[tuple[IO[str], Callable[[], int]]]:
+def opened(path: str) -> Iterator[tuple[IO[str], Callable[[], int]]]:
     """A text file, and what tells how many of its stored bytes have been read."""
     _, kind, packing = split_name(path)
     if packing and (not _CODECS[packing] or kind in PARQUET):
@@ -56,7 +56,7 @@ def opened(path: str, newline: str | None = None) -> Iterator[tuple[IO[str], Cal
     try:
         with open(path, "rb") as stored:
             content = pa.input_stream(stored, _CODECS[packing]) if packing else stored
-            with io.TextIOWrapper(content, "utf-8-sig", newline=newline) as file:
+            with io.TextIOWrapper(content, "utf-8-sig") as file:
                 yield file, stored.tell
     except UnicodeError as error:
         raise SetupError(f"data.path: {path} is not UTF-8 text: {error}") from error
@@ -71,12 +71,23 @@ def read_rows(path: str, is_wanted: Callable[[str], bool]) -> Generator[Row, Non
     if path.lower().endswith(PARQUET):
         yield from _parquet(path, is_wanted)
         return
-    # Many tools save JSON Lines under .json too.
-    with opened(path) as (file, _):
-        is_list = kind_of(path) in JSON and file.read(4096).lstrip().startswith("[")
-    read = _table if kind_of(path) in TABLES else _json_list if is_list else _json_lines
+    read = _table if kind_of(path) in TABLES else _json_list if _is_a_list(path) else _json_lines
     with opened(path) as (file, bytes_read):
         yield from read(path, file, bytes_read)
+
+
+def first_row(path: str) -> Any:
+    """For its columns' names. None if there is no row."""
+    with closing(read_rows(path, lambda _: False)) as all_rows:
+        return next((row.value for row in all_rows), None)
+
+
+def _is_a_list(path: str) -> bool:
+    """Many tools save JSON Lines under .json too."""
+    if kind_of(path) not in JSON:
+        return False
+    with opened(path) as (file, _):
+        return file.read(4096).lstrip().startswith("[")
 
 
 def clean(text: str) -> str:
