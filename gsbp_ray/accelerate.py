@@ -3,11 +3,11 @@
 import dataclasses
 import gc
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from torch.optim import Optimizer
@@ -23,6 +23,7 @@ from gsbp_ray.compression.frontends.framework import (
     has_other_ranks,
     has_peers,
     hub_access,
+    nodes_to_replicate,
     take_options,
 )
 from gsbp_ray.compression.stats import Stats
@@ -41,8 +42,8 @@ class CompressedAccelerator(Accelerator):
         overlap_backward: A node's workers average their gradients beside a step's last backward
             pass, as in DDP. Every rank must then call `backward` equally often.
         **keywords: Those of `Accelerator`; `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`, `decisions`, `seed`, `workers_per_replica`, `timeout_s` and `join`; and the
-            method's own as the mapping `options`.
+            `delay`, `decisions`, `seed`, `workers_per_replica`, `share_state`, `timeout_s` and
+            `join`; and the method's own as the mapping `options`.
     """
 
     dataloader_config: Any
@@ -67,12 +68,36 @@ class CompressedAccelerator(Accelerator):
         self._divided = 0, 1  # the steps of a whole epoch, and the sites that share it
         self._options, kind = options, self.distributed_type.value
         splits = self.parallelism_config and self.parallelism_config.non_data_parallel_size > 1
-        if splits or not (kind == "NO" or kind.startswith("MULTI_")):
+        if splits or not (kind == "NO" or kind.startswith("MULTI_") or self.is_fsdp2):
             raise SetupError(
-                f"gsbp-ray takes the place of DDP, and cannot work under {kind} or with a split "
-                "model. For a model that does not fit one GPU, use fully_shard and "
-                "gsbp_ray.CompressedOptimizer in a loop of your own."
+                f"gsbp-ray takes the place of DDP, and cannot work under {kind} or with tensor "
+                "parallelism. For a model that does not fit one GPU, use FSDP with "
+                "fsdp_version 2."
             )
+        if self.is_fsdp2 and not self.parallelism_config:
+            self._shard_inside_nodes()
+        self.register_load_state_pre_hook(self._note_folder)
+
+    def _shard_inside_nodes(self) -> None:
+        if (nodes := nodes_to_replicate(self._options)) > 1:
+            sizes = {"dp_replicate_size": nodes, "dp_shard_size": self.num_processes // nodes}
+            self.state.parallelism_config = config = ParallelismConfig(**sizes)
+            self.state.device_mesh = config.get_device_mesh(self.device.type)
+
+    def _note_folder(self, _: Any, folder: str) -> None:
+        self._loaded_from = folder
+
+    @contextmanager
+    def _as_under_fsdp(self) -> Iterator[None]:
+        """For torch's code that saves and loads shards, which may take a step of its own."""
+        own = {each: each.optimizer for each in self._optimizers if self.is_fsdp2}
+        for prepared, optimizer in own.items():
+            prepared.optimizer = getattr(optimizer, "wrapped", optimizer)
+        try:
+            yield
+        finally:
+            for prepared, optimizer in own.items():
+                prepared.optimizer = optimizer
 
     @property
     def _compressed(self) -> Optimizers:
@@ -111,11 +136,16 @@ class CompressedAccelerator(Accelerator):
         # Models first, in whatever order they come, since an optimizer needs its own.
         placements = device_placement or [None] * len(objects)
         prepared = [
-            self.prepare_model(each, placement) if isinstance(each, nn.Module) else each
+            self.prepare_model(each, placement)
+            if isinstance(each, nn.Module) and not self.is_fsdp2
+            else each
             for each, placement in zip(objects, placements, strict=True)
         ]
         was_divided = self._divided[1] > 1
         result = super().prepare(*prepared, device_placement=device_placement)
+        for each in self._optimizers if self.is_fsdp2 and has_peers(self._options) else ():
+            if not isinstance(each.optimizer, FrameworkOptimizer):  # only now it has the shards
+                each.optimizer = self._compress(each.optimizer)
         if self._divided[1] > 1 and not was_divided:
             for scheduler in self._schedulers:
                 if scheduler.step_with_optimizer:
@@ -131,22 +161,25 @@ class CompressedAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         """Compress `optimizer`, whose state goes to its model's device unless `device_placement`
         is False."""
-        if getattr(optimizer, "_is_accelerate_prepared", False):
+        if getattr(optimizer, "_is_accelerate_prepared", False) or self.is_fsdp2:
             return super().prepare_optimizer(optimizer, device_placement)
         if not has_peers(self._options):
             accept_portable_states(optimizer)
             return super().prepare_optimizer(optimizer, device_placement)
+        if device_placement is not False:
+            optimizer.load_state_dict(optimizer.state_dict())
+        return super().prepare_optimizer(self._compress(optimizer), False)
+
+    def _compress(self, optimizer: Optimizer) -> FrameworkOptimizer:
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         models = [model for model in self._models if not trained.isdisjoint(model.parameters())]
         if not models:
             raise SetupError("prepare the optimizer's model before it, or together with it")
-        if device_placement is not False:
-            optimizer.load_state_dict(optimizer.state_dict())
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
         compressed = compress(optimizer, model, self._options)
         if self._has_own_loop:
             compressed.follow_evaluation_mode()
-        return super().prepare_optimizer(compressed, False)
+        return compressed
 
     def prepare_data_loader(
         self,
@@ -231,14 +264,19 @@ class CompressedAccelerator(Accelerator):
 
     def save_state(self, *arguments: Any, **keywords: Any) -> Any:
         """As `Accelerator.save_state`, with its `arguments` and `keywords`. All ranks call it."""
-        with self._compressed.saving(self.project_configuration.save_on_each_node):
-            return super().save_state(*arguments, **keywords)
+        with self._compressed.saving(), self._as_under_fsdp():
+            folder = super().save_state(*arguments, **keywords)
+        self._compressed.save_rank_states(folder, folder)
+        return folder
 
     def load_state(self, *arguments: Any, **keywords: Any) -> Any:
         """As `Accelerator.load_state`, with its `arguments` and `keywords`."""
         self._has_begun = True  # the script goes on from there by itself
-        # The file holds the states of all ranks, which a GPU may have no room for.
-        return super().load_state(*arguments, **{"map_location": "cpu"} | keywords)
+        with self._as_under_fsdp():
+            # The file may hold the states of all ranks, which a GPU has no room for.
+            result = super().load_state(*arguments, **{"map_location": "cpu"} | keywords)
+        self._compressed.load_rank_states(self._loaded_from)
+        return result
 
     def log(
         self, values: dict[str, Any], step: int | None = None, *arguments: Any, **keywords: Any

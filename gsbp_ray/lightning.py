@@ -1,6 +1,8 @@
 """Compression for Lightning: `Trainer(strategy=CompressedStrategy())`. See docs/trainers.md."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,9 +15,10 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
+from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -30,45 +33,23 @@ from gsbp_ray.compression.frontends.framework import (
     joins_hub,
     take_options,
 )
+from gsbp_ray.compression.replica.sharding import is_sharded
 from gsbp_ray.compression.state.portable_state import on_the_host
 from gsbp_ray.compression.stats import Stats
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.loaders import divide_epochs, skip_batches, step_of_run
 from gsbp_ray.script import reporting
 
-__all__ = ["CompressedStrategy"]
+__all__ = ["CompressedShardedStrategy", "CompressedStrategy"]
 
 
-class CompressedStrategy(DDPStrategy):
-    """Takes the place of `strategy="ddp"`.
+_Strategy: Any = object  # whichever strategy follows among a class's bases
 
-    Args:
-        overlap_backward: A node's workers average their gradients beside a step's last backward
-            pass, as in DDP. No rank may then skip a backward pass that the others take.
-        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `every`, `delay`, `decisions`,
-            `seed`, `workers_per_replica`, `timeout_s` and `join`; the method's own as the mapping
-            `options`; and those of `DDPStrategy` that concern its processes, such as
-            `start_method`.
-    """
 
-    strategy_name = "gsbp"
+class _Compression(_Strategy):
+    """What both strategies do."""
+
     optimizers: list[Optimizer]
-
-    def __init__(self, *, overlap_backward: bool = False, **keywords: Any) -> None:
-        options = take_options(keywords)
-        super().__init__(**keywords)
-        if unused := [*self._ddp_kwargs, *["ddp_comm_hook"] * bool(self._ddp_comm_hook)]:
-            raise SetupError(
-                f"CompressedStrategy has no argument {unused[0]}. It does without DDP's wrapper, "
-                "and takes a method's own options as options={...}."
-            )
-        self._begin(options, overlap_backward)
-
-    @classmethod
-    def take_over(cls, strategy: Any, options: dict[str, Any]) -> None:
-        """For `gsbp run`: a `DDPStrategy` that a trainer has made becomes one of these."""
-        strategy.__class__ = cls
-        strategy._begin(options, overlap_backward=False)
 
     def _begin(self, options: dict[str, Any], overlap_backward: bool) -> None:
         self._options, self._overlaps_backward = options, overlap_backward
@@ -94,9 +75,6 @@ class CompressedStrategy(DDPStrategy):
         # Not as a logger, since Lightning picks the checkpoints' folder by the loggers.
         connector: Any = trainer._logger_connector
         connector.log_metrics = partial(log_and_pass_on, connector)
-
-    def configure_ddp(self) -> None:
-        """The optimizers exchange, so the model stays as it is."""
 
     def process_dataloader(self, dataloader: object) -> object:
         assert self.lightning_module is not None
@@ -210,17 +188,35 @@ class CompressedStrategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._is_emergency:
             return super().lightning_module_state_dict()
-        with self.global_weights():
+        with self._compressed.saving():
             state = super().lightning_module_state_dict()
-            if self._compressed.all and self.is_global_zero:
-                state.update(on_the_host(state))  # before the ranks' own weights come back
+            # Copies, before the ranks' own weights come back.
+            for name, tensor in state.items() if self._compressed.all else ():
+                if is_sharded(tensor):
+                    state[name] = tensor.clone()
+                elif self.is_global_zero:
+                    state[name] = on_the_host(tensor)
             return state
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if isinstance(optimizer, FrameworkOptimizer):
-            alone = self._is_emergency
-            return optimizer.plain_state() if alone else optimizer.portable_state_dict()
-        return super().optimizer_state(optimizer)
+        if isinstance(optimizer, FrameworkOptimizer) and self._is_emergency:
+            return optimizer.plain_state()
+        return super().optimizer_state(getattr(optimizer, "wrapped", optimizer))
+
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, *more: Any, **keywords: Any) -> None:
+        is_whole = "optimizer_states" in checkpoint and not self._is_emergency
+        super().save_checkpoint(checkpoint, filepath, *more, **keywords)
+        if is_whole:
+            self._compressed.save_rank_states(_rank_folder(filepath), filepath)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero and not os.path.islink(filepath):
+            shutil.rmtree(_rank_folder(filepath), ignore_errors=True)
+        super().remove_checkpoint(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._loaded_from = checkpoint_path
+        return super().load_checkpoint(checkpoint_path, *arguments, **keywords)
 
     def on_validation_end(self) -> None:
         self._validating.close()
@@ -242,6 +238,79 @@ class CompressedStrategy(DDPStrategy):
         super().teardown()
 
 
+class CompressedStrategy(_Compression, DDPStrategy):
+    """Takes the place of `strategy="ddp"`.
+
+    Args:
+        overlap_backward: A node's workers average their gradients beside a step's last backward
+            pass, as in DDP. No rank may then skip a backward pass that the others take.
+        **keywords: `CompressedOptimizer`'s `method`, `ratio`, `every`, `delay`, `decisions`,
+            `seed`, `workers_per_replica`, `share_state`, `timeout_s` and `join`; the method's own
+            as the mapping `options`; and those of `DDPStrategy` that concern its processes, such
+            as `start_method`.
+    """
+
+    strategy_name = "gsbp"
+
+    def __init__(self, *, overlap_backward: bool = False, **keywords: Any) -> None:
+        options = take_options(keywords)
+        super().__init__(**keywords)
+        if unused := [*self._ddp_kwargs, *["ddp_comm_hook"] * bool(self._ddp_comm_hook)]:
+            raise SetupError(
+                f"CompressedStrategy has no argument {unused[0]}. It does without DDP's wrapper, "
+                "and takes a method's own options as options={...}."
+            )
+        self._begin(options, overlap_backward)
+
+    @classmethod
+    def take_over(cls, strategy: Any, options: dict[str, Any]) -> None:
+        """For `gsbp run`: a `DDPStrategy` that a trainer has made becomes one of these."""
+        strategy.__class__ = cls
+        strategy._begin(options, overlap_backward=False)
+
+    def configure_ddp(self) -> None:
+        """The optimizers exchange, so the model stays as it is."""
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        self._compressed.load_rank_states(_rank_folder(self._loaded_from))
+
+
+class CompressedShardedStrategy(_Compression, ModelParallelStrategy):
+    """Takes the place of `ModelParallelStrategy`, where `configure_model` calls `fully_shard`.
+
+    The module's `device_mesh["data_parallel"]` then has the ranks of one node, or of one site.
+
+    Args:
+        **keywords: As for `CompressedStrategy`, with `ModelParallelStrategy`'s
+            `save_distributed_checkpoint`, `process_group_backend` and `timeout`.
+    """
+
+    def __init__(self, **keywords: Any) -> None:
+        self._begin(take_options(keywords), overlap_backward=False)
+        super().__init__(tensor_parallel_size=1, **keywords)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+        if self.num_nodes > 1 and not joins_hub(self._options):
+            self.lightning_module._device_mesh = init_device_mesh(
+                self.root_device.type,
+                (self.num_nodes, self.num_processes, 1),
+                mesh_dim_names=("node", "data_parallel", "tensor_parallel"),
+            )
+
+    def load_checkpoint(self, checkpoint_path: Any, *arguments: Any, **keywords: Any) -> Any:
+        with self._inner_optimizers():
+            checkpoint = super().load_checkpoint(checkpoint_path, *arguments, **keywords)
+        self._compressed.load_rank_states(_rank_folder(checkpoint_path))
+        return checkpoint
+
+
+def _rank_folder(checkpoint: Any) -> str:
+    return f"{os.path.realpath(checkpoint)}.gsbp"
+
+
 def log_and_pass_on(
     connector: Any, metrics: dict[str, Any], *arguments: Any, **keywords: Any
 ) -> None:
@@ -251,7 +320,7 @@ def log_and_pass_on(
 
 
 class _Hooks(Callback):
-    def __init__(self, strategy: CompressedStrategy) -> None:
+    def __init__(self, strategy: _Compression) -> None:
         self._strategy = strategy
         self._logged_at = -1
 

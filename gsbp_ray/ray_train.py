@@ -46,20 +46,21 @@ def report(
     Args:
         metrics: Your own. The ratio, the bytes and the waiting time are added.
         optimizer: What `prepare` returned.
-        checkpoint: If given, rank 0 saves a checkpoint with the global weights, the states of all
-            workers, and these values of yours, such as the epoch and a scheduler's state.
+        checkpoint: If given, a checkpoint is saved with the global weights, each worker's own
+            state, and these values of yours, such as the epoch and a scheduler's state.
     """
     reporting.pass_on(metrics)
     metrics = dict(metrics) | Optimizers([optimizer]).metrics()
     with tempfile.TemporaryDirectory() as folder:
         saved = None
         if checkpoint is not None:
-            state = {"format": FORMAT, "optimizer": optimizer.portable_state_dict()}
-            with optimizer.global_weights():
+            with (optimizers := Optimizers([optimizer])).saving():
                 if ray.train.get_context().get_world_rank() == 0:
+                    state = {"format": FORMAT, "optimizer": optimizer.state_dict()}
                     torch.save(optimizer.trained_model.state_dict(), Path(folder, MODEL_FILE))
                     torch.save(state | {"own": dict(checkpoint)}, Path(folder, STATE_FILE))
-                    saved = ray.train.Checkpoint.from_directory(folder)
+            optimizers.save_rank_states(folder, folder)
+            saved = ray.train.Checkpoint.from_directory(folder)
         ray.train.report(metrics, checkpoint=saved)
 
 
@@ -81,8 +82,9 @@ def restore(
             torch.load(Path(folder, name), "cpu", weights_only=True)
             for name in (MODEL_FILE, STATE_FILE)
         )
-    if state["format"] != FORMAT:
-        raise SetupError(f"{checkpoint.path} has format {state['format']}, and not {FORMAT}")
-    optimizer.trained_model.load_state_dict(weights)
-    optimizer.load_state_dict(state["optimizer"])
+        if state["format"] != FORMAT:
+            raise SetupError(f"{checkpoint.path} has format {state['format']}, and not {FORMAT}")
+        optimizer.trained_model.load_state_dict(weights)
+        optimizer.load_state_dict(state["optimizer"])
+        Optimizers([optimizer]).load_rank_states(folder)
     return state["own"]

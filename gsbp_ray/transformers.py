@@ -11,6 +11,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from gsbp_ray.accelerate import CompressedAccelerator
 from gsbp_ray.compression.frontends.framework import (
@@ -38,8 +39,8 @@ class CompressionMixin(_Trainer):
         *arguments: Those of the trainer.
         overlap_backward: A node's workers average their gradients beside the backward pass.
         **keywords: Those of the trainer; `CompressedOptimizer`'s `method`, `ratio`, `every`,
-            `delay`, `decisions`, `seed`, `workers_per_replica`, `timeout_s` and `join`; and the
-            method's own as the mapping `options`.
+            `delay`, `decisions`, `seed`, `workers_per_replica`, `share_state`, `timeout_s` and
+            `join`; and the method's own as the mapping `options`.
     """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -152,16 +153,15 @@ class CompressionMixin(_Trainer):
             logs.update(self.accelerator._compressed.metrics())
         super().log(logs, *arguments, **keywords)
 
-    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        optimizers = self.accelerator._compressed
-        if self._is_emergency:
-            saving = optimizers.saving_alone()
-        elif self.args.save_only_model:
-            saving = self.global_weights()
-        else:
-            saving = optimizers.saving(self.args.save_on_each_node)
-        with saving:
-            super()._save_checkpoint(*arguments, **keywords)
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **keywords: Any) -> None:
+        optimizers, is_whole = self.accelerator._compressed, not self.args.save_only_model
+        saving = optimizers.saving_alone() if self._is_emergency else optimizers.saving()
+        with saving, self.accelerator._as_under_fsdp():
+            super()._save_checkpoint(model, trial, *arguments, **keywords)
+        if is_whole and not self._is_emergency:
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            folder = Path(self._get_output_dir(trial), name)
+            optimizers.save_rank_states(folder, folder / TRAINER_STATE_NAME)
 
     def _save_on_signal(self, save: Callable[[], None]) -> None:
         """Each rank gets to it at a moment of its own."""
@@ -178,12 +178,19 @@ class CompressionMixin(_Trainer):
             super().store_flos()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Not onto the GPU, as the trainer would: the file holds the states of all ranks."""
+        """Not onto the GPU, as the trainer would: the file may hold the states of all ranks."""
+        if not checkpoint:
+            return
         files = {OPTIMIZER_NAME: self.optimizer, SCHEDULER_NAME: self.lr_scheduler}
-        if checkpoint and all(Path(checkpoint, name).is_file() for name in files):
+        if self.is_fsdp_enabled:
+            with self.accelerator._as_under_fsdp():
+                super()._load_optimizer_and_scheduler(checkpoint)
+        elif all(Path(checkpoint, name).is_file() for name in files):
             for name, target in files.items():
                 path = Path(checkpoint, name)
                 target.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+        if Path(checkpoint, SCHEDULER_NAME).is_file():  # a late site's stand-in has none
+            self.accelerator._compressed.load_rank_states(checkpoint)
 
 
 class CompressedTrainer(CompressionMixin, Trainer):

@@ -4,7 +4,6 @@ import dataclasses
 import struct
 import zlib
 
-import safetensors.torch
 import torch
 
 from gsbp_ray.compression.checks.status import HEADER_BYTES
@@ -25,6 +24,7 @@ from gsbp_ray.exchange.hub.state import (
 )
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
+from gsbp_ray.transport.tensor_files import pack, unpack
 
 CPU = torch.device("cpu")
 
@@ -78,9 +78,13 @@ class ScriptedSite:
         self._sent[number] = made_up_payload(opened, self._generator)
         return Parcel(answer, self._sent[number])
 
+    def note_sent(self, number, payload):
+        """In place of the one that `answer` has made."""
+        self._sent[number] = payload
+
     def weights_as_they_are(self):
         weights = name_weights(dict(enumerate(self.shared.weights)))
-        return Parcel(m.Weights([]), safetensors.torch.save(weights))
+        return Parcel(m.Weights([]), pack(weights))
 
     def hear(self, parcel):
         """Returns its replies."""
@@ -93,7 +97,7 @@ class ScriptedSite:
             case m.Call():
                 return [self.weights_as_they_are()]
             case m.Snapshot():
-                tensors = safetensors.torch.load(parcel.body)
+                tensors = unpack(parcel.body)
                 self.rounds.load(message, tensors)
                 load_snapshot(self.shared, tensors)
                 self._history, self._seen = message.history, message.number
@@ -112,11 +116,11 @@ class ScriptedSite:
             own = self._sent.pop(self.rounds.closed + 1, b"")[HEADER_BYTES:]
             if entry.omitted_checksum is not None:
                 assert zlib.crc32(own) == entry.omitted_checksum
-                body = own + body if entry.parts[0] == self.incarnation else body + own
+                body = b"".join((own, body) if entry.parts[0] == self.incarnation else (body, own))
             mean = mean_in(entry, body, self.rounds.oldest.plan, self.shared.rule)
             closed = self.rounds.close_oldest(mean.terms, entry.progress)
             self.shared.land(self.shared.rule, Landing(closed.draw.blocks, mean))
         else:
-            self.shared.restart(weights_in(safetensors.torch.load(body)))
+            self.shared.restart(weights_in(unpack(body)))
         self.rounds.open_next(entry.opens)
         self._seen = entry.number

@@ -66,8 +66,8 @@ def _main(call, host, outcome):
 class LiveHub:
     """It also ends the sites that were started through it."""
 
-    def __init__(self, home, host=None, **spec):
-        self.folder, self._host = HubFolder(Path(home)), host
+    def __init__(self, home, host=None, weights=None, **spec):
+        self.folder, self._host, self._weights = HubFolder(Path(home)), host, weights
         self._spec, self._started = {"listen": "127.0.0.1:0"} | spec, []
         self.start()
 
@@ -81,7 +81,9 @@ class LiveHub:
     def start(self, reopens=False):
         """Again on its folder, and at the same port."""
         (self.folder.path / "join-code").unlink(missing_ok=True)
-        self.process = Process(_serve, self.folder.path, self._spec, reopens, host=self._host)
+        self.process = Process(
+            _serve, self.folder.path, self._spec, reopens, self._weights, host=self._host
+        )
         self._started.append(self.process)
         self.code = wait_until(self.folder.read_code)
         self._spec["listen"] = str(JoinCode.parse(self.code).address)
@@ -107,8 +109,8 @@ class LiveHub:
         return safetensors.torch.load_file(self.folder.path / MODEL_FILE)
 
 
-def _serve(home, spec, reopens):
+def _serve(home, spec, reopens, weights):
     log_to_stderr()
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    serve(home, SitesSpec(**spec), stop, reopens=reopens)
+    serve(home, SitesSpec(**spec), stop, reopens=reopens, weights=weights)

@@ -65,6 +65,10 @@ class Access:
                 data_roots.candidates(path, self.roots_for(spec), place[0])
             except SetupError as error:
                 found[place] = str(error)
+        if (address := spec.data.address) and not data_roots.allows_address(
+            address, self.data_roots
+        ):
+            found["data", "path"] = str(data_roots.refusal(address, self.data_roots))
         return found
 
 

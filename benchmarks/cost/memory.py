@@ -21,14 +21,10 @@ from torch import nn
 import gsbp_ray
 from benchmarks.saved import Results, Rows
 from gsbp_ray.compression.gsbp import data_check
+from harness.memory import resident
 
 WORKERS = 2
 ALIKE, DIFFERENT = "drawn alike", "different on each replica"
-
-
-def resident(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
 def train(model: nn.Module, form: str) -> tuple[int, int]:

@@ -45,7 +45,7 @@ class Chat(Workload):
 
     def batches(self, seed: int) -> Iterator[Any]:
         samples, rank, ranks = len(self._task.data.train), dist.get_rank(), dist.get_world_size()
-        orders = Sampler.of(self._spec, samples, rank, ranks).steps(0, BATCHES)
+        orders = Sampler.of(self._spec, range(samples), rank, ranks).steps(0, BATCHES)
         return cycle([self._task.training_batch(positions) for positions, _ in orders])
 
     def backward(self, model: nn.Module, batch: Any) -> None:

@@ -39,7 +39,13 @@ def print_status(home: Path, as_json: bool) -> None:
 
 
 def run_hub(
-    home: Path, listen: str, advertise: str | None, sites: int, grace_s: float, continues: bool
+    home: Path,
+    listen: str,
+    advertise: str | None,
+    sites: int,
+    grace_s: float,
+    continues: bool,
+    weights: Path | None,
 ) -> None:
     from gsbp_ray.exchange.hub.server.port import serve  # which loads torch
 
@@ -60,6 +66,6 @@ def run_hub(
         signal.signal(number, lambda *_: stop.set())
     with StatusDisplay(sites) as display:
         log_to_stderr()  # which the display has taken over
-        serve(home, spec, stop, announce, reopens=continues, show=display.show)
+        serve(home, spec, stop, announce, reopens=continues, show=display.show, weights=weights)
     if (home / MODEL_FILE).exists():
         print(f"The global weights are in {home / MODEL_FILE}.", file=sys.stderr)

@@ -17,6 +17,7 @@ from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.exchange.hub.protocol.link import visiting
 from gsbp_ray.records.run import Run
 from gsbp_ray.runs.storage import Storage
+from gsbp_ray.spec.data_roots import as_root
 from gsbp_ray.spec.job import ClusterSpec, JobSpec, ScriptSpec
 from gsbp_ray.spec.reading import field_errors, parse_document
 
@@ -38,6 +39,7 @@ class Joiner:
     gpus_per_worker: float | None = None
     script: Path | None = None
     arguments: Sequence[str] = ()
+    shard: bool = False
 
     def run_of(self, job: str, gpus: int) -> Run:
         document = parse_document(job.encode(), is_json=True)
@@ -46,14 +48,16 @@ class Joiner:
                 use_gpu=bool(gpus or self.gpus_per_worker), gpus_per_worker=self.gpus_per_worker
             )
             workers = self.workers or gpus * cluster.workers_per_gpu or 1
-            own = cluster.model_dump() | {"workers": workers}
+            own = cluster.model_dump() | {"workers": workers, "shard": self.shard}
+            if self.shard and isinstance(document.get("compression"), dict):
+                document["compression"]["share_state"] = False
             theirs = JobSpec.model_validate(document | {"cluster": own})
             spec = JobSpec.model_validate(self._localized(theirs))
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, at))}: {text}" for at, _, text in field_errors(error))
             raise SetupError(f"the hub's job cannot run here: {'; '.join(problems)}") from error
         named = self.data, self.model, self.script, *self.data_roots
-        roots = [str(path.absolute()) for path in named if path]
+        roots = [as_root(path) for path in named if path]
         access = Access(None, roots, self.modules, self.models_with_code, script_roots=roots)
         for at, why in access.refusals(spec, "gsbp join").items():
             raise SetupError(f"the job's {'.'.join(at)} is not allowed here: {why}")
@@ -77,6 +81,8 @@ class Joiner:
                 )
             prefix = document[section][name].removesuffix(theirs)
             document[section][name] = f"{prefix}{own.absolute()}"
+        if self.data and spec.data.address:
+            document["data"]["path"] = as_root(self.data)
         if self.data and not spec.data.path:
             raise SetupError(f"the job's data, {spec.data.name}, has no path: leave out --data")
         return document

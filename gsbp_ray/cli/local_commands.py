@@ -16,6 +16,7 @@ from gsbp_ray.cli.flags import (
 )
 from gsbp_ray.script.job import DDP_TIMEOUT_S
 from gsbp_ray.spec.decisions import MAX_DELAY, MAX_EVERY
+from gsbp_ray.spec.methods import MAX_RATIO
 from gsbp_ray.spec.sites import DEFAULT_GRACE_S, DEFAULT_LISTEN, MAX_SITES
 
 app = typer.Typer()
@@ -169,6 +170,14 @@ def hub(
     continues: Annotated[
         bool, typer.Option("--continue", help="Open a run again that has ended.")
     ] = False,
+    weights: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            help="The sites' first weights, as a .safetensors file or a folder of them. "
+            "What is there is not sent.",
+        ),
+    ] = None,
     status: Annotated[
         bool, typer.Option("--status", help="Only print how the run in --home is doing.")
     ] = False,
@@ -182,7 +191,7 @@ def hub(
     elif as_json:
         raise typer.BadParameter("--json goes with --status")
     else:
-        run_hub(home, listen, advertise, sites, grace, continues)
+        run_hub(home, listen, advertise, sites, grace, continues, weights)
 
 
 @app.command()
@@ -218,13 +227,59 @@ def join(
     allow_remote_code: AllowedRemoteCode = None,
     ray_address: RayAddress = None,
     storage: StorageLocation = None,
+    shard: Annotated[
+        bool, typer.Option("--shard", help="Split the model over this site's workers.")
+    ] = False,
 ) -> None:
     """Add this machine to a job that has sites, and train until that ends."""
     from gsbp_ray.cli.join import Joiner, run_join
 
     allowed = data_root or [], allow_module or [], allow_remote_code or []
-    joiner = Joiner(data, model, *allowed, workers, gpus_per_worker, script, arguments or [])
+    joiner = Joiner(data, model, *allowed, workers, gpus_per_worker, script, arguments or [], shard)
     raise typer.Exit(run_join(code, joiner, ray_address, storage))
+
+
+@app.command()
+def plan(
+    spec: Annotated[
+        Path | None, typer.Argument(metavar="[SPEC]", help="A job spec, which flags overrule.")
+    ] = None,
+    parameters: Annotated[
+        float | None, typer.Option(min=1, max=1e14, help="How many are trained, such as 7e9.")
+    ] = None,
+    nodes: Annotated[int | None, typer.Option(min=2, max=MAX_SITES, help="Or sites.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=1024, help="In each. Default: 1.")] = None,
+    step_s: Annotated[
+        float | None, typer.Option(min=1e-6, max=1e6, help="A step on one node, without exchange.")
+    ] = None,
+    mbit: Annotated[
+        float | None, typer.Option(min=1e-3, max=1e9, help="A node's link, each way.")
+    ] = None,
+    latency_ms: Annotated[
+        float | None, typer.Option(min=0, max=1e6, help="Of a round trip. Default: 0.")
+    ] = None,
+    ratio: Annotated[float | None, typer.Option(min=1, max=MAX_RATIO, help="Default: 100.")] = None,
+    every: Annotated[int | None, typer.Option(min=1, max=MAX_EVERY, help="Default: 1.")] = None,
+    delay: Annotated[int | None, typer.Option(min=0, max=MAX_DELAY, help="Default: 0.")] = None,
+    bf16: Annotated[bool, typer.Option("--bf16", help="The weights are bf16, not fp32.")] = False,
+    hub: Annotated[
+        bool | None, typer.Option(help="Sites meet at a hub, by default; else it is one cluster.")
+    ] = None,
+    shard: Annotated[
+        bool | None, typer.Option(help="FSDP splits the model in each node, by default.")
+    ] = None,
+    share_state: Annotated[
+        bool, typer.Option("--share-state", help="Only gsbp's state is split in each node.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a run's memory, bytes and speed before it begins."""
+    from gsbp_ray.cli.plan import print_plan
+
+    sizes = {"parameters": parameters, "nodes": nodes, "gpus": gpus, "step_s": step_s}
+    link = {"mbit": mbit, "latency_ms": latency_ms, "ratio": ratio, "every": every, "delay": delay}
+    memory = {"shard": shard, "share_state": share_state or None, "dtype": "bf16" if bf16 else None}
+    print_plan(spec, {**sizes, **link, **memory, "has_hub": hub}, as_json)
 
 
 @app.command()

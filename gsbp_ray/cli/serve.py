@@ -9,6 +9,7 @@ from gsbp_api.server import Server, running_server
 from gsbp_ray.cli.runtime_env import load_runtime_env
 from gsbp_ray.runs.recording.log_capture import log_to_stderr
 from gsbp_ray.runs.storage import Storage, default_home
+from gsbp_ray.spec.data_roots import as_root
 
 
 def access_for(
@@ -19,9 +20,7 @@ def access_for(
     models: list[str],
     variables: list[str],
 ) -> Access:
-    roots, scripts = (
-        [str(root.expanduser().absolute()) for root in each] for each in (data_roots, script_roots)
-    )
+    roots, scripts = ([as_root(root) for root in each] for each in (data_roots, script_roots))
     # Taken out, so that no process of ours inherits it.
     token = os.environ.pop("GSBP_TOKEN", "").strip() or None
     # A caller on this machine could read any path anyway; one from elsewhere could not.

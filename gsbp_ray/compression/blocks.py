@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-BLOCK = 64
+from gsbp_ray.spec.wire_sizes import BLOCK
+
 # The columns of `Blocks.table`, which has a row for each tensor. Its width may be its whole size.
 FIRST_BLOCK, SIZE, OFFSET, WIDTH = range(COLUMNS := 4)
 

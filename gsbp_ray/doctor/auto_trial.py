@@ -31,7 +31,7 @@ def first_decision(spec: JobSpec, transport: Transport, device: torch.device) ->
     )
     task, bf16 = open_task(spec, device), uses_bf16(spec.training.precision, device)
     parallel = parallelize(spec, task.build_model(), Channel(transport, device))
-    sampler = Sampler.of(spec, len(task.data.train), transport.rank, transport.world_size)
+    sampler = Sampler.of(spec, task.data.train, transport.rank, transport.world_size)
     every = spec.compression.every or FIRST_PERIOD
     # The first review comes with the round after two that were timed have landed.
     steps, weights = FIRST_GAP + MAX_DELAY + 3 * every, sampler.weights

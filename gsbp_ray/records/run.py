@@ -254,3 +254,4 @@ class Manifest(BaseModel):
     samples_done: int  # of that epoch
     replicas: int
     checksums: list[int]  # the CRC-32 of each rank's file
+    shards: list[int] = []  # which one each rank holds, where a replica's workers divide it

@@ -47,6 +47,7 @@ class CompressionSpec(Section):
     ratio: Ratio = methods.DEFAULT_RATIO
     options: Options = Field({})
     workers_per_replica: Whole | None = Field(None, ge=1, le=1024)
+    share_state: bool = False
     every: Whole | None = Field(None, ge=1, le=MAX_EVERY)
     delay: Whole | None = Field(None, ge=0, le=MAX_DELAY)
     decisions: list[DecisionSpec] | None = None
@@ -97,6 +98,7 @@ class ClusterSpec(Section):
     workers: Whole = Field(2, ge=1, le=MAX_WORKERS)
     min_workers: Whole | None = Field(None, ge=1, le=MAX_WORKERS)
     use_gpu: bool = False
+    shard: bool = False
     gpus_per_worker: Number | None = Field(
         None, ge=0.01, description="At most 1, the default. Below that, workers share a GPU."
     )
@@ -186,6 +188,13 @@ class ClusterSpec(Section):
             f"{spell_resources(total_of(nodes))}, which is room for {room}"
         )
 
+    def idle_gpus(self, free: Sequence[Mapping[str, float]]) -> str | None:
+        """A notice, if it is to train on CPUs beside them."""
+        if self.use_gpu or not (gpus := int(total_of(free)["GPU"])):
+            return None
+        idle = "a GPU of the cluster is" if gpus == 1 else f"{gpus} GPUs of the cluster are"
+        return f"this job trains on CPUs while {idle} idle: set cluster.use_gpu to use them"
+
     def _cpus_beside_a_gpu(self, nodes: Sequence[Mapping[str, float]]) -> int:
         """For its loaders: as many as every worker can have when all GPUs are in use."""
         with_gpus = (node for node in nodes if self.use_gpu and node.get("GPU"))
@@ -269,6 +278,24 @@ class JobSpec(Section):
             )
         return cluster
 
+    @field_validator("cluster")
+    @classmethod
+    def _can_be_sharded(cls, cluster: ClusterSpec, info: ValidationInfo) -> ClusterSpec:
+        if not {"model", "compression", "training"} <= info.data.keys():
+            return cluster
+        model, compression, training = (info.data[s] for s in ("model", "compression", "training"))
+        field = "cluster.shard" if cluster.shard else "compression.share_state"
+        unfit = {
+            "cluster.min_workers": cluster.is_elastic,
+            "training.ema_decay": training.ema_decay and cluster.shard,
+            "a quantised base": model.base_dtype == "nf4" and cluster.shard,
+            "compression.share_state": compression.share_state and cluster.shard,
+        }
+        for what, is_asked in unfit.items() if cluster.shard or compression.share_state else ():
+            if is_asked:
+                raise ValueError(f"{field} cannot be combined with {what}")
+        return cluster
+
     @field_validator("sites")
     @classmethod
     def _can_join(cls, sites: SitesSpec | None, info: ValidationInfo) -> SitesSpec | None:
@@ -281,6 +308,10 @@ class JobSpec(Section):
     @field_validator("script")
     @classmethod
     def _trains_by_itself(cls, script: ScriptSpec | None, info: ValidationInfo) -> Any:
+        if script and (cluster := info.data.get("cluster")) and cluster.shard:
+            raise ValueError("a script has no use for cluster.shard; it calls fully_shard itself")
+        if script and (compression := info.data.get("compression")) and compression.share_state:
+            raise ValueError("a script passes share_state to its optimizer itself")
         for section in ("model", "data", "optimizer", "training", "checkpoint") if script else ():
             usual = cls.model_fields[section].default
             for name, value in info.data.get(section, ()):
@@ -328,7 +359,7 @@ class JobSpec(Section):
     def paths(self) -> dict[tuple[str, str], str]:
         """The files and folders that workers will read, by their place in the spec."""
         paths = {
-            ("data", "path"): self.data.path,
+            ("data", "path"): None if self.data.address else self.data.path,
             ("model", "weights"): self.model.weights_file,
             ("model", "name"): self.model.folder,
             ("script", "path"): self.script and self.script.path,

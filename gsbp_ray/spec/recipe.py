@@ -78,6 +78,8 @@ class TrainingSpec(Section):
     mixup: Number = Field(0, ge=0, le=100)
     cutmix: Number = Field(0, ge=0, le=100)
     ema_decay: Number | None = Field(None, gt=0, lt=1)
+    gradient_checkpointing: bool = False
+    compile: bool = False
     loader_processes: Whole | None = Field(None, ge=0, le=256)
 
     @field_validator("label_smoothing")

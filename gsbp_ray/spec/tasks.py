@@ -40,7 +40,7 @@ TASKS: dict[TaskName, TaskFacts] = {
         (share("accuracy", "accuracy"), share("top5", "top-5 accuracy"), _EVAL_LOSS),
         tolerance=0.005,
         models=("resnet-mini", *CLASSIFIERS, TIMM),
-        sources=("digits", *NAMED_SETS, "image_folder", "parquet", "csv"),
+        sources=("digits", *NAMED_SETS, "image_folder", "parquet", "csv", "webdataset"),
     ),
     "detection": TaskFacts(
         "gsbp_ray.workloads.detection:Detection",

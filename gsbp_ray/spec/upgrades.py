@@ -19,9 +19,9 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("white_level", "boxes_refer_to", "label_column", "text_column")),
         **dict.fromkeys(("sequence_length", "messages_column", "prompt_column", "answer_column")),
         "match_case": False,
-        "ignore_columns": None,
+        **dict.fromkeys(("ignore_columns", "token_type")),
     },
-    "compression": {"delay": 0, "decisions": None, "every": 1},
+    "compression": {"delay": 0, "decisions": None, "every": 1, "share_state": False},
     "decisions": {"every": 1},
     "optimizer": {
         "milestones": [0.5, 0.75],
@@ -31,7 +31,7 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
         "options": {},
     },
     "training": {
-        **dict.fromkeys(("mlflow", "wandb"), False),
+        **dict.fromkeys(("mlflow", "wandb", "gradient_checkpointing", "compile"), False),
         **dict.fromkeys(("label_smoothing", "mixup", "cutmix"), 0.0),
         **dict.fromkeys(("ema_decay", "loader_processes")),
         "accumulation": 1,
@@ -41,6 +41,7 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "cluster": {
         **dict.fromkeys(("min_workers", "gpus_per_worker")),
         **dict.fromkeys(("stop_timeout_s", "storage_timeout_s"), 300.0),
+        "shard": False,
     },
     # Of a comparison.
     "request": {"also": []},

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from gsbp_ray.spec.data_roots import is_address
 from gsbp_ray.spec.fields import Line, Number, Options, Section, Whole, names_own_code
 from gsbp_ray.spec.tasks import HUGGING_FACE, NAMED_SETS, TASKS, TIMM, TaskName
 from gsbp_ray.spec.torchvision_models import CLASSIFIERS, DETECTORS
@@ -24,6 +25,7 @@ _ONLY_FOR = {
     "boxes_refer_to": TASKS["detection"].sources,
     "label_column": ("csv",),
     "sequence_length": ("text",),
+    "token_type": ("text",),
     "ignore_columns": ("text",),
     **dict.fromkeys(
         ("text_column", "messages_column", "prompt_column", "answer_column"), ("text",)
@@ -72,7 +74,7 @@ class ModelSpec(Section):
     lora_rank: Whole | None = Field(None, ge=1, le=4096)
     lora_alpha: Number | None = Field(None, gt=0, le=1e6)
     lora_targets: list[Line] | None = Field(None, min_length=1, max_length=200)
-    base_dtype: Literal["fp32", "bf16"] = "fp32"
+    base_dtype: Literal["fp32", "bf16", "nf4"] = "fp32"
     merge_lora: bool = False
     trust_remote_code: bool = False
 
@@ -111,11 +113,11 @@ class ModelSpec(Section):
 
     @field_validator("base_dtype")
     @classmethod
-    def _is_frozen(cls, dtype: str, info: ValidationInfo) -> str:
-        if dtype != "fp32" and not info.data.get("lora_rank", 1):
-            raise ValueError(
-                "it is for LoRA's frozen base; for all weights, use training.precision"
-            )
+    def _suits_model(cls, dtype: str, info: ValidationInfo) -> str:
+        if dtype != "fp32" and hub_of(info.data.get("name", HUGGING_FACE)) != HUGGING_FACE:
+            raise ValueError("it is for hf: models; for the others, use training.precision")
+        if dtype == "nf4" and not info.data.get("lora_rank", 1):
+            raise ValueError("quantised weights cannot be trained: set model.lora_rank")
         return dtype
 
     @field_validator("name")
@@ -195,6 +197,12 @@ class DataSpec(Section):
     answer_column: Line | None = Field(None, max_length=200)
     ignore_columns: list[Line] | None = Field(None, max_length=200)
     sequence_length: Whole | None = Field(None, ge=2, le=2**20)
+    token_type: Literal["uint16", "uint32"] | None = None
+
+    @property
+    def address(self) -> str | None:
+        """The path, where that is of text in an object store."""
+        return self.path if self.name == "text" and is_address(self.path or "") else None
 
     @property
     def augmentations(self) -> list[Augmentation]:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from gsbp_ray.compression.checks.agreement import describe_model, digest, require_same
-from gsbp_ray.compression.frontends.framework import has_other_ranks
+from gsbp_ray.compression.frontends.framework import has_other_ranks, joins_hub, nodes_to_replicate
 from gsbp_ray.compression.frontends.kept_ddp import is_averaging_needed, unwrap
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.rank_local import is_rank_local, mark_ignored
@@ -76,8 +76,9 @@ def make_ddp(
 
 
 def fully_shard(plain: Callable[..., Any], _: None, /, module: Any, **given: Any) -> Any:
-    """Shards inside each replica only: HSDP's, or else each node."""
-    if ScriptJob.current().compresses and (mesh := _mesh_of_a_replica(given.get("mesh"))):
+    """Shards inside each replica only: HSDP's, or else each node. A site is one replica."""
+    compresses = ScriptJob.current().compresses and not joins_hub({})
+    if compresses and (mesh := _mesh_of_a_replica(given.get("mesh"))):
         given["mesh"] = mesh
         sharded.update(module if isinstance(module, list) else [module])
     return plain(module, **given)
@@ -88,17 +89,15 @@ def _mesh_of_a_replica(mesh: Any) -> Any:
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
     if mesh is None or mesh.ndim == 1:
-        ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
-        in_a_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        if in_a_node == ranks:
+        if (nodes := nodes_to_replicate({})) == 1:
             return None
-        if ranks % in_a_node or (mesh and mesh.size() < ranks):
+        if mesh and mesh.size() < dist.get_world_size():
             raise SetupError(
-                "fully_shard can be compressed only over all ranks of equal nodes, or on a mesh "
+                "fully_shard can be compressed only over all ranks, or on a mesh "
                 "of replicas x shards, and not beside tensor or pipeline parallelism"
             )
         kind = mesh.device_type if mesh else "cuda" if torch.cuda.is_available() else "cpu"
-        mesh = init_device_mesh(kind, (ranks // in_a_node, in_a_node))
+        mesh = init_device_mesh(kind, (nodes, int(os.environ["LOCAL_WORLD_SIZE"])))
     if mesh.ndim > 2 or mesh.size() < dist.get_world_size():
         raise SetupError("compression cannot work beside tensor or pipeline parallelism")
     return DeviceMesh.from_group(mesh.get_group(1), mesh.device_type) if mesh.size(0) > 1 else None

@@ -1,7 +1,7 @@
 """Which samples a worker trains on at each step, as a function of the seed alone."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
 from gsbp_ray.training.loader_server import LoaderServer
 from gsbp_ray.training.loaders import MakeBatch, Order, make_batches
+from gsbp_ray.training.shuffles import Chunks, Shuffle, whole_shuffle, windowed_shuffle
+from gsbp_ray.workloads.data.sources.tokens import CorpusPart
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,22 @@ class Sampler:
     accumulation: int = 1
     sites: int = 1  # that the run starts with
     site: int = 0
+    chunks: Chunks | None = None  # of samples that stream
 
     @classmethod
-    def of(cls, spec: JobSpec, samples: int, rank: int, present: int) -> "Sampler":
+    def of(cls, spec: JobSpec, samples: Sized, rank: int, present: int) -> "Sampler":
         training = spec.training
         workers = spec.cluster.workers if spec.cluster.is_elastic else present
         place = rank, workers, training.seed, present
         return cls(
-            samples,
+            len(samples),
             training.batch_size,
             *place,
             training.accumulation,
             spec.sites.min if spec.sites else 1,
+            chunks=Chunks(samples.counts, samples.window)
+            if isinstance(samples, CorpusPart)
+            else None,
         )
 
     def __post_init__(self) -> None:
@@ -91,18 +97,26 @@ class Sampler:
         """One order for each of `weights` in each step."""
         total, (lap, part_of_site) = self.per_step, divmod(self.site, self.sites)
         shuffle_seed = derive_seed(self.seed, lap) if lap else self.seed
+        each, rest = divmod(self.samples, self.sites)
+        start_of_site = part_of_site * each + min(part_of_site, rest)
         for step in range(first, first + count):
             epoch, within = divmod(step, self.steps_per_epoch)
             if step == first or within == 0:
-                generator = torch.Generator().manual_seed(derive_seed(shuffle_seed, epoch))
-                order = torch.randperm(self.samples, generator=generator)
-                order = order.tensor_split(self.sites)[part_of_site]
-            parts = self._own_parts(order[within * total : (within + 1) * total])
+                order = self._shuffle(derive_seed(shuffle_seed, epoch))
+            start = start_of_site + within * total
+            parts = self._own_parts(order(start, start + total))
             for number, part in enumerate(parts):
                 yield (
                     part.clone(),
                     derive_seed(self.own_seed, step, self.rank + number * self.workers),
                 )
+
+    def _shuffle(self, seed: int) -> Shuffle:
+        return (
+            windowed_shuffle(self.chunks, seed)
+            if self.chunks
+            else whole_shuffle(self.samples, seed)
+        )
 
     def _own_parts(self, samples: Tensor) -> tuple[Tensor, ...]:
         share = samples.tensor_split(self.present or self.workers)[self.rank]

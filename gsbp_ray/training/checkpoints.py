@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gsbp_ray.compression.state.resizing import mean_state
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.file_bytes import FileBytes
 from gsbp_ray.records.run import Manifest
 from gsbp_ray.runs.store.checkpoints import (
     CheckpointStore,
@@ -47,6 +48,7 @@ class Checkpoints:
         self._store, self._parallel, self._channel = store, parallel, channel
         self._attempt, self._spec = attempt, spec.checkpoint
         self._replicas = parallel.replicas
+        self._shards = [] if parallel.shard is None else channel.gather_json(parallel.shard)
         self._outage = Outage("use the checkpoints", spec.cluster.storage_timeout_s)
         self._tried_at = time.monotonic()
 
@@ -79,13 +81,13 @@ class Checkpoints:
         self._tried_at = time.monotonic()
 
     def _write(self, step: int, position: dict[str, Any], prepare: Callable[[], None]) -> None:
-        name, rank, content = checkpoint_name(step, self._attempt), self._channel.rank, io.BytesIO()
-        torch.save(self._parallel.state_dict() | {"generators": self._generators()}, content)
+        name, rank, content = checkpoint_name(step, self._attempt), self._channel.rank, FileBytes()
+        torch.save(self._parallel.state_dict() | {"generators": self._generators()}, content.file)
 
         def write_part() -> int:
             if rank == 0:
                 prepare()
-            return self._store.write_part(name, rank, content.getbuffer())
+            return self._store.write_part(name, rank, content)
 
         try:
             checksums = self._on_all_ranks(write_part)
@@ -93,7 +95,9 @@ class Checkpoints:
             with suppress(OSError):  # on a full disk, half a checkpoint would keep it full
                 self._store.remove_part(name, rank)
             raise
-        manifest = Manifest(replicas=self._replicas, checksums=checksums, **position)
+        manifest = Manifest(
+            replicas=self._replicas, checksums=checksums, shards=self._shards, **position
+        )
         self._on_all_ranks(lambda: None if rank else self._commit(name, manifest))
 
     def _commit(self, name: str, manifest: Manifest) -> None:
@@ -139,9 +143,9 @@ class Checkpoints:
         try:
             manifest = self._store.read_manifest(name)
             same = self._has_our_shape(manifest)
-            ranks = [self._channel.rank] if same else range(len(manifest.checksums))
+            ranks = [self._channel.rank] if same else self._counterparts(manifest)
             states = (self._read(name, rank, manifest) for rank in ranks)
-            joined = not same and len(manifest.checksums) > manifest.replicas
+            joined = not same and len(ranks) > manifest.replicas
             ours = (lambda state: state["optimizer"]["gsbp"]) if joined else None
             found.append((manifest, mean_state(states, ours)))
         except DamagedCheckpointError as error:
@@ -153,8 +157,19 @@ class Checkpoints:
             self._store.set_aside(name)
 
     def _has_our_shape(self, manifest: Manifest) -> bool:
-        ours = self._channel.world_size, self._replicas
-        return (len(manifest.checksums), manifest.replicas) == ours
+        ours = self._channel.world_size, self._replicas, self._shards
+        return (len(manifest.checksums), manifest.replicas, manifest.shards) == ours
+
+    def _counterparts(self, manifest: Manifest) -> list[int]:
+        """The saved ranks that held what this one does."""
+        then, now = (max(shards, default=0) + 1 for shards in (manifest.shards, self._shards))
+        if then != now:
+            raise SetupError(
+                f"the checkpoint has each replica in {then} shards, and these workers would hold "
+                f"it in {now}. The number of nodes may change, but not the workers of each."
+            )
+        shards = manifest.shards or [0] * len(manifest.checksums)
+        return [rank for rank, shard in enumerate(shards) if shard == (self._parallel.shard or 0)]
 
     def _read(self, name: str, rank: int, manifest: Manifest) -> dict[str, Any]:
         content = io.BytesIO(self._store.read_part(name, rank, manifest))

@@ -1,6 +1,7 @@
 """Scores the global model, with each validation sample counted once over all workers."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from gsbp_ray.compression.replica.buffers import running_statistics
 from gsbp_ray.compression.replica.equalizing import average_tensors
+from gsbp_ray.compression.replica.sharding import reshard
 from gsbp_ray.training.batches import Loaders, load_batches
 from gsbp_ray.training.precision import full_fp32
 from gsbp_ray.transport.channel import Channel
@@ -49,4 +51,20 @@ def evaluate(
     orders = [(positions, 0) for positions in shard.split(batch_size) if len(positions)]
     with evaluating(model), full_fp32():
         batches = load_batches(task.validation_batch, orders, *loaders)
-        return task.score(model, watch(batches), channel)
+        if not task.spec.cluster.shard:
+            return task.score(model, watch(batches), channel)
+        most = math.ceil(math.ceil(len(task.data.validation) / channel.world_size) / batch_size)
+        scores = task.score(
+            model, _keeping_company(model, task, batches, most - len(orders)), channel
+        )
+    reshard(model)
+    return scores
+
+
+def _keeping_company(
+    model: nn.Module, task: Task, batches: Iterable[Any], more: int
+) -> Iterator[Any]:
+    """Workers that hold shards must take as many forward passes each, so none breaks off."""
+    yield from batches
+    for _ in range(more):
+        task.outputs(model, task.validation_batch(torch.arange(1)))

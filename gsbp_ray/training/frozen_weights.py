@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from gsbp_ray.compression.replica.checksums import checksums
+from gsbp_ray.compression.replica.sharding import like, local_part
 from gsbp_ray.errors import SetupError
 
 
@@ -16,8 +17,8 @@ class FrozenWeights:
     def model_state(self) -> dict[str, Any]:
         """A frozen weight that the model changes itself, as a teacher's, is saved."""
         frozen = dict(self._checksums().items() & self._built.items())
-        state = self._model.state_dict()
-        return {"model": {n: t for n, t in state.items() if n not in frozen}, "frozen": frozen}
+        state = {n: local_part(t) for n, t in self._model.state_dict().items() if n not in frozen}
+        return {"model": state, "frozen": frozen}
 
     def load_model(self, state: dict[str, Any]) -> None:
         frozen = state.get("frozen", {})
@@ -26,11 +27,14 @@ class FrozenWeights:
                 f"the frozen weight {changed[0]} is not what it was when the checkpoint was saved. "
                 "Put back the weights that the job began with, and resume it."
             )
-        own = self._model.state_dict()
-        self._model.load_state_dict({name: own[name] for name in frozen} | state["model"])
+        own, saved = self._model.state_dict(), state["model"]
+        if other := sorted(own.keys() ^ {*frozen, *saved}):
+            raise SetupError(f"only one of the model and its checkpoint has {other[0]}")
+        # Not strictly, since a quantised layer saves more than it loads.
+        self._model.load_state_dict({n: like(own[n], t) for n, t in saved.items()}, strict=False)
 
     def _checksums(self) -> dict[str, int]:
         state = self._model.state_dict(keep_vars=True).items()
         frozen = {n: t for n, t in state if isinstance(t, nn.Parameter) and not t.requires_grad}
-        sums = checksums([*frozen.values()]).tolist() if frozen else []
+        sums = checksums([*map(local_part, frozen.values())]).tolist() if frozen else []
         return dict(zip(frozen, sums, strict=True))

@@ -30,7 +30,7 @@ def check_data(spec: JobSpec, roots: DataRoots, earlier: EarlierData | None = No
 
 def require_a_step(task: Task) -> None:
     """Raises `SetupError` if the samples do not fill one."""
-    Sampler.of(task.spec, len(task.data.train), rank=0, present=task.spec.cluster.workers)
+    Sampler.of(task.spec, task.data.train, rank=0, present=task.spec.cluster.workers)
 
 
 def inspect(task: Task, trial_s: float = TRIAL_S) -> DataReport:
@@ -79,6 +79,8 @@ def spell_findings(report: DataReport) -> Iterator[str]:
 def _describe(task: Task, samples: Samples, trial_s: float, scalings: set[Scaling]) -> SplitReport:
     report, classes = SplitReport(samples=len(samples)), task.data.classes
     report.tokens = task.count_tokens(samples)
+    if trial_s and not task.needs_loaders:
+        samples[0]  # tokens of another kind show in any chunk
     if not (labels := samples.labels()):
         return report
     counts = np.bincount(labels.classes, minlength=len(classes)).tolist()

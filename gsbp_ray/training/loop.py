@@ -4,15 +4,16 @@ import dataclasses
 import logging
 import math
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from gsbp_ray.compression.checks.agreement import require_same
+from gsbp_ray.compression.replica.sharding import reshard, whole_of
 from gsbp_ray.errors import NonFiniteError
 from gsbp_ray.records.causes import Interruption
 from gsbp_ray.records.run import Metric, Run, Summary, WhichModel
@@ -34,10 +35,13 @@ from gsbp_ray.training.parallel import parallelize
 from gsbp_ray.training.plan import Plan
 from gsbp_ray.training.polls import POLL_EVERY_STEPS, Polls, Requests
 from gsbp_ray.training.precision import uses_bf16
+from gsbp_ray.training.sharding import shard
 from gsbp_ray.training.site_work import SiteWork, hub_access
 from gsbp_ray.training.step import take_step
 from gsbp_ray.transport.base import Transport
 from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.tensor_files import LazyTensors, pack
+from gsbp_ray.workloads.models.layers import recompute_activations
 from gsbp_ray.workloads.tasks import open_task
 
 logger = logging.getLogger(__name__)
@@ -75,9 +79,9 @@ class Trainer:
 
         reading = Outage("read the run's folder", spec.cluster.storage_timeout_s)
         self._task = open_task(spec, device, run.data_roots, reading.retry(folder.earlier_data))
-        self._sampler = Sampler.of(
-            spec, len(self._task.data.train), channel.rank, channel.world_size
-        )
+        self._sampler = Sampler.of(spec, self._task.data.train, channel.rank, channel.world_size)
+        if not self._task.needs_loaders:
+            self._loaders = Loaders()
         torch.backends.cudnn.benchmark = self._task.has_fixed_shapes
         if self._leads:
             self._report = inspect(self._task, trial_s=0)
@@ -87,6 +91,10 @@ class Trainer:
         transport.await_setup(spec.cluster.setup_timeout_s)  # one node may have to download
         transport.timeout_s = spec.cluster.timeout_s
         self._require_same_data()
+        if spec.training.gradient_checkpointing:
+            recompute_activations(self.model, spec.model.name)
+        if spec.cluster.shard:
+            shard(self.model, spec, channel)
         if spec.model.is_pretrained and not run.has_joined:
             has_checkpoint = bool(reading.retry(folder.checkpoints.committed))
             if not channel.gather_json(has_checkpoint)[0]:
@@ -307,16 +315,18 @@ class Trainer:
         calibrate_batch_norm(self.model, self._task, batches, self._channel)
 
     def _export(self, which: WhichModel, metric: Metric) -> None:
-        if self._leads:
-            # Copies, since safetensors refuses tied weights.
-            weights = {
-                name: tensor.to("cpu", copy=True).contiguous()
-                for name, tensor in self._task.exported_state(self.model).items()
-            }
-            about = self._task.model_metadata() | {"step": str(metric.step)}
-            if metric.score is not None:
-                about["score"] = str(metric.score)
-            self._recorder.add_model(which, safetensors.torch.save(weights, about))
+        if not (self._leads or self._spec.cluster.shard):
+            return
+        reshard(self.model)
+        state = self._task.exported_state(self.model)
+        weights = LazyTensors.of(state, lambda name: whole_of(state[name]))
+        if not self._leads:
+            deque(weights.values(), maxlen=0)  # its shards go to the first worker
+            return
+        about = self._task.model_metadata() | {"step": str(metric.step)}
+        if metric.score is not None:
+            about["score"] = str(metric.score)
+        self._recorder.add_model(which, pack(weights, about))
 
     def _batches(self, after_step: int, count: int) -> Iterator[Any]:
         orders = self._sampler.steps(self._plan.sampler_steps(after_step), count)
@@ -327,7 +337,9 @@ class Trainer:
         data = self._task.data
         classes = [f"the class {name}" for name in data.classes]
         split = f"the split {zlib.crc32(data.record.sides.tobytes()):08x}"
-        require_same(self._channel, {"data": [self._task.describe_data(), *classes, split]})
+        streamed = [] if len(data.record.sides) else [f"the files {data.record.identity}"]
+        lines = [self._task.describe_data(), *classes, split, *streamed]
+        require_same(self._channel, {"data": lines})
 
     def _announce(self) -> None:
         spec, channel = self._spec, self._channel

@@ -40,7 +40,7 @@ class Meter:
 
     def restart(self) -> None:
         """Begin an interval. The time since `read`, such as an evaluation's, is in none."""
-        self._before = self._exchange.stats()
+        self._before = self._parallel.stats()
         self._since = time.perf_counter()
         self._loss = torch.zeros((), device=self._channel.device)
         self._steps, self._data_seconds = 0, 0.0
@@ -50,7 +50,7 @@ class Meter:
         return time.perf_counter() - self._began
 
     def other_bytes(self) -> int:
-        sent = self._exchange.stats().other_bytes + self._channel.bytes_sent
+        sent = self._parallel.stats().other_bytes + self._channel.bytes_sent
         return sent + self._offsets["other_bytes"]
 
     def step_ms(self) -> float:
@@ -70,7 +70,7 @@ class Meter:
     def read(self, **known: Any) -> Reading:
         """Ends the interval. It waits for no other worker."""
         loss = float(self._loss)  # first, as it waits for a GPU to finish these steps
-        step_ms, stats, steps = self.step_ms(), self._exchange.stats(), self._steps
+        step_ms, stats, steps = self.step_ms(), self._parallel.stats(), self._steps
         for_polls = self._channel.waiting.seconds() - self._waited_for_polls
         parts = [
             self._data_seconds,

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from gsbp_ray.compression.frontends.late_gradients import allow_late_gradients
 from gsbp_ray.compression.frontends.private_weights import is_schedule_free
 from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain, members_of
+from gsbp_ray.compression.replica.sharding import is_sharded
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.recipe import OptimizerSpec
 from gsbp_ray.workloads.factories import find_factory, with_truths
@@ -22,6 +23,7 @@ def make_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
         return torch.optim.AdamW(groups, betas=(spec.momentum, spec.beta2), **shared)
     if spec.name == "sgd":
         nesterov = spec.nesterov and spec.momentum > 0
+        shared["fused"] = not any(map(is_sharded, model.parameters()))  # it takes no shards
         optimizer = torch.optim.SGD(groups, momentum=spec.momentum, nesterov=nesterov, **shared)
         allow_late_gradients(optimizer)
         return optimizer

@@ -20,6 +20,9 @@ from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.method import WeightMethod
 from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
+from gsbp_ray.compression.replica.sharding import as_plain, reshard
+from gsbp_ray.compression.state.portable_state import map_leaves
+from gsbp_ray.compression.stats import Stats
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision, RoundPlan
@@ -38,15 +41,28 @@ class Parallel:
     """A worker's model and optimizer, and the exchange that keeps them in step."""
 
     model: nn.Module
-    module: nn.Module  # what a training step calls
+    module: nn.Module  # with any DDP around it
     optimizer: torch.optim.Optimizer
     exchange: FrameworkOptimizer | HookHandle
     # Each parameter group's rate over the spec's, which a user's own factory may have varied.
     rate_shares: list[float]
     average: WeightAverage | None
 
+    compiles: bool
+
     def __post_init__(self) -> None:
         self.frozen = FrozenWeights(self.model)
+        self.forward: Any = torch.compile(self.module) if self.compiles else self.module
+
+    @property
+    def shard(self) -> int | None:
+        """Which of its replica's this worker holds."""
+        return self.exchange.shard if isinstance(self.exchange, FrameworkOptimizer) else None
+
+    def stats(self) -> Stats:
+        """This replica's. All workers call it."""
+        ours = self.exchange
+        return ours.replica_stats() if isinstance(ours, FrameworkOptimizer) else ours.stats()
 
     @property
     def replicas(self) -> int:
@@ -84,7 +100,9 @@ class Parallel:
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's own."""
+        reshard(self.model)
         state = self.frozen.model_state() | {"optimizer": self.optimizer.state_dict()}
+        state = map_leaves(state, as_plain)
         if isinstance(self.exchange, HookHandle):
             state["hook"] = self.exchange.state_dict()
         return state | ({"average": self.average.tensors} if self.average else {})
@@ -126,13 +144,14 @@ def parallelize(
     spec: JobSpec, model: nn.Module, channel: Channel, hub: HubAccess | None = None
 ) -> Parallel:
     reporting.turn_off()
+    reshard(model)
     optimizer, compression = make_optimizer(spec.optimizer, model), spec.compression
     settings: dict[str, Any] = {
         "method": compression.method,
         "ratio": compression.ratio,
         "group": channel.transport,
         "seed": spec.training.seed,
-        "workers_per_replica": compression.workers_per_replica,
+        "workers_per_replica": None if spec.cluster.shard else compression.workers_per_replica,
     }
     shares = [group["lr"] / spec.optimizer.lr for group in optimizer.param_groups]
 
@@ -143,10 +162,14 @@ def parallelize(
     facts = facts_of(compression.method)
     if facts.takes_plan:
         settings |= compression.model_dump(include={"every", "delay", "decisions"})
-    if not facts.overlaps_backward:
+    if spec.cluster.shard or not facts.overlaps_backward:
         options: dict[str, Any] = compression.options
+        # The other methods have no state to share, and a comparison runs them on the same spec.
+        settings["share_state"] = compression.share_state and facts.takes_plan
         compressed = FrameworkOptimizer(optimizer, model, **settings, **options, join=hub or "")
-        return Parallel(model, model, compressed, compressed, shares, average())
+        return Parallel(
+            model, model, compressed, compressed, shares, average(), spec.training.compile
+        )
     # As with the other methods, buffers are shared only for evaluation.
     no_broadcasts: dict[str, Any] = {DDP_SYNCS_BUFFERS: False}
     if "init_sync" in DDP_ARGUMENTS:  # from torch 2.7
@@ -160,7 +183,7 @@ def parallelize(
     hook = register_ddp_hook(ddp, **settings)
     tensors = [*model.parameters(), *saved_buffers(model).values()]
     broadcast_tensors(channel, tensors)
-    return Parallel(model, ddp, optimizer, hook, shares, average())
+    return Parallel(model, ddp, optimizer, hook, shares, average(), spec.training.compile)
 
 
 def _has_experts(model: nn.Module) -> bool:

@@ -21,7 +21,7 @@ def take_step(
         is_last = number == len(parts)
         with nullcontext() if is_last else parallel.accumulating():
             with torch.autocast(task.device.type, torch.bfloat16, enabled=bf16):
-                loss = weight * task.loss(parallel.module, batch)
+                loss = weight * task.loss(parallel.forward, batch)
             with parallel.last_backward() if is_last else nullcontext():
                 loss.backward()
         losses.append(loss.detach())

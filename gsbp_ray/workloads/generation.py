@@ -1,7 +1,6 @@
 """Uses an exported language model, which is a folder with a whole model or with an adapter."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,11 @@ from typing import Any
 import torch
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.workloads.models.hub import fetching, hub_library
+from gsbp_ray.records.file_bytes import chunks_of
+from gsbp_ray.transport.tensor_files import pack
+from gsbp_ray.workloads.models.hub import fetching, hub_library, peft_library
+from gsbp_ray.workloads.models.hugging_face import whole_model_files
+from gsbp_ray.workloads.models.lora import merged_state
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -54,15 +57,15 @@ def save_merged(adapter: Path, folder: Path) -> None:
     model, tokenizer = _load(adapter, ())
     library = hub_library("transformers", "transformers")
     dtype = library.AutoConfig.from_pretrained(_base_of(adapter)).dtype or torch.float32
-    merged = model.merge_and_unload().to(dtype)
-    # It refuses to save settings that many published models have.
-    generation, merged.generation_config = merged.generation_config, library.GenerationConfig()
-    merged.save_pretrained(draft := adapter / "merged")
-    tokenizer.save_pretrained(draft)
-    (draft / "generation_config.json").write_text(generation.to_json_string(use_diff=True))
-    for weights in draft.glob("*.safetensors"):  # which only their owner could read
-        shutil.copymode(draft / "config.json", weights)
-    shutil.copytree(draft, folder, dirs_exist_ok=True, copy_function=shutil.move)
+    model.config.dtype = dtype
+    weights = pack(merged_state(model.get_base_model(), dtype), {"format": "pt"})
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.writelines(chunks_of(weights))
+    for name, content in whole_model_files(
+        model.config, model.generation_config, tokenizer
+    ).items():
+        (folder / name).write_bytes(content)
 
 
 def _load(folder: Path, models_with_code: Sequence[str]) -> tuple[Any, Any]:
@@ -71,7 +74,7 @@ def _load(folder: Path, models_with_code: Sequence[str]) -> tuple[Any, Any]:
     with fetching(base, "an adapter needs the model that it was trained on"):
         model = library.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **trust)
         if base != str(folder):
-            model = hub_library("peft", "lora").PeftModel.from_pretrained(model, folder)
+            model = peft_library().PeftModel.from_pretrained(model, folder)
         return model.eval(), library.AutoTokenizer.from_pretrained(folder, **trust)
 
 

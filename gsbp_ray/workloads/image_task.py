@@ -38,8 +38,8 @@ class ImageTask(Task):
         )
 
     def takes_channels_last(self) -> bool:
-        """It is faster, but a user's own model may call `view` on its features."""
-        return ("model", "name") not in self.spec.own_code()
+        """It is faster, but FSDP refuses it, and a user's own model may call `view`."""
+        return ("model", "name") not in self.spec.own_code() and not self.spec.cluster.shard
 
     def model_metadata(self) -> dict[str, str]:
         white_level = self.spec.data.white_level

@@ -1,7 +1,7 @@
 """Causal language modelling: each token of a sequence is predicted from those before it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Protocol, cast
 
@@ -17,13 +17,16 @@ from gsbp_ray.spec.workload import hub_of
 from gsbp_ray.transport.channel import Channel
 from gsbp_ray.workloads.data import upgrades
 from gsbp_ray.workloads.data.findings import Findings
+from gsbp_ray.workloads.data.listing import Listing
 from gsbp_ray.workloads.data.samples import Samples, Subset
 from gsbp_ray.workloads.data.sources.examples import Examples
 from gsbp_ray.workloads.data.sources.text import TextFiles, open_text
 from gsbp_ray.workloads.data.splits import split_source
+from gsbp_ray.workloads.data.streaming import open_tokens, token_files
 from gsbp_ray.workloads.models.chat_template import unmarked
 from gsbp_ray.workloads.models.gpt_mini import MiniFamily
 from gsbp_ray.workloads.models.hugging_face import HuggingFaceFamily
+from gsbp_ray.workloads.models.layers import move
 from gsbp_ray.workloads.models.preparation import freeze
 from gsbp_ray.workloads.models.tokenizers import Tokenizer
 from gsbp_ray.workloads.task import Evaluation, Task
@@ -47,11 +50,12 @@ class Family(Protocol):
     @property
     def longest(self) -> int | None: ...
 
-    def build(self, length: int) -> nn.Module: ...
+    def build(self, length: int) -> nn.Module:
+        """On the host, and with weights that may be narrower than they are to be trained in."""
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor: ...
 
-    def exported_state(self, model: nn.Module) -> dict[str, Tensor]: ...
+    def exported_state(self, model: nn.Module) -> Mapping[str, Tensor]: ...
 
     def files(self, length: int) -> dict[str, bytes]:
         """What `from_pretrained` needs beside the weights."""
@@ -60,32 +64,55 @@ class Family(Protocol):
 class Language(Task):
     def _open(self, earlier: EarlierData | None) -> None:
         spec, roots = self.spec, self.roots
-        kind = HuggingFaceFamily if hub_of(spec.model.name) else MiniFamily
-        self._family: Family = kind(spec.model, roots)
-        files, tokenizer = TextFiles(spec.data, roots, Findings()), self._family.tokenizer
-        usual, longest = self._family.usual_length, self._family.longest
+        self._family: Family = (
+            HuggingFaceFamily(spec.model, roots, self.device)
+            if hub_of(spec.model.name)
+            else MiniFamily(spec.model, roots)
+        )
+        self._examples: Examples | None = None
+        listing = Listing.of(spec.data, roots)
+        if paths := token_files(listing, spec.data):
+            self._set_length(self._family.usual_length)
+            settings = spec.data, self._family.tokenizer.size, self._length, self._share, earlier
+            self.data, self.needs_loaders = open_tokens(listing, paths, *settings), False
+        else:
+            self._open_text(
+                TextFiles(spec.data, listing.on_this_node(), roots, Findings()), earlier
+            )
+
+    def _open_text(self, files: TextFiles, earlier: EarlierData | None) -> None:
+        tokenizer, usual = self._family.tokenizer, self._family.usual_length
         if files.are_examples:
-            usual, self.has_fixed_shapes = min(longest or LONGEST_EXAMPLE, LONGEST_EXAMPLE), False
+            usual = min(self._family.longest or LONGEST_EXAMPLE, LONGEST_EXAMPLE)
+            self.has_fixed_shapes = False
             if tokenizer.prepare_for_chat():
                 files.findings.warn("The model has no chat template, so it gets a plain one.")
-        self._length = length = spec.data.sequence_length or usual
-        if length > (longest or length):
-            raise SetupError(f"data.sequence_length: {spec.model.name} takes at most {longest}")
+        self._set_length(usual)
         splits = upgrades.text_splits(files, earlier) or files.splits()
-        source = open_text(files, splits, tokenizer, length)
-        self._examples = examples = source.train if isinstance(source.train, Examples) else None
-        self.tokens_per_sample = tokens = float(examples.lengths.mean()) if examples else length
-        self._scored_per_sample = float(examples.scored.mean()) if examples else length
+        source = open_text(files, splits, tokenizer, self._length)
+        if isinstance(examples := source.train, Examples):
+            self._examples, self.tokens_per_sample = examples, float(examples.lengths.mean())
+            self._scored_per_sample = float(examples.scored.mean())
+        self.data = split_source(source, self.spec.data, files.findings, self._share, earlier)
 
-        def share(samples: int) -> float:
-            return min(HELD_OUT_SHARE, MOST_HELD_OUT / (tokens * samples))
+    def _set_length(self, usual: int) -> None:
+        self._length = length = self.spec.data.sequence_length or usual
+        if length > (longest := self._family.longest or length):
+            raise SetupError(
+                f"data.sequence_length: {self.spec.model.name} takes at most {longest}"
+            )
+        self.tokens_per_sample = self._scored_per_sample = float(length)
 
-        self.data = split_source(source, spec.data, files.findings, share, earlier)
+    def _share(self, samples: int) -> float:
+        """That is held out."""
+        return min(HELD_OUT_SHARE, MOST_HELD_OUT / (self.tokens_per_sample * samples))
 
     def build_model(self) -> nn.Module:
         model = self._family.build(self._length)
         freeze(model.train(), self.spec.model)
-        return model.to(self.device)
+        if not self.spec.cluster.shard:  # which moves it layer by layer
+            move(model, self.device, widens=self.spec.model.base_dtype == "fp32")
+        return model
 
     def describe_data(self) -> str:
         kind = "examples of up to" if self._examples else "sequences of"
@@ -122,7 +149,7 @@ class Language(Task):
         # Over the usual count of tokens, so that each weighs the same on any worker and in any
         # batch. The value, which is only shown, is the mean over this batch's own.
         weighted = total / (len(batch) * self._scored_per_sample)
-        return weighted + (total / _count_scored(batch) - weighted).detach()
+        return weighted + (total / max(_count_scored(batch), 1) - weighted).detach()
 
     def _total_loss(self, model: nn.Module, batch: Tensor) -> Tensor:
         batch = batch.to(self.device, non_blocking=True)
@@ -142,7 +169,7 @@ class Language(Task):
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         return Evaluation(round(samples), {"eval_loss": loss, "perplexity": perplexity})
 
-    def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
+    def exported_state(self, model: nn.Module) -> Mapping[str, Tensor]:
         return self._family.exported_state(model)
 
     def model_files(self) -> dict[str, bytes]:

@@ -1,7 +1,7 @@
 """What the training loop needs of a kind of job."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Task(ABC):
     tokens_per_sample: float = 0
     # Whether all batches have one shape, so that it pays to search for the fastest kernels.
     has_fixed_shapes = True
+    needs_loaders = True  # or else each would only read the same chunks again
 
     def __init__(
         self,
@@ -79,7 +80,8 @@ class Task(ABC):
     def score(self, model: nn.Module, batches: Iterable[Any], channel: Channel) -> Evaluation:
         """Of all workers' batches together. All workers call it, and get the same."""
 
-    def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
+    def exported_state(self, model: nn.Module) -> Mapping[str, Tensor]:
+        """Its tensors may be shards."""
         return model.state_dict()
 
     def model_metadata(self) -> dict[str, str]:

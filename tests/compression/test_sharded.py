@@ -26,12 +26,12 @@ def nodes_of_two():
     return init_device_mesh("cpu", shape, mesh_dim_names=("node", "shard"))
 
 
-def script_on(mesh, **options):
+def script_on(mesh, is_hybrid=False, **options):
     """Without a mesh, each node's two ranks are one replica that holds the whole model."""
     model = mlp(width=129)  # so that shards differ in size
     if mesh:
-        fully_shard(model[2], mesh=mesh["shard"])
-        fully_shard(model, mesh=mesh["shard"])
+        for part in model[2], model:
+            fully_shard(part, mesh=mesh if is_hybrid else mesh["shard"])
     else:
         options["workers_per_replica"] = 2
     return Script("optimizer", model, inner=torch.optim.AdamW(model.parameters(), 0.003), **options)
@@ -62,6 +62,22 @@ def on_two_nodes(rank, folder):
             script = script_on(given, method=method, ratio=ratio)
             script.train(rank, STEPS if method == "gsbp" else 10).optimizer.finish()
             found[method, name] = whole(script), script.test_loss(), script.optimizer.stats()
+
+    for name, script in {
+        "hybrid": script_on(mesh, is_hybrid=True, ratio=50),
+        "state": script_on(None, share_state=True, ratio=50),
+    }.items():
+        with script.train(rank, STEPS).optimizer.shared_weights():
+            shared = whole(script)
+        script.optimizer.finish()
+        found[name] = whole(script), script.test_loss(), script.optimizer.stats(), shared
+    found["held"] = len(script.optimizer.state_dict()["gsbp"]["method"]["shared_weights"])
+
+    calm, watched = (script_on(None, share_state=True, delay=1).train(rank, 6) for _ in range(2))
+    watched.test_loss()
+    save(watched, folder / "state")
+    resumed = load(script_on(None, share_state=True, delay=1), folder / "state")
+    found["resumed state"] = [whole(s.train(rank, 6, first=6)) for s in (calm, watched, resumed)]
 
     calm, watched = (script_on(mesh, delay=1).train(rank, 6) for _ in range(2))
     watched.test_loss()
@@ -110,6 +126,21 @@ def test_gsbp_learns_as_without_shards_for_the_same_bytes_of_a_node(ranks):
 
 def test_neither_an_evaluation_nor_a_distributed_checkpoint_changes_a_run(ranks):
     assert all(all_equal(found["resumed"]) for found in ranks)
+    assert all(all_equal(found["resumed state"]) for found in ranks)
+
+
+def test_hsdp_sends_no_gradient_between_the_nodes(ranks):
+    assert torch.equal(ranks[0]["hybrid"][0], ranks[0]["gsbp", "sharded"][0])
+
+
+def test_workers_that_share_the_state_each_hold_a_part_and_learn_as_before(ranks):
+    weights, losses, stats, shared = zip(*(found["state"] for found in ranks), strict=True)
+    _, loss, of_a_node = ranks[0]["gsbp", "whole"]
+    assert all_equal(weights)
+    assert all_equal(shared)
+    assert losses[0] == pytest.approx(loss, abs=0.03)
+    assert stats[0].dense_bytes + stats[1].dense_bytes == of_a_node.dense_bytes
+    assert ranks[0]["held"] + ranks[1]["held"] == len(weights[0])
 
 
 def on_other_nodes(rank, folder):
@@ -139,7 +170,6 @@ def refusals(rank):
         return model
 
     mesh = nodes_of_two()
-    refused(sharded(mesh), "as with HSDP")
     refused(sharded(mesh["shard"], slice(1)), "not all on one mesh")
     refused(sharded(init_device_mesh("cpu", (4,))), "sharded across nodes", group=OnTwoNodes())
     refused(

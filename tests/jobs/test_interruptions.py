@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from gsbp_ray import ExchangeError
-from gsbp_ray.records.causes import Interruption
+from gsbp_ray.records.causes import Cause, Interruption
+from gsbp_ray.records.run import Result
 from gsbp_ray.runs.launch import Launch, ReplacedError
 from gsbp_ray.runs.store.checkpoints import step_of
 from gsbp_ray.runs.store.files import Files
@@ -134,6 +135,25 @@ def test_workers_whose_launch_was_replaced_write_nothing_more(tmp_path, spec):
     assert isinstance(outcomes(2, replaced_at_step_6, folder)[0], ReplacedError)
     assert list(map(step_of, folder.checkpoints.committed())) == [4]
     assert (folder.read_status().progress.step, folder.has_model("best")) == (4, False)
+
+
+def forced_to_stop_at_step_6(rank, folder):
+    def force():
+        if rank == 0 and steps_of(trainer) == 6:
+            Launch.latest(folder).write_result(Result(state="stopped", cause=Cause.FORCED))
+        return Interruption.NONE
+
+    trainer = trainer_of(folder, force)
+    trainer.train()
+
+
+def test_no_checkpoint_covers_records_that_a_forced_stop_has_dropped(tmp_path, spec, undisturbed):
+    folder = create_run(tmp_path, **spec, checkpoint={"every_steps": 4})
+    folder.begin_attempt()
+    assert isinstance(outcomes(2, forced_to_stop_at_step_6, folder)[0], ReplacedError)
+    assert list(map(step_of, folder.checkpoints.committed())) == [4]
+    Launch.latest(folder).next()
+    assert_same_run(continue_locally(folder), undisturbed)
 
 
 def set_up_late(rank, limit_s):

@@ -30,7 +30,7 @@ from gsbp_ray.transport.lone_transport import LoneTransport
 
 
 @pytest.mark.parametrize("bits", [1, 2])
-def test_the_hub_loses_nothing_of_the_weighted_mean(bits):
+def test_the_hub_keeps_what_its_rounding_leaves_of_the_weighted_mean(bits):
     generator, blocks = torch.Generator().manual_seed(0), Blocks([100, 64, 5], torch.device("cpu"))
     reducer, drawn, owed = Reducer(blocks), torch.arange(blocks.count), 0
 
@@ -45,8 +45,13 @@ def test_the_hub_loses_nothing_of_the_weighted_mean(bits):
         owed += sum(weight * reference.decode(records) for records, weight in terms)
         owed -= reference.decode(reducer.mean(drawn, terms, bits))
     inside = torch.arange(64) < torch.tensor([[64], [36], [64], [5]])
-    assert torch.allclose(reducer.error, owed[0][inside], atol=1e-4)
-    assert reducer.error.std() < 1.5
+    steps = wire.step_table(torch.device("cpu"))[reducer.error.scales.long()]
+    units = (steps[:, None] / wire.ERROR_UNITS).expand(-1, 64)[inside]
+    error = reducer.error.counts * units
+    # Each of the rounds has rounded it to a unit, by which a value is off by 0.29 in the mean.
+    assert ((error - owed[0][inside]) / units).std() < 1.2 * 0.29 * 20**0.5
+    assert torch.dist(error, owed[0][inside]) < 0.3 * error.norm()
+    assert error.std() < 1.5
 
 
 def test_the_final_mean_is_weighted_and_keeps_edits():

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import gsbp_ray
 from harness.ranks import run_ranks
 from harness.train_workers import run_workers
 from harness.trainers import FRAMEWORKS, script_of, train
@@ -141,27 +140,22 @@ def test_it_resumes_exactly(runs):
         assert resumed.stats.bytes_sent == whole.stats.bytes_sent
 
 
-def with_all_sent(rank, state):
-    """Where the global weights end if the saved ranks learn nothing more."""
-    model = Classifier()
-    optimizer = gsbp_ray.CompressedOptimizer(adamw(model.parameters()), model, **GSBP)
-    optimizer.load_state_dict(state)
-    for _ in range(300):
-        optimizer.step()
-    optimizer.finish()
-    return flat(model.parameters())
-
-
 @pytest.mark.parametrize("count", [1, 3])
-def test_other_ranks_resume_with_nothing_unsent_lost(framework, launch, runs, count):
+def test_other_ranks_resume_from_the_global_weights(launch, runs, count):
     whole = runs["whole"][0]
     ranks = launch(count, on_other_ranks, whole.checkpoints[1])
-    _, state = script_of(framework).read_checkpoint(whole.checkpoints[1])
-    heading = run_ranks(2, with_all_sent, state)[0]
-    unsent = torch.dist(whole.validated[1], heading)
-    assert all_equal([shown.first_weights for shown in ranks])
-    assert torch.dist(ranks[0].first_weights, heading) < 0.05 * unsent
+    assert all_equal([whole.validated[1], *(shown.first_weights for shown in ranks)])
     assert all_equal([shown.last_weights for shown in ranks])
+    assert ranks[0].loss < 1
+
+
+def test_a_checkpoint_is_as_under_ddp_and_crosses_no_link(framework, runs):
+    whole = runs["whole"][0]
+    _, state = script_of(framework).read_checkpoint(whole.checkpoints[1])
+    (plain := adamw(Classifier().parameters())).load_state_dict(state)
+    assert state.keys() == plain.state_dict().keys()
+    # The final mean, and four validations and checkpoints at two bits each.
+    assert whole.stats.other_bytes < 3 * whole.last_weights.nbytes
 
 
 def test_the_totals_reach_the_frameworks_logger(runs):

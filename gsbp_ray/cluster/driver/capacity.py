@@ -38,6 +38,9 @@ class Capacity:
             )
         return crowding or self._fragmentation
 
+    def idle_gpus(self) -> str | None:
+        return self._cluster.idle_gpus(list(free_resources().values()))
+
     def stop_asking(self) -> None:
         """Frees what was granted, for the workers' own placement group."""
         if self._demand:

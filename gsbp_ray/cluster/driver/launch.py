@@ -103,6 +103,9 @@ class Driver:
             self._end(decision.as_result())
         elif action is Action.START:
             self._capacity.stop_asking()
+            if not self._attempts and (idle := self._capacity.idle_gpus()):
+                logger.warning(f"Note: {idle}.")
+                self._notice = idle
             hub = self._hub.address if self._hub else None
             self._attempt = Attempt(self._storage.location, self._launch, not self._attempts, hub)
             self._attempts += 1

@@ -52,7 +52,7 @@ class Buckets(ABC):
         self.layout = layout
 
     @abstractmethod
-    def average_gradients(self, average: Average) -> bool: ...
+    def average_gradients(self, average: Average, widens: bool) -> bool: ...
 
     def adjust_gradients(self, adjust: Callable[[], None]) -> None:
         raise NotImplementedError  # only a method on weights asks for it
@@ -89,7 +89,7 @@ class CompressedBuckets(Buckets):
             for parameter, index in self._index.items():
                 parameter.register_hook(partial(self._mark_used, index))
 
-    def average_gradients(self, average: Average) -> bool:
+    def average_gradients(self, average: Average, widens: bool) -> bool:
         views = self._views()
         gradients = [view.float() for view in views]
         used = [not self._may_be_unused or index in self._used for index in range(len(views))]
@@ -126,7 +126,7 @@ class OverlappedBuckets(Buckets):
         # A ring's rounding depends on the buckets, and DDP's first step in a process has others.
         self.layout, self._replays_layout = layout, bool(layout)
 
-    def average_gradients(self, average: Average) -> bool:
+    def average_gradients(self, average: Average, widens: bool) -> bool:
         if self._replays_layout:
             views, self._replays_layout = self._views(), False
             for indices in self.layout:

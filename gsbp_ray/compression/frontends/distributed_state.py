@@ -4,6 +4,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
+from gsbp_ray.compression.replica.shards import Shards
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import from_bytes, on_the_host, to_bytes
 from gsbp_ray.errors import SetupError
@@ -19,14 +20,13 @@ class DistributedState:
     def __init__(
         self,
         optimizer: "CompressedOptimizer",
-        mesh: Any,
+        shards: Shards | None,
         membership: Membership,
         saved_at: str | os.PathLike | None,
     ) -> None:
         self._optimizer = optimizer
-        self._shard = (
-            f"gsbp shard {mesh.get_local_rank()} of {mesh.size()}" if mesh else "gsbp whole"
-        )
+        own = shards and shards.workers
+        self._shard = f"gsbp shard {own.rank} of {own.world_size}" if own else "gsbp whole"
         self._rank, self._ranks = membership.rank, membership.workers
         self._saved_ranks = None if saved_at is None else self._ranks_saved_at(saved_at)
 

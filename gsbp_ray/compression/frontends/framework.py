@@ -6,22 +6,28 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import itemgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from gsbp_ray.compression.checks.agreement import digest
+from gsbp_ray.compression.frontends import rank_files
 from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.gsbp.update_rule import overridden
 from gsbp_ray.compression.method import Method
 from gsbp_ray.compression.replica.parameters import Parameters
+from gsbp_ray.compression.replica.sharding import reshard
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import State
 from gsbp_ray.compression.state.resizing import mean_of_portable, with_unsent
 from gsbp_ray.compression.state.upgrades import upgrade
 from gsbp_ray.compression.stats import Stats
+from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.client.access import HubAccess
 from gsbp_ray.script import reporting
 from gsbp_ray.script.job import ScriptJob
@@ -42,6 +48,7 @@ OPTIONS = (
     "decisions",
     "seed",
     "workers_per_replica",
+    "share_state",
     "timeout_s",
     "join",
 )
@@ -61,6 +68,8 @@ class FrameworkOptimizer(CompressedOptimizer):
     _follows_evaluation_mode = False  # they validate inside `global_weights`
     saves_as_under_ddp = False  # its state is then the inner optimizer's, for DDP to load too
     last_step: int | None = None  # of the training, once that has been taken
+    saved_weights = ""  # the digest of those in the last checkpoint
+    has_loaded_ranks = False  # from a checkpoint that holds all their states
 
     def follow_evaluation_mode(self) -> None:
         """For a script that validates by itself."""
@@ -83,10 +92,40 @@ class FrameworkOptimizer(CompressedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         return self.plain_state() if self.saves_as_under_ddp else super().state_dict()
 
-    def portable_state_dict(self, everywhere: bool = False) -> dict[str, Any]:
+    def weights_digest(self) -> str:
+        return digest(self._synchronizer.stepped.views)
+
+    def save_rank_state(self, stem: Path, checkpoint: Path) -> None:
+        """Only where all ranks see the `checkpoint`: elsewhere nothing would ever delete it."""
+        synchronizer = self._synchronizer
         if self.saves_as_under_ddp:
-            return self.plain_state()
-        return super().portable_state_dict(everywhere)
+            return
+        synchronizer.gather_from_all(None)  # rank 0 has written it
+        if all(synchronizer.gather_from_all(checkpoint.exists())):
+            is_alike = not (synchronizer.shards or self._rank_local)
+            rank_files.write(synchronizer, self.state_dict, is_alike, self.saved_weights, stem)
+
+    def load_rank_state(self, stem: Path) -> None:
+        """Once the checkpoint itself is loaded."""
+        if not (self.saves_as_under_ddp or self.has_loaded_ranks):
+            reshard(self._model)
+            if state := rank_files.read(self._synchronizer, self.weights_digest(), stem):
+                self.load_state_dict(state)
+
+    @property
+    def shard(self) -> int | None:
+        """Which of its replica's this worker holds."""
+        return shards.workers.rank if (shards := self._synchronizer.shards) else None
+
+    def replica_stats(self) -> Stats:
+        """With the bytes of all its shards. All of its workers call it."""
+        stats, shards = self.stats(), self._synchronizer.shards
+        if not (shards and shards.counterparts):
+            return stats
+        names = "bytes_sent", "dense_bytes", "other_bytes"
+        own = torch.tensor([getattr(stats, name) for name in names], device=shards.workers.device)
+        totals = shards.workers.all_reduce(own).tolist()
+        return dataclasses.replace(stats, **dict(zip(names, totals, strict=True)))
 
     @property
     def wrapped(self) -> Optimizer:
@@ -128,7 +167,8 @@ class FrameworkOptimizer(CompressedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also continues from a checkpoint that the framework wrote without compression."""
-        if "gsbp" in state_dict or portable_state.is_portable(state_dict):
+        self.has_loaded_ranks = "gsbp" in state_dict or portable_state.is_portable(state_dict)
+        if self.has_loaded_ranks:
             super().load_state_dict(state_dict)
         else:
             self._inner.load_state_dict(state_dict)
@@ -159,6 +199,17 @@ def compress(
     compressed = FrameworkOptimizer(optimizer, model, group=transport, **given)
     compressed.saves_as_under_ddp = _AS_UNDER_DDP in options
     return compressed
+
+
+def nodes_to_replicate(options: Mapping[str, Any]) -> int:
+    """Among how many FSDP must not shard, since the exchange is between them. A site is one."""
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
+    in_a_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if joins_hub(options):
+        return 1
+    if ranks % in_a_node:
+        raise SetupError("a sharded model can be compressed only between nodes of equal size")
+    return ranks // in_a_node
 
 
 def has_other_ranks() -> bool:
@@ -232,23 +283,30 @@ class Optimizers:
         return _enter_all(optimizer.overlap_backward() for optimizer in self.all)
 
     @contextmanager
-    def saving(self, everywhere: bool) -> Iterator[None]:
-        """Inside, the framework's own code finds the global weights and the portable states."""
-        states = (optimizer.portable_state_dict(everywhere) for optimizer in self.all)
-        with self.global_weights(), self._giving([*states]):
+    def saving(self) -> Iterator[None]:
+        """Inside, the framework's own code finds what it would under DDP."""
+        with self.global_weights(), self.saving_alone():
+            for optimizer in self.all:
+                optimizer.saved_weights = optimizer.weights_digest()
             yield
-
-    def saving_alone(self) -> AbstractContextManager[None]:
-        """In an emergency, no peer may answer. The checkpoint is then like one of stock DDP."""
-        return self._giving([optimizer.plain_state() for optimizer in self.all])
 
     @contextmanager
-    def _giving(self, states: Sequence[State]) -> Iterator[None]:
+    def saving_alone(self) -> Iterator[None]:
+        """In an emergency, no peer may answer. The weights are then this rank's estimate."""
         with ExitStack() as stack:
-            for optimizer, state in zip(self.all, states, strict=True):
-                vars(optimizer)["state_dict"] = state.copy
+            for optimizer in self.all:
+                vars(optimizer)["state_dict"] = optimizer.plain_state
                 stack.callback(vars(optimizer).pop, "state_dict")
             yield
+
+    def save_rank_states(self, folder: str | os.PathLike, checkpoint: str | os.PathLike) -> None:
+        """After `saving`. All ranks call this and the next."""
+        for number, optimizer in enumerate(self.all):
+            optimizer.save_rank_state(Path(folder, f"gsbp-{number}"), Path(checkpoint))
+
+    def load_rank_states(self, folder: str | os.PathLike) -> None:
+        for number, optimizer in enumerate(self.all):
+            optimizer.load_rank_state(Path(folder, f"gsbp-{number}"))
 
     def steps_in_flight(self) -> int:
         """For how many steps the present plan lets a replica run ahead of the link."""

@@ -33,7 +33,7 @@ class LocalStep:
             with torch.enable_grad():
                 self.loss = closure()
 
-    def average_gradients(self, average: Average) -> bool:
+    def average_gradients(self, average: Average, widens: bool) -> bool:
         scale, scaled = self._scale, self._found_inf is not None
         self._scale = self._found_inf = None
 
@@ -42,7 +42,7 @@ class LocalStep:
                 torch._foreach_div_(list(gradients), scale)
             return average(gradients, used, scaled)
 
-        return average_gradients(self._parameters, unscaled)
+        return average_gradients(self._parameters, unscaled, widens or scaled)
 
     def adjust_gradients(self, adjust: Callable[[], None]) -> None:
         closure = self._closure

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from typing import Any, Literal
@@ -29,17 +30,15 @@ from gsbp_ray.compression.frontends.script_checks import (
 from gsbp_ray.compression.frontends.skipped_steps import SkippedSteps
 from gsbp_ray.compression.method import GradientMethod, WeightMethod
 from gsbp_ray.compression.replica.buffers import saved_buffers
-from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain, members_of
 from gsbp_ray.compression.replica.parameters import is_to_be_exchanged
 from gsbp_ray.compression.replica.rank_local import at_own_settings, is_rank_local, mark_ignored
 from gsbp_ray.compression.replica.sharding import (
     as_sharded,
-    counterparts,
-    local_part,
     reshard,
     shard_mesh,
 )
+from gsbp_ray.compression.replica.shards import Shards
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.resizing import with_unsent
@@ -53,6 +52,7 @@ from gsbp_ray.exchange.hub.client.loaders import PLACE
 from gsbp_ray.script import reporting
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.transport.base import DEFAULT_TIMEOUT_S, Transport
+from gsbp_ray.transport.channel import Channel
 from gsbp_ray.transport.lone_transport import LoneTransport
 from gsbp_ray.transport.torch_transport import TorchTransport
 
@@ -71,7 +71,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         optimizer: Any optimizer, with the settings that you would use for dense training; or a
             list of them, which then step together and share one budget of bytes.
         model: The model that it trains, on its device. `fully_shard` may have split it inside
-            each node. A DDP wrapper may stay, and then stops averaging.
+            each node, or as HSDP. A DDP wrapper may stay, and then stops averaging.
         method: A built-in method's name, a subclass of `GradientMethod`, or `module:Class`;
             "gsbp" by default. In a job, the spec gives the defaults of this and the next settings.
         ratio: How many times fewer bytes to send than dense training; 100 by default. With
@@ -85,6 +85,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         seed: Of the method's random draws; 0 by default. Your own generators are never touched.
         workers_per_replica: So many consecutive ranks average densely and act as one replica.
             By default those of a node do, where there are several nodes.
+        share_state: Without FSDP, each worker of a replica keeps only its share of the exchange's
+            state. All ranks must then enter `shared_weights()`, and load their states together.
         timeout_s: How long a rank waits for its peers. A hub is waited for at least an hour.
         join: A hub's join code; by default, that in the variable `GSBP_JOIN`, and "" for none. The
             ranks are then one site of its run, and a single one needs no process group.
@@ -114,6 +116,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         group: dist.ProcessGroup | Transport | None = None,
         seed: int | None = None,
         workers_per_replica: int | None = None,
+        share_state: bool = False,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         join: str | HubAccess | None = None,
         **options: Any,
@@ -131,16 +134,24 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         hub = HubAccess.of(join, timeout_s)
         transport = _transport_of(group, timeout_s, is_site=hub is not None)
         self._model, self._mesh = model, shard_mesh(model, [p for _, p in named])
-        if self._mesh and hub:
-            raise SetupError("a model that fully_shard has split cannot join a hub")
-        if self._mesh:
-            transport = counterparts(self._mesh, transport, named[0][1].device)
-            workers_per_replica = workers_per_replica or 1
         plan = {"ratio": ratio, "every": every, "delay": delay, "decisions": decisions}
         settings = ExchangeSettings.of_script(
             options, method=method, seed=seed, workers_per_replica=workers_per_replica, **plan
         )
-        self._synchronizer = make_synchronizer(model, named, settings, transport, optimizer, hub)
+        world, shards = Channel(transport, named[0][1].device), None
+        if self._mesh:
+            shards = Shards.of_fsdp(model, self._mesh, world, is_site=bool(hub))
+        elif share_state:
+            shards = Shards.of_state(world, settings.workers_per_replica, is_site=bool(hub))
+        if shards and shards.counterparts:
+            together = (self._mesh and workers_per_replica) or 1
+            transport, settings = (
+                shards.counterparts,
+                replace(settings, workers_per_replica=together),
+            )
+        self._synchronizer = make_synchronizer(
+            model, named, settings, transport, optimizer, hub, shards
+        )
         for member in members_of(optimizer):
             _require_fit(member, self._synchronizer)
         note_exchange(self._synchronizer)
@@ -163,11 +174,12 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         self._rank_local: list[nn.Parameter] = []
         self._hub, links = hub_of(self._synchronizer), self._synchronizer.links
         self._traffic = OtherTraffic(links.world, links.remote_ranks())
-        self._skips = SkippedSteps(self._synchronizer.parameters.tensors, self._take_idle_step)
+        self._skips = SkippedSteps(self._synchronizer.stepped.tensors, self._take_idle_step)
         if self._follows_evaluation_mode:
             self._synchronizer.follow_evaluation_mode()
         if self._hub:
             self._hub.join()
+            self._synchronizer.spread()
         what = self._synchronizer.describe(type(optimizer).__name__, bool(self._hub))
         reporting.add_exchange(self, self._synchronizer.settings, what)
 
@@ -300,7 +312,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
             self._unexchanged.look(synchronizer.steps)
         synchronizer.require_agreement()
         scale, found_inf = map(vars(self).get, _FROM_A_SCALER)
-        update = LocalStep(self._inner, synchronizer.parameters.tensors, closure, scale, found_inf)
+        update = LocalStep(self._inner, synchronizer.stepped.tensors, closure, scale, found_inf)
         if self._rank_local:
             update.unscale(self._rank_local)
         self._settings_outside_step = [group.copy() for group in self.param_groups]
@@ -337,7 +349,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         named = _name_parameters(self._inner, self._model)
         self._synchronizer = with_other_parameters(self._synchronizer, self._model, named, places)
         note_exchange(self._synchronizer)
-        self._skips.watch(self._synchronizer.parameters.tensors)
+        self._skips.watch(self._synchronizer.stepped.tensors)
 
     def overlap_backward(self) -> AbstractContextManager[None]:
         """Around a step's last backward pass: a node's workers then average beside it, as in DDP.
@@ -455,7 +467,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         Args:
             everywhere: Give it to every rank. Otherwise all but rank 0 get an empty one.
         """
-        if self._mesh:
+        if self._synchronizer.shards:
             raise SetupError(
                 "a sharded model's state may not fit one rank: use distributed_state()"
             )
@@ -468,7 +480,8 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
         Args:
             saved_at: For `load`: the checkpoint's folder. With it, the number of nodes may differ.
         """
-        return DistributedState(self, self._mesh, self._synchronizer.links.membership, saved_at)
+        synchronizer = self._synchronizer
+        return DistributedState(self, synchronizer.shards, synchronizer.links.membership, saved_at)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. A run resumes from that of any one rank, and exactly from all."""
@@ -531,7 +544,7 @@ class CompressedOptimizer(torch.optim.Optimizer, Joinable):
     def _copy_rank_0(self) -> None:
         parameters = dict.fromkeys([*self._model.parameters(), *_tensors_of(self._inner)])
         everything = filterfalse(is_rank_local, [*parameters, *saved_buffers(self._model).values()])
-        broadcast_tensors(self._synchronizer.links.world, map(local_part, everything))
+        self._synchronizer.copy_rank_0(list(everything))
 
 
 def _transport_of(

@@ -1,13 +1,11 @@
 """Finds out whether the replicas' data differ, from a few values of their gradients."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gsbp_ray.compression.replica.gradients import ordered_gradient
-from gsbp_ray.compression.replica.parameters import flat_view, to_host
+from gsbp_ray.compression.replica.parameters import Parameters, flat_view, to_host
 
 # A check comes after the first window, and then at four times as many steps.
 WINDOW, LONGEST_GAP = 16, 1024
@@ -52,15 +50,17 @@ class GradientSample:
         self._sums = torch.zeros(SAMPLE_SHAPE, dtype=torch.float32, device=device)
         self.is_complete = False
 
-    def add(self, step: int, parameters: Sequence[Tensor]) -> None:
-        place = step - self._first_step
+    def add(self, step: int, parameters: Parameters) -> None:
+        place, sizes = step - self._first_step, parameters.whole_sizes
         half = int(place >= WINDOW // 2)
-        watched = sorted({i * (len(parameters) - 1) // (_TENSORS - 1) for i in range(_TENSORS)})
-        for sums, index in zip(self._sums[half], watched, strict=False):
-            if (gradient := ordered_gradient(parameters[index])) is not None:
+        watched = sorted({i * (len(sizes) - 1) // (_TENSORS - 1) for i in range(_TENSORS)})
+        rows = dict(zip(watched, self._sums[half], strict=False))
+        for index, (tensor, start, _) in enumerate(parameters.spans):
+            if tensor in rows and (gradient := parameters.gradient(index)) is not None:
                 # An odd stride, or it would keep to one column of a matrix.
-                sample = flat_view(gradient)[:: -(-gradient.numel() // _VALUES) | 1]
-                sums[: len(sample)] += sample.nan_to_num(0, 0, 0)
+                stride = -(-sizes[tensor] // _VALUES) | 1
+                sample = flat_view(gradient)[-start % stride :: stride]
+                rows[tensor][-(-start // stride) :][: len(sample)] += sample.nan_to_num(0, 0, 0)
         self._counts[half] += 1
         self.is_complete = place >= WINDOW - 1
 

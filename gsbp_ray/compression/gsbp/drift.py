@@ -16,8 +16,8 @@ from gsbp_ray.compression.gsbp.data_check import WINDOW, GradientSample, Survey
 from gsbp_ray.compression.gsbp.kernels.arguments import DriftUpdate
 from gsbp_ray.compression.gsbp.shared_state import SharedState, copy_start
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.replica.gradients import ordered_gradient, start_gradient
-from gsbp_ray.compression.replica.parameters import flat_view, to_host
+from gsbp_ray.compression.replica.gradients import start_gradient
+from gsbp_ray.compression.replica.parameters import Parameters, flat_view, to_host
 
 GAIN = 0.45  # the share of a block's excess that is learned from one of its landings to the next
 SHORTEST_CYCLE = 4  # in steps: learning any faster would outrun the optimizer's momentum
@@ -47,24 +47,24 @@ class Drift:
         is_in_window = step > self.survey.due - WINDOW and not self.has_sample
         return self.survey.data_differ or is_in_window
 
-    def correct(self, step: int, parameters: Sequence[Tensor]) -> None:
+    def correct(self, step: int, parameters: Parameters) -> None:
         """Take the drift off the gradients, which are free of any loss scale, and sample them."""
         blocks = self._shared.blocks
         if self._drift is None:
             self._sample = self._sample or GradientSample(step, blocks.device)
             self._sample.add(step, parameters)
             return
-        gradients: list[Tensor | None] = [None] * len(parameters)
+        gradients: list[Tensor | None] = [None] * len(parameters.tensors)
         for index in self._corrected:
             # A replica that has no gradient must apply its drift too, or they would not cancel.
-            start_gradient(parameters[index])
-            gradients[index] = ordered_gradient(parameters[index])
+            start_gradient(parameters.tensors[index])
+            gradients[index] = parameters.gradient(index)
         self._shared.kernels.correct(blocks, self._drift, gradients)
         if step >= self.survey.due and self._squares is None:
             self._squares = self._drift.new_zeros(blocks.count, dtype=torch.float32)
-            parts = zip(self._squares.split(blocks.counts), blocks.widths, parameters, strict=True)
-            for squares, width, tensor in parts:
-                if (gradient := ordered_gradient(tensor)) is not None:
+            parts = zip(self._squares.split(blocks.counts), blocks.widths, strict=True)
+            for index, (squares, width) in enumerate(parts):
+                if (gradient := parameters.gradient(index)) is not None:
                     _write_mean_squares(
                         flat_view(gradient).view(-1, width or gradient.numel()), squares
                     )
@@ -100,12 +100,12 @@ class Drift:
             self._corrected = sorted({*self._corrected, *used.nonzero().flatten().tolist()})
 
     def update(
-        self, rule: UpdateRule, blocks: int, span: int, delay: int, rate: Tensor, weight: float = 1
+        self, rule: UpdateRule, share: float, span: int, delay: int, rate: Tensor, weight: float = 1
     ) -> DriftUpdate | None:
-        """How to learn from a round of so many blocks, which has `span` steps' bytes."""
+        """How to learn from a round with that `share` of the blocks and `span` steps' bytes."""
         if self._drift is None or self._scales is None:
             return None
-        cycle = max(span * self._shared.blocks.count / blocks, SHORTEST_CYCLE)
+        cycle = max(span / share, SHORTEST_CYCLE)
         # A round's rate has the root of its span in it.
         gain = GAIN * rule.overshoot / (cycle + delay) * span**0.5
         return DriftUpdate(self._drift, self._scales, gain, rate, float(weight))

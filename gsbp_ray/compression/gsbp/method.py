@@ -68,6 +68,7 @@ class Gsbp(WeightMethod):
         self._budget, self.rule = _budget_of(setup, blocks, rule), rule
         self._load_of = cache(self._budget.load_of)
         self._name_tensors()
+        self.replicas, self._restrains = setup.replicas, options.restraint  # a hub tells its own
         if options.restraint and setup.optimizer and follows_its_rate(setup.optimizer):
             self.drift = Drift(self.shared_state, setup.optimizer)
         self._own_share: float | Landing = 1.0  # or the round that it is to be read from
@@ -80,19 +81,18 @@ class Gsbp(WeightMethod):
 
     def around_optimizer_step(self) -> AbstractContextManager[None]:
         assert self.setup.optimizer is not None
-        return self.rule.local_step(self.setup.optimizer, self.steps)
+        replicas = self.replicas if self._restrains else 1
+        return self.rule.local_step(self.setup.optimizer, self.steps, replicas)
 
     # On any exchange.
 
     def encode_blocks(
-        self, rule: UpdateRule, draw: Draw, local: LocalWeights, header: Header
+        self, bits: int, drawn: Tensor, local: LocalWeights, header: Header
     ) -> Tensor:
         """Fill the header's rows with the residual on the drawn blocks, and return the records."""
-        state, records = self.shared_state, records_in(header.rows, rule.bits)
+        state, records = self.shared_state, records_in(header.rows, bits)
         with self.timings.of("kernel to encode"):
-            state.kernels.encode(
-                state.blocks, draw.blocks, state.tensors[0], local, records, header
-            )
+            state.kernels.encode(state.blocks, drawn, state.tensors[0], local, records, header)
         return records
 
     def land_blocks(
@@ -101,14 +101,16 @@ class Gsbp(WeightMethod):
         landing: Landing,
         local: LocalWeights,
         rate: Tensor,
+        share: float,
         weight: float = 1,
     ) -> None:
         """Move x towards the replicas' mean, and this replica towards the others.
 
-        `plan.every` is the steps whose bytes the round has, and `weight` is a `DriftUpdate`'s.
+        The round has the bytes of `plan.every` steps, which buy that `share` of the run's blocks.
+        `weight` is a `DriftUpdate`'s.
         """
-        rule, blocks = self.shared_state.rule_at(plan, self.uses_gain), landing.drawn.numel()
-        update = self.drift.update(rule, blocks, *plan[1:], rate, weight) if self.drift else None
+        rule = self.shared_state.rule_at(plan, self.uses_gain)
+        update = self.drift.update(rule, share, *plan[1:], rate, weight) if self.drift else None
         with self.timings.of("kernel to land"):
             self.shared_state.land(rule, landing, local, update)
         if landing.sent is not None:
@@ -157,7 +159,7 @@ class Gsbp(WeightMethod):
         draw = state.sampler.open(round_.step - 1, self._load_of(plan, round_.span).blocks)
         round_.notes |= {"drawn": draw.blocks, "ages": draw.ages}
         header = Header(round_.sent, draw.checksum, log_rate(rate), is_edited)
-        records = self.encode_blocks(self.rule, draw, local, header)
+        records = self.encode_blocks(self.rule.bits, draw.blocks, local, header)
         if self.timings.active:
             one_block = draw.blocks[:1], state.tensors[0], local, records[:1, :1].clone()
             with self.timings.of("empty launch"):
@@ -191,7 +193,8 @@ class Gsbp(WeightMethod):
         else:
             mean, owned = Mean(reduced.view(1, *sent.shape)), records_in(received, bits)
             landing = Landing(draw.blocks, mean, sent, owned, self.channel.rank)
-        self.land_blocks(self.plan._replace(every=round_.span), landing, local, rate)
+        share = draw.blocks.numel() / state.blocks.count
+        self.land_blocks(self.plan._replace(every=round_.span), landing, local, rate, share)
         blocks = self._load_of(self.plan, self.plan.every).blocks
         state.sampler.configure(state.rule, self.plan.every, blocks)  # if the round was loaded
         with self.timings.of("kernel to learn"):
@@ -297,7 +300,8 @@ def _budget_of(setup: Setup, blocks: Blocks, rule: UpdateRule) -> Budget:
     return Budget(
         blocks.size,
         blocks.count,
-        rule,
+        rule.bits_at,
+        rule.lowest_ratio,
         setup.dense_bytes,
         fixed_bytes=headers.bytes_sent(replicas),
         owners=replicas,

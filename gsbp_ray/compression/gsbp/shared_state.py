@@ -7,7 +7,13 @@ from torch import Tensor
 
 from gsbp_ray.compression.blocks import Blocks
 from gsbp_ray.compression.gsbp.kernels import kernels_for
-from gsbp_ray.compression.gsbp.kernels.arguments import Draw, DriftUpdate, Landing, SharedTensors
+from gsbp_ray.compression.gsbp.kernels.arguments import (
+    Allocate,
+    Draw,
+    DriftUpdate,
+    Landing,
+    SharedTensors,
+)
 from gsbp_ray.compression.gsbp.kernels.posterior import Posterior, step_salt
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.local_weights import LocalWeights
@@ -72,8 +78,15 @@ class Sampler:
 class SharedState:
     """Whoever lands the same rounds in the same order holds the same state, bit for bit."""
 
-    def __init__(self, blocks: Blocks, rule: UpdateRule, options: GsbpOptions, seed: int) -> None:
-        self.rule, self.kernels = rule, kernels_for(blocks.device)
+    def __init__(
+        self,
+        blocks: Blocks,
+        rule: UpdateRule,
+        options: GsbpOptions,
+        seed: int,
+        allocate: Allocate | None = None,
+    ) -> None:
+        self.rule, self.kernels, self._zeros = rule, kernels_for(blocks.device), allocate
         self._allocate(blocks)
         self.sampler = Sampler(self.blocks.count, options, seed, blocks.device)
 
@@ -116,5 +129,5 @@ class SharedState:
 
     def _allocate(self, blocks: Blocks) -> None:
         self.blocks = blocks
-        self.tensors = SharedTensors.zeros(blocks, has_momentum=bool(self.rule.outer_momentum))
+        self.tensors = SharedTensors.zeros(blocks, bool(self.rule.outer_momentum), self._zeros)
         self.weights = self.tensors.weights.split(blocks.sizes)

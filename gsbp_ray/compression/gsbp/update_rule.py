@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 from gsbp_ray.compression.replica.optimizer_chain import members_of
 from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import DEFAULT_RATIO, GsbpOptions
+from gsbp_ray.spec.wire_sizes import FEW_REPLICAS, LOW_RATIO
 
-FEW_REPLICAS, MANY_REPLICAS = 4, 16
+MANY_REPLICAS = 16
 SHORTEST_STRIDE, LARGEST_OVERSHOOT = 0.5, 1.4
 LEAST_MOMENTUM_TO_SHARE = 0.8
-# Under this ratio, blocks are drawn so often that one bit a value and an overshoot gain nothing.
-LOW_RATIO = 70.0
 # The outer momentum takes about so many steps to build up, and Adam's rate makes up for it.
 BUILD_UP_STEPS = 10
 
+LONGEST_BETA2 = 0.999
 _LEAST_MOMENTUM = 0.01  # at 0, SGD would leave its buffer stale
 _NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
 # Keys of a group that looks like Adam's or SGD's, but whose step is scaled by the layer (LAMB and
@@ -94,15 +94,23 @@ class UpdateRule:
         # The larger level of the two-bit code overshoots by itself; with more, residuals can grow.
         return dataclasses.replace(self, adam_beta1=beta1, bits=2, overshoot=1.0)
 
+    def bits_at(self, plan: RoundPlan) -> int:
+        return self.at(plan).bits
+
     def without_gain(self) -> "UpdateRule":
         """Replicas step as the user asked, and an exchange moves no further. The wire stays."""
         return dataclasses.replace(self, stride=1.0, outer_momentum=0.0, cooldown=0)
 
     @contextmanager
-    def local_step(self, optimizer: Optimizer, steps: int) -> Iterator[None]:
+    def local_step(self, optimizer: Optimizer, steps: int, replicas: int = 1) -> Iterator[None]:
         """Inside, the optimizer has a replica's settings after `steps`; outside, the user's own."""
         groups = optimizer.param_groups
-        with overridden(groups, [self._local_settings(optimizer, g, steps) for g in groups]):
+        settings = [self._local_settings(optimizer, group, steps) for group in groups]
+        for group, own in zip(groups, settings, strict=True) if replicas > 2 else ():
+            if _momentum_of(group) == "betas":
+                beta1, beta2 = own.get("betas", group["betas"])
+                own["betas"] = beta1, _longer_beta2(beta2, replicas)
+        with overridden(groups, settings):
             yield
 
     def step_sizes(self, optimizer: Optimizer) -> dict[Tensor, tuple[float, bool]]:
@@ -178,6 +186,16 @@ def at_rates(optimizer: Optimizer, rates: Sequence[float]) -> AbstractContextMan
 
 def rates_of(optimizer: Optimizer, key: str = "lr") -> list[float]:
     return [float(group.get(key) or 0) for group in optimizer.param_groups]
+
+
+def _longer_beta2(beta2: Any, replicas: int) -> Any:
+    """With it, a replica's second moment covers as many samples as dense training's would.
+
+    One that has forgotten a rare large gradient takes long steps along the small ones, so the
+    replicas' mean step is biased. That is most of a language model's loss, in its embeddings.
+    """
+    longer = min(1 - (1 - float(beta2)) / replicas, LONGEST_BETA2)
+    return beta2 + max(longer - float(beta2), 0)
 
 
 def _kind_of_momentum(optimizer: Optimizer | None) -> str | None:

@@ -28,9 +28,14 @@ def weight_checksums(tensors: Sequence[Tensor]) -> Tensor:
 class Spans:
     """Parts of flat weights whose checksums one kernel takes. It holds the tensors' addresses."""
 
-    def __init__(self, tensors: Sequence[Tensor], is_sample: bool = False) -> None:
-        """A sample has all of a tensor that fits one span, and short spans across any other."""
-        rows = []
+    def __init__(
+        self, tensors: Sequence[Tensor], is_sample: bool = False, firsts: Sequence[int] = ()
+    ) -> None:
+        """A sample has all of a tensor that fits one span, and short spans across any other.
+
+        Tensors that are parts of larger ones begin at `firsts` there, and their checksums add up.
+        """
+        rows, self.firsts = [], firsts or [0] * len(tensors)
         for index, tensor in enumerate(tensors):
             size, length = len(tensor), LONGEST_SPAN
             starts = np.arange(0, size, length)
@@ -38,7 +43,9 @@ class Spans:
                 length = _SAMPLED_VALUES
                 starts = np.linspace(0, size - length, _SAMPLED_SPANS, dtype=np.int64)
             stops = np.minimum(starts + length, size)
-            columns = tensor.data_ptr(), starts, stops, tensor.itemsize, index
+            first, itemsize = self.firsts[index], tensor.itemsize
+            address = tensor.data_ptr() - first * itemsize
+            columns = address, first + starts, first + stops, itemsize, index
             rows.append(np.stack(np.broadcast_arrays(*columns), 1))
         self.tensors, device = tensors, tensors[0].device
         self.table = torch.from_numpy(np.concatenate(rows)).to(device)
@@ -65,7 +72,8 @@ class Spans:
 def sum_spans(spans: Spans, flags: Tensor | None) -> None:
     """In plain torch: store the spans' checksums, or with `flags`, compare them."""
     rows = spans.table.tolist()
-    sums = torch.stack([_checksum(spans.tensors[i][a:b], a) for _, a, b, _, i in rows])
+    parts = ((spans.tensors[i][a - spans.firsts[i] :][: b - a], a) for _, a, b, _, i in rows)
+    sums = torch.stack([_checksum(*part) for part in parts])
     if flags is None:
         spans.sums.copy_(sums)
     else:

@@ -62,7 +62,7 @@ def broadcast_tensors(
 
 def average_tensors(channel: Channel, tensors: Sequence[Tensor]) -> None:
     """They must be contiguous."""
-    for bucket in _buckets(tensors):
+    for bucket in in_buckets(tensors):
         flat = torch.cat([part.to(channel.device, torch.float32) for part in bucket])
         channel.all_reduce(flat).div_(channel.world_size)
         for part, mean in zip(bucket, flat.split([len(part) for part in bucket]), strict=True):
@@ -86,7 +86,7 @@ def equalize_weights(links: Links, weights: Sequence[Tensor], edited: Sequence[b
         raise diverged()
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def in_buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     filled = 0
     for part in (part for tensor in tensors for part in tensor.detach().view(-1).split(_BUCKET)):

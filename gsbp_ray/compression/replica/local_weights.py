@@ -110,7 +110,8 @@ class LocalWeights:
 
     def assign(self, index: int, values: Tensor) -> None:
         """Replace a tensor's weights, zeros included."""
-        view, remainder = self.views[index].copy_(values), self.remainders.get(index)
+        # Through `.data`, since this may come between the first forward and backward pass.
+        view, remainder = self.views[index].data.copy_(values), self.remainders.get(index)
         if remainder:
             span = remainder.span
             torch.sub(values[span].to(view.device), view[span], out=remainder.values)

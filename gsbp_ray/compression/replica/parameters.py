@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from gsbp_ray.errors import SetupError
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHUNK = 2**20
 _TABLES = nn.Embedding, nn.EmbeddingBag
+# What writes a tensor's values into a flat one; or None for its own.
+Writer = Callable[[Tensor], None] | None
 
 
 def flat_view(tensor: Tensor) -> Tensor:
@@ -92,17 +94,33 @@ def needing_gradients(parameters: Sequence[Tensor]) -> list[int]:
     return [place for place, parameter in enumerate(parameters) if is_to_be_exchanged(parameter)]
 
 
+class Span(NamedTuple):
+    """Where a view's values lie in one of the tensors that the replicas exchange."""
+
+    tensor: int
+    start: int
+    stop: int
+
+
 class Parameters:
     """The user's tensors that are trained, and a flat view of each."""
 
     def __init__(
-        self, named: Sequence[tuple[str, nn.Parameter]], trained: Collection[int] | None = None
+        self,
+        named: Sequence[tuple[str, nn.Parameter]],
+        trained: Collection[int] | None = None,
+        held: Collection[int] | None = None,
     ) -> None:
-        """`trained` has places in `named`; by default, of those that require a gradient."""
+        """`trained` has places in `named`; by default, of those that require a gradient.
+
+        It has views of those that this worker has `held`, which by default are all.
+        """
         self.all = [parameter for _, parameter in named]
         self.trained = needing_gradients(self.all) if trained is None else sorted(trained)
-        held = [named[place] for place in self.trained if local_part(self.all[place]).numel()]
-        self.names, self.tensors = [name for name, _ in held], [p for _, p in held]
+        self.whole = dict(named[place] for place in self.trained if self.all[place].numel())
+        self.places = [p for p in held or self.trained if local_part(self.all[p]).numel()]
+        self.names = [named[place][0] for place in self.places]
+        self.tensors = [self.all[place] for place in self.places]
         _require_supported(self.names, [local_part(p) for p in self.tensors])
         self.device = self.tensors[0].device
         self.shapes = [local_part(p).shape for p in self.tensors]
@@ -111,6 +129,26 @@ class Parameters:
         self.views: list[Tensor] = []
         self._has_shards = any(map(is_sharded, self.tensors))
         self.refresh_views()
+        self.whole_sizes = [len(view) for view in self.views]
+        self.spans = [Span(index, 0, size) for index, size in enumerate(self.whole_sizes)]
+
+    @property
+    def source(self) -> "Parameters":
+        """The same, with one view for each tensor."""
+        return self
+
+    def writers_of_source(self, writers: Sequence[Writer]) -> Sequence[Writer]:
+        """From one for each view."""
+        return writers
+
+    def gradient(self, index: int) -> Tensor | None:
+        """This rank's part, in the order of its view. None unless it is there and dense."""
+        parameter = self.tensors[index]
+        if (gradient := parameter.grad) is None or gradient.is_sparse:
+            return None
+        if local_part(gradient).stride() != local_part(parameter).stride():
+            gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        return local_part(gradient)
 
     def refresh_views(self) -> None:
         """Keep up with storage that has moved, as cuDNN's `flatten_parameters` moves it."""

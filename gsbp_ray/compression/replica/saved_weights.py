@@ -7,11 +7,10 @@ from weakref import WeakMethod, WeakSet
 import torch
 from torch import Tensor, nn
 
-from gsbp_ray.compression.replica.parameters import Parameters, flat_view
+from gsbp_ray.compression.replica.parameters import Parameters, Writer, flat_view
 from gsbp_ray.compression.replica.sharding import local_part
 
-# For each trained tensor, what writes its values into a flat tensor; or None for its own.
-Writers = Sequence[Callable[[Tensor], None] | None]
+Writers = Sequence[Writer]
 
 # The hook looks these up, so that a model with it can still be pickled and copied.
 _active: WeakSet["SavedWeights"] = WeakSet()
@@ -28,8 +27,9 @@ class SavedWeights:
         expect_load: Callable[[], None],
     ) -> None:
         self._expect_load, self._is_given = WeakMethod(expect_load), False
-        self._parameters, self._get_writers = parameters, WeakMethod(writers)
-        self._index: dict[Tensor, int] = {p: i for i, p in enumerate(parameters.tensors)}
+        self._parameters, self._get_writers = parameters.source, WeakMethod(writers)
+        self._of_source = parameters.writers_of_source
+        self._index: dict[Tensor, int] = {p: i for i, p in enumerate(self._parameters.tensors)}
         self._state: dict[str, Any] | None = None  # that is being filled, or was last
         self._writers: Writers = []
         self._copies: dict[int, Tensor] = {}
@@ -79,7 +79,7 @@ class SavedWeights:
 
     def _current_writers(self) -> Writers:
         writers = self._get_writers()
-        return writers() if writers else [None] * len(self._index)
+        return self._of_source(writers()) if writers else [None] * len(self._index)
 
     @torch.no_grad()
     def _copy(self, index: int, write: Callable[[Tensor], None]) -> Tensor:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.transport.base import Transport
-from gsbp_ray.transport.channel import Channel
 
-_ADVICE = (
+ADVICE = (
     "Shard it with torch.distributed.fsdp.fully_shard over the ranks of one node, as in "
     "fully_shard(model, mesh=mesh['shard']) with a mesh of nodes x ranks per node."
 )
@@ -35,45 +34,60 @@ def reshard(model: nn.Module) -> None:
 def shard_mesh(model: nn.Module, parameters: Sequence[Tensor]) -> Any:
     """None for a model that is whole. Raises where it is split in a way that cannot work."""
     if _fsdp_modules(model, "FullyShardedDataParallel"):
-        raise SetupError(f"FullyShardedDataParallel (FSDP1) is not supported. {_ADVICE}")
+        raise SetupError(f"FullyShardedDataParallel (FSDP1) is not supported. {ADVICE}")
     meshes = {getattr(parameter, "device_mesh", None) for parameter in parameters}
     if meshes == {None}:
         return None
     mesh: Any = meshes.pop()
     if not _fsdp_modules(model, "FSDPModule"):
-        raise SetupError(f"tensor parallelism and other DTensors are not supported. {_ADVICE}")
+        raise SetupError(f"tensor parallelism and other DTensors are not supported. {ADVICE}")
     if meshes:
-        raise SetupError(f"the model's parameters are not all on one mesh. {_ADVICE}")
-    if mesh.ndim > 1:
-        raise SetupError(
-            f"the model is on a mesh of {mesh.ndim} dimensions, as with HSDP, which would send "
-            f"dense gradients between the nodes as well. {_ADVICE}"
-        )
+        raise SetupError(f"the model's parameters are not all on one mesh. {ADVICE}")
+    is_hybrid = mesh.ndim == 2 and all(p.placements[0].is_replicate() for p in parameters)  # type: ignore[attr-defined]
+    if mesh.ndim > 1 and not is_hybrid:
+        raise SetupError(f"tensor parallelism beside FSDP is not supported. {ADVICE}")
     return mesh
 
 
-def counterparts(mesh: Any, transport: Transport, device: torch.device) -> Transport:
-    """The ranks that hold the same shard as this one. All ranks of `transport` call it."""
-    own = mesh.mesh.tolist()
-    places = Channel(transport, device).gather_json([own, mesh.get_local_rank(), transport.node])
-    meshes, positions, nodes = zip(*places, strict=True)
-    if len(set(positions)) == 1:  # the script has given their group
-        return transport
-    if len({len(ranks) for ranks in meshes}) > 1:
-        raise SetupError("all nodes must shard the model over the same number of ranks")
-    if all(ranks == own for ranks in meshes) and len(set(nodes)) > 1:
-        raise SetupError(f"the model is sharded across nodes, so none has all of it. {_ADVICE}")
-    groups = [[r for r, at in enumerate(positions) if at == shard] for shard in range(len(own))]
-    found = transport.split(groups)
-    assert found is not None
-    return found
+def keep_gradients_in_replica(model: nn.Module) -> None:
+    """Ends HSDP's dense average between the replicas. It has no switch for that."""
+    alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+    for module in _fsdp_modules(model, "FSDPModule"):
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            group.mesh_info.replicate_process_group = alone
+
+
+def first_value(tensor: Any) -> int:
+    """Where this rank's part begins among the values of the whole."""
+    if not is_sharded(tensor):
+        return 0
+    if not tensor.placements[-1].is_shard(0):
+        raise SetupError("a site's tensors must be sharded along their first dimension")
+    mesh, rows = tensor.device_mesh, len(tensor)
+    rows_in_a_shard = -(-rows // mesh.size(mesh.ndim - 1))
+    return mesh.get_local_rank(mesh.ndim - 1) * rows_in_a_shard * (tensor.numel() // rows)
+
+
+def whole_of(tensor: Any) -> Tensor:
+    """All ranks that hold a shard of it call this."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+
+
+def like(tensor: Tensor, part: Tensor) -> Tensor:
+    """That `local_part`, sharded as the tensor is."""
+    if not is_sharded(tensor):
+        return part
+    local_part(made := torch.empty_like(tensor)).copy_(part)
+    return made
 
 
 def as_plain(tensor: Any) -> Any:
     """A shard as a tensor and plain values, which `as_sharded` puts together again."""
     if not is_sharded(tensor):
         return tensor
-    [placement] = tensor.placements
+    placement = tensor.placements[-1]
     layout = {"shape": tuple(tensor.shape), "stride": tensor.stride()}
     return {"shard": local_part(tensor), "dim": getattr(placement, "dim", None), **layout}
 
@@ -89,7 +103,8 @@ def as_sharded(state: Any, mesh: Any) -> Any:
 
     placement = Replicate() if state["dim"] is None else Shard(state["dim"])
     shape, stride = torch.Size(state["shape"]), state["stride"]
-    return DTensor.from_local(state["shard"], mesh, [placement], shape=shape, stride=stride)
+    placements = [*[Replicate()] * (mesh.ndim - 1), placement]
+    return DTensor.from_local(state["shard"], mesh, placements, shape=shape, stride=stride)
 
 
 def _fsdp_modules(model: nn.Module, kind: str) -> list[Any]:

@@ -28,7 +28,7 @@ class Untrained:
     """A model's tensors that this exchange does not carry. A step reads only their write counts."""
 
     def __init__(self, model: nn.Module, parameters: Parameters) -> None:
-        self._model, self._trained = model, set(parameters.tensors)
+        self._model, self._trained = model, set(parameters.whole.values())
         reshard(model)
         named = model.named_parameters()
         self._frozen = {name: p for name, p in named if p not in self._trained}

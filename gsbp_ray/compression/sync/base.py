@@ -1,7 +1,7 @@
 """What both kinds of synchronizer have: the average inside a replica, totals and a saved state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from gsbp_ray.compression.checks.agreement import require_same
-from gsbp_ray.compression.method import Method
+from gsbp_ray.compression.method import GradientMethod, Method
 from gsbp_ray.compression.replica.buffers import saved_buffers, share_buffers
+from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
-from gsbp_ray.compression.replica.sharding import reshard
+from gsbp_ray.compression.replica.sharding import is_sharded, local_part, reshard
+from gsbp_ray.compression.replica.shards import Shards
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.state import portable_state, saved_state
 from gsbp_ray.compression.state.portable_state import State
@@ -25,7 +27,7 @@ from gsbp_ray.spec.decisions import AUTO, Decision
 from gsbp_ray.transport.links import Links
 from gsbp_ray.transport.stopwatch import Stopwatch
 
-# Takes flat fp32 gradients, which of them this rank used, and whether a loss scale is in use.
+# Takes flat gradients, which of them this rank used, and whether a loss scale is in use.
 # It averages them in place, and says which any rank used: none, after an overflow.
 Average = Callable[[Sequence[Tensor], Sequence[bool], bool], Sequence[bool]]
 
@@ -41,8 +43,11 @@ def _ours(state: State, key: str | None) -> State:
 class OptimizerStep(Protocol):
     """An adapter's part in one step."""
 
-    def average_gradients(self, average: Average) -> bool:
-        """Pass the gradients through `average`. Returns whether there is anything to apply."""
+    def average_gradients(self, average: Average, widens: bool) -> bool:
+        """Pass the gradients through `average`, which needs fp32 if it `widens`.
+
+        Returns whether there is anything to apply.
+        """
 
     def adjust_gradients(self, adjust: Callable[[], None]) -> None:
         """Call `adjust` once the parameters have their gradients, free of any loss scale."""
@@ -61,13 +66,25 @@ class Synchronizer(ABC):
         settings: ExchangeSettings,
         links: Links,
         method: Method,
+        shards: Shards | None = None,
     ) -> None:
+        """`parameters` are those whose state this worker holds."""
         self._model, self.parameters, self.settings = model, parameters, settings
         self.links, self.method = links, method
-        self.intra_replica = links.intra_replica and NodeAverage(links.intra_replica, parameters)
+        self.shards, self.stepped, averaging = shards, parameters, links.intra_replica
+        if shards:
+            averaging = None if shards.mesh else shards.workers  # FSDP averages by itself
+            self.stepped = (
+                parameters
+                if shards.mesh
+                else Parameters([*parameters.whole.items()], range(len(parameters.whole)))
+            )
+        self.intra_replica = averaging and NodeAverage(averaging, self.stepped)
         self.steps = 0
         self.codec_time = Stopwatch(parameters.device)  # with the waiting in it
-        self._size = sum(shape.numel() for shape in parameters.shapes)
+        # In a cluster each shard has an exchange of its own, and a site has one for all.
+        counted = parameters.shapes if shards and shards.counterparts else parameters.whole.values()
+        self._size = sum(each.numel() for each in counted)
         self._spared_values = 0  # summed over the steps in which fewer parameters were trained
         self._agreed = False
         self._earlier_seconds = {"busy": 0.0, "wait": 0.0}
@@ -136,13 +153,44 @@ class Synchronizer(ABC):
         self._own_buffers = own = [b.detach().clone() for b in saved_buffers(self._model).values()]
         try:
             with self._showing_global_weights(is_exact, keeps_edits):
-                share_buffers(self._model, self.links.world)
-                reshard(self._model)
+                self._share_model()
                 yield
         finally:
             self._own_buffers = None
             self._load_buffers(own)
             reshard(self._model)
+        self.spread()
+
+    def spread(self) -> None:
+        """Where workers own whole tensors, each gets the others'. All of a replica's call it."""
+        if self.shards and not self.shards.mesh:
+            self.shards.spread(self.stepped)
+
+    def copy_rank_0(self, tensors: Collection[Tensor]) -> None:
+        """Of a sharded tensor, each rank gets its shard as the first replica has it."""
+        shards, whole = self.shards, [tensor for tensor in tensors if not is_sharded(tensor)]
+        is_one_replica = shards and not shards.counterparts
+        broadcast_tensors(self.links.world, map(local_part, whole if is_one_replica else tensors))
+        if shards and shards.counterparts:
+            broadcast_tensors(shards.workers, whole)
+
+    @property
+    def is_first_worker(self) -> bool:
+        return not (self.links.membership.rank or (self.shards and self.shards.workers.rank))
+
+    def gather_from_all(self, value: Any) -> list[Any]:
+        """Each rank's, whichever shard it holds."""
+        values = self.links.world.gather_json(value)
+        if self.shards and self.shards.counterparts:
+            return [each for row in self.shards.workers.gather_json(values) for each in row]
+        return values
+
+    def _share_model(self) -> None:
+        share_buffers(self._model, self.links.world)
+        if self.shards and self.shards.counterparts:
+            share_buffers(self._model, self.shards.workers)
+        self.spread()
+        reshard(self._model)
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -168,8 +216,7 @@ class Synchronizer(ABC):
         """Keep what `global_weights` shows. All ranks call it."""
         self._meet("finish() was called")  # first, as a rank that has more steps is an error
         self._keep_global_weights()
-        share_buffers(self._model, self.links.world)
-        reshard(self._model)
+        self._share_model()
 
     def _meet(self, action: str) -> None:
         """Raises on all ranks unless all have stopped after the same step."""
@@ -200,9 +247,10 @@ class Synchronizer(ABC):
 
     def describe(self, trained_by: str, is_site: bool = False) -> str:
         stats, ratio = self.stats(), self.settings.ratio or self.settings.budget_ratio
+        size = sum(tensor.numel() for tensor in self.parameters.whole.values())
         model = type(getattr(self._model, "_orig_mod", self._model)).__name__
         return (
-            f"compressing the {self._size:,} weights of {model} that {trained_by} trains, with "
+            f"compressing the {size:,} weights of {model} that {trained_by} trains, with "
             f"{self.settings.name} at a ratio of {ratio if ratio == AUTO else f'{ratio:g}'}, "
             + ("through a hub" if is_site else f"between {stats.replicas} replicas")
         )
@@ -306,7 +354,7 @@ class Synchronizer(ABC):
         if not self.averages_gradients:
             return True
         with self.exchanging():
-            return update.average_gradients(self._average)
+            return update.average_gradients(self._average, isinstance(self.method, GradientMethod))
 
     def _average(
         self, gradients: Sequence[Tensor], used: Sequence[bool], scaled: bool

@@ -13,6 +13,7 @@ from gsbp_ray.compression.checks.agreement import require_same_weights
 from gsbp_ray.compression.method import GradientMethod
 from gsbp_ray.compression.replica.equalizing import differing_weights, equalize_weights
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
+from gsbp_ray.compression.replica.shards import Shards
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.sync.base import OptimizerStep, Synchronizer
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
@@ -31,8 +32,9 @@ class GradientSynchronizer(Synchronizer):
         settings: ExchangeSettings,
         links: Links,
         method: GradientMethod,
+        shards: Shards | None = None,
     ) -> None:
-        super().__init__(model, parameters, settings, links, method)
+        super().__init__(model, parameters, settings, links, method, shards)
         self._exchange = GradientExchange(method)
         self._has_peers = links.membership.replicas > 1
         # In DDP, a plain all-reduce starts with the first bucket, before any status could.
@@ -67,6 +69,7 @@ class GradientSynchronizer(Synchronizer):
         self.parameters.refresh_views()
         for view, values in zip(self.parameters.views, weights, strict=False):
             view.copy_(values)
+        self.spread()
         if "buffers" in mean:
             self._load_buffers(mean["buffers"])
         self._load_held(mean)

@@ -12,7 +12,8 @@ from gsbp_ray.compression.baselines.cast import Dense
 from gsbp_ray.compression.checks.deferred_check import DeferredCheck
 from gsbp_ray.compression.checks.status import FlagExchange
 from gsbp_ray.compression.method import Setup
-from gsbp_ray.compression.replica.gradients import average_gradients, dense_fp32_gradient
+from gsbp_ray.compression.replica.equalizing import average_tensors
+from gsbp_ray.compression.replica.gradients import average_gradients, dense_gradient
 from gsbp_ray.compression.replica.parameters import Parameters, flat_view
 from gsbp_ray.compression.sync.gradient_exchange import GradientExchange
 from gsbp_ray.errors import RankMismatchError, SetupError
@@ -41,7 +42,7 @@ class NodeAverage:
     ) -> Sequence[bool]:
         """As `GradientExchange.average`."""
         is_averaged, self._is_averaged = self._is_averaged, False
-        average = self._require_equal if is_averaged else None
+        average = self._require_equal if is_averaged else partial(average_tensors, self.channel)
         return self._exchange.average(gradients, used, scaled, average)
 
     def announce_stop(self) -> None:
@@ -63,7 +64,7 @@ class NodeAverage:
             return self._exchange_flags(used)
 
         def finish() -> None:
-            average_gradients(tensors, wait)
+            average_gradients(tensors, wait, widens=False)
             self._expected, self._is_averaged = buckets.arrivals, True
 
         with ExitStack() as hooks:
@@ -128,7 +129,7 @@ class _Buckets:
 
     def _start_next(self) -> None:
         indices, tensors, self._ready = self._waiting.popleft(), self._parameters.tensors, 0
-        bucket = torch.cat([flat_view(dense_fp32_gradient(tensors[index])) for index in indices])
+        bucket = torch.cat([flat_view(dense_gradient(tensors[index])) for index in indices])
         self._started.append((indices, bucket, self._dense.start_average(bucket)))
 
 

@@ -13,6 +13,7 @@ from gsbp_ray.compression.replica.checksums import weight_checksums
 from gsbp_ray.compression.replica.equalizing import broadcast_tensors
 from gsbp_ray.compression.replica.parameters import Parameters, to_host
 from gsbp_ray.compression.replica.sharding import reshard
+from gsbp_ray.compression.replica.shards import Shards
 from gsbp_ray.compression.rounds.exchange import Exchange
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.stats import Stats
@@ -32,13 +33,16 @@ class WeightSynchronizer(Synchronizer):
         settings: ExchangeSettings,
         links: Links,
         exchange: Exchange,
+        shards: Shards | None = None,
     ) -> None:
-        super().__init__(model, parameters, settings, links, exchange.method)
+        super().__init__(model, parameters, settings, links, exchange.method, shards)
+        self._has_begun = False
         self.exchange = exchange
         self._evaluation: EvaluationMode | None = None
 
     def follow_evaluation_mode(self) -> None:
-        if self.links.membership.replicas > 1:
+        # A rank may evaluate alone, and then lacks the others' tensors.
+        if self.links.membership.replicas > 1 and self.stepped is self.parameters:
             replica, world = self.exchange.replica, self.links.world
             self._evaluation = EvaluationMode(self._model, replica, self.exchange.method, world)
 
@@ -47,7 +51,11 @@ class WeightSynchronizer(Synchronizer):
         exchange, method = self.exchange, self.exchange.method
         optimizer = method.setup.optimizer
         assert optimizer is not None
-        if (rates := exchange.begin_step(self.steps)) is None:
+        rates = exchange.begin_step(self.steps)
+        if not self._has_begun:  # a hub may have undone what the script has loaded
+            self._has_begun = True
+            self.spread()
+        if rates is None:
             yield False
             return
         replica, drift, step = exchange.replica, method.drift, method.steps + 1
@@ -57,7 +65,7 @@ class WeightSynchronizer(Synchronizer):
             replica.begin_step()
         has_gradients = self._average_gradients(update)
         if drift and has_gradients and drift.needs_gradients(step):
-            update.adjust_gradients(partial(drift.correct, step, replica.parameters.tensors))
+            update.adjust_gradients(partial(drift.correct, step, replica.parameters))
 
         rates = () if self.has_idle_ranks and self.links.membership.replicas > 1 else rates
         with at_rates(optimizer, rates), method.around_optimizer_step():
@@ -65,6 +73,7 @@ class WeightSynchronizer(Synchronizer):
         self.steps += 1
         with self.codec_time.running():
             exchange.end_step(self.steps)
+            self.spread()
         method.steps += 1
 
     @contextmanager
@@ -77,15 +86,18 @@ class WeightSynchronizer(Synchronizer):
             with replica.setting_aside():
                 self._shows_shared = True
                 replica.show_estimate(own_share=0)
+                self.spread()
                 reshard(self._model)
                 yield
         finally:
             self._shows_shared = False
             reshard(self._model)
+        self.spread()
 
     def drain(self) -> None:
         with self.codec_time.running():
             self.exchange.drain()
+            self.spread()
 
     def decisions(self) -> list[Decision]:
         return [decision.copy() for decision in self.exchange.decisions()]
@@ -107,11 +119,13 @@ class WeightSynchronizer(Synchronizer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.exchange.load_state_dict(state)
+        self.spread()
 
     def continue_run(self, mean: dict[str, Any], weights: list[Tensor], steps: int) -> None:
         self.exchange.replica.assign(weights)
         self._load_buffers(mean["buffers"])
         self.skip_to(self.exchange.continue_run(mean, steps))
+        self.spread()
 
     def take_over(self, earlier: Synchronizer) -> None:
         super().take_over(earlier)
@@ -142,6 +156,6 @@ class WeightSynchronizer(Synchronizer):
                 replica.note_shown()
             with self.exchange.showing_frozen_mean():
                 yield
-            if keeps_edits:
+            if keeps_edits and not (self.shards and not self.shards.counterparts):
                 self.parameters.refresh_views()
                 broadcast_tensors(self.links.world, self.parameters.views, weight_checksums)

@@ -1,8 +1,9 @@
 """How a hub and its sites follow the same entries: the open rounds, and the tensors in messages."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,11 @@ from gsbp_ray.compression.gsbp.shared_state import Sampler, SharedState, rate_of
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.checksums import weight_checksums
 from gsbp_ray.exchange.hub.protocol.messages import Entry, Plan, Progress, RunDescription, Snapshot
+from gsbp_ray.records.file_bytes import Content, chunks_of
 from gsbp_ray.spec.decisions import RoundPlan
+from gsbp_ray.transport.tensor_files import LazyTensors, copy_in_chunks, joined
 
-Tensors = dict[str, Tensor]
+Tensors = Mapping[str, Tensor]
 
 SCALES = "drift's scales"
 _WEIGHTS, _BUFFER, _FROZEN = "weights/", "buffer/", "frozen/"
@@ -59,37 +62,57 @@ def rate_of(plan: Plan, progress: Progress, device: torch.device) -> Tensor:
 
 def name_weights(weights: Mapping[int, Tensor], buffers: Mapping[str, Tensor] = {}) -> Tensors:
     """As a message's body has them: flat tensors by their place, and buffers by their name."""
-    named = {f"{_WEIGHTS}{index}": tensor for index, tensor in weights.items()}
-    return named | {_BUFFER + name: tensor for name, tensor in buffers.items()}
+    return joined(_named(_WEIGHTS, weights), _named(_BUFFER, buffers))
 
 
-def name_frozen(frozen: Mapping[str, Tensor]) -> Tensors:
-    return {_FROZEN + name: tensor for name, tensor in frozen.items()}
+def name_frozen(frozen: Tensors) -> Tensors:
+    return _named(_FROZEN, frozen)
 
 
 def frozen_in(tensors: Tensors) -> Tensors:
-    return _under(_FROZEN, tensors)
+    return _under(_FROZEN, tensors, str)
 
 
-def weights_in(tensors: Tensors) -> dict[int, Tensor]:
-    return {int(name): tensor for name, tensor in _under(_WEIGHTS, tensors).items()}
+def weights_in(tensors: Tensors) -> Mapping[int, Tensor]:
+    return _under(_WEIGHTS, tensors, int)
 
 
-def buffers_in(tensors: Tensors) -> Tensors:
-    return _under(_BUFFER, tensors)
+def buffers_in(tensors: Tensors) -> dict[str, Tensor]:
+    """Copies, which do not keep a large body alive."""
+    return {name: tensor.clone() for name, tensor in _under(_BUFFER, tensors, str).items()}
 
 
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
+def in_fewest_bytes(weights: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+    """Each in bf16 if that holds it exactly, as it does most pretrained weights."""
+
+    def narrowed(index: int) -> Tensor:
+        narrow = (exact := weights[index]).bfloat16()
+        return narrow if torch.equal(narrow.to(exact.dtype), exact) else exact
+
+    return LazyTensors.of(weights, narrowed)
 
 
-def mean_in(entry: Entry, body: bytes, plan: Plan, rule: UpdateRule) -> Mean:
+def _named(prefix: str, tensors: Mapping[Any, Tensor]) -> Tensors:
+    return LazyTensors({f"{prefix}{key}": partial(tensors.__getitem__, key) for key in tensors})
+
+
+def _under(prefix: str, tensors: Tensors, key: Callable[[str], Any]) -> Mapping[Any, Tensor]:
+    names = (name for name in tensors if name.startswith(prefix))
+    return LazyTensors({key(n[len(prefix) :]): partial(tensors.__getitem__, n) for n in names})
+
+
+def as_tensor(body: Content) -> Tensor:
+    """A round's bytes, without a copy where they can be written."""
+    own = body if isinstance(body, bytearray) else bytearray().join(chunks_of(body))
+    return torch.frombuffer(own, dtype=torch.uint8)
+
+
+def mean_in(entry: Entry, body: Content, plan: Plan, rule: UpdateRule) -> Mean:
     """A round's update, on the host. The kernels follow its size without a check of their own."""
     shares, size = tuple(entry.shares) or (1.0,), wire.record_size(rule.at(plan_of(plan)).bits)
     if len(shares) > 2 or len(body) != len(shares) * plan.blocks * size:
         raise ValueError(f"entry {entry.number} does not fit its round")
-    terms = torch.frombuffer(bytearray(body), dtype=torch.uint8)
-    return Mean(terms.view(len(shares), 1, plan.blocks, size), shares)
+    return Mean(as_tensor(body).view(len(shares), 1, plan.blocks, size), shares)
 
 
 def checksum_of(shared: SharedState) -> int:
@@ -100,7 +123,7 @@ def load_snapshot(shared: SharedState, tensors: Tensors) -> None:
     """It may lack weights that are the same already, and a momentum that is at rest."""
     shared.restart(weights_in(tensors))
     for name, tensor in shared.momentum().items():
-        tensor.copy_(tensors[name]) if name in tensors else tensor.zero_()
+        copy_in_chunks(tensors, name, tensor) if name in tensors else tensor.zero_()
 
 
 class OpenRound(NamedTuple):
@@ -155,7 +178,7 @@ class OpenRounds(dict[int, OpenRound]):
         self._sampler.close(draw, terms, rate_of(plan, progress, self._device))
         return closed
 
-    def tensors(self) -> Tensors:
+    def tensors(self) -> dict[str, Tensor]:
         tensors = {"energy": self._sampler.posterior.energy, "age": self._sampler.posterior.age}
         for number, (_, draw) in self.items():
             tensors |= {f"drawn/{number}": draw.blocks, f"ages/{number}": draw.ages}

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from gsbp_ray.records.causes import Cause
 from gsbp_ray.records.data_report import DataReport
+from gsbp_ray.records.file_bytes import Content
 from gsbp_ray.records.run import (
     DecisionRecord,
     Layer,
@@ -51,7 +52,7 @@ class Recorder:
         self._adding, self._writing = threading.Lock(), threading.Lock()
         self._unwritten: list[Metric] = []
         self._unplotted: list[Metric] = []
-        self._models: dict[WhichModel, bytes] = {}
+        self._models: dict[WhichModel, Content] = {}
         self._decisions: list[DecisionRecord] = []
         self._written_decisions: list[DecisionRecord] = []
         self._started_from = 0, 0.0  # a step, and the seconds that it took to get there
@@ -131,7 +132,7 @@ class Recorder:
             self._unwritten.append(metric)
             self._decisions, self.status = in_force, before.model_copy(update=changes)
 
-    def add_model(self, which: WhichModel, content: bytes) -> None:
+    def add_model(self, which: WhichModel, content: Content) -> None:
         with self._adding:
             self._models[which] = content
 
@@ -145,8 +146,8 @@ class Recorder:
                 return
             self._launch.require_current()
             self._write_models(models)
-            if self._is_forced_to_stop():
-                return
+            if self._is_forced_to_stop():  # an error, or a checkpoint would follow these records
+                raise ReplacedError("the job has been stopped by force")
             if decisions and decisions != self._written_decisions:
                 self._folder.write_decisions(decisions)
                 self._written_decisions = decisions
@@ -169,7 +170,7 @@ class Recorder:
             return bool((result := self._launch.read_result()) and result.cause is Cause.FORCED)
         return False
 
-    def _write_models(self, models: dict[WhichModel, bytes]) -> None:
+    def _write_models(self, models: dict[WhichModel, Content]) -> None:
         for which, content in models.items():
             self._folder.write_model(content, which)
             with self._adding:

@@ -5,6 +5,7 @@ import re
 import zlib
 
 from gsbp_ray.errors import SetupError
+from gsbp_ray.records.file_bytes import Content, crc32_of
 from gsbp_ray.records.run import CHECKPOINT_FORMAT, Manifest
 from gsbp_ray.runs.store.files import Files
 
@@ -34,10 +35,10 @@ class CheckpointStore:
         """The latest written first."""
         return [name for name in self._names() if self._files.exists(_manifest(name))]
 
-    def write_part(self, name: str, rank: int, content: bytes | memoryview) -> int:
+    def write_part(self, name: str, rank: int, content: Content) -> int:
         """Returns the checksum."""
         self._files.write(_part(name, rank), content, durable=True)
-        return zlib.crc32(content)
+        return crc32_of(content)
 
     def remove_part(self, name: str, rank: int) -> None:
         self._files.remove(_part(name, rank))

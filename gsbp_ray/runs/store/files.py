@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from pyarrow import fs
 from pydantic import BaseModel, ValidationError
 
+from gsbp_ray.records.file_bytes import Content, chunks_of
 from gsbp_ray.runs.store.s3_uploads import LEAST_BYTES_IN_PARTS, abort_uploads
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -86,13 +88,11 @@ class Files:
         info = self.filesystem.get_file_info(f"{self.path}/{name}")
         return info.size, info.mtime_ns
 
-    def write(
-        self, name: str, content: bytes | memoryview, durable: bool = False, mode: int = 0o666
-    ) -> None:
+    def write(self, name: str, *parts: Content, durable: bool = False, mode: int = 0o666) -> None:
         """A `durable` file outlives a power cut too."""
-        target = f"{self.path}/{name}"
+        target, chunks = f"{self.path}/{name}", chain.from_iterable(map(chunks_of, parts))
         if not self._is_local:
-            self._upload(target, content)
+            self._upload(target, chunks, sum(map(len, parts)))
             return
         # An object store shows a file once it is complete; on a disk that takes a rename.
         draft = posixpath.join(posixpath.dirname(target), f".{secrets.token_hex(8)}")
@@ -101,7 +101,7 @@ class Files:
                 raise FileNotFoundError(errno.ENOENT, "The run's folder is gone")
             os.makedirs(posixpath.dirname(target), exist_ok=True)
             with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
-                file.write(content)
+                file.writelines(chunks)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
@@ -111,12 +111,13 @@ class Files:
                 os.remove(draft)
             raise OSError(error.errno, error.strerror, target) from error
 
-    def _upload(self, target: str, content: bytes | memoryview) -> None:
+    def _upload(self, target: str, chunks: Iterator[bytes | memoryview], size: int) -> None:
         try:
             with self.filesystem.open_output_stream(target) as stream:
-                stream.write(content)
+                for chunk in chunks:
+                    stream.write(chunk)
         except OSError:
-            if self._is_s3 and memoryview(content).nbytes >= LEAST_BYTES_IN_PARTS:
+            if self._is_s3 and size >= LEAST_BYTES_IN_PARTS:
                 self._unfinished.add(target)
             raise
         finally:  # while S3 is away, a later write does it
@@ -126,7 +127,7 @@ class Files:
 
     def write_record(self, name: str, record: BaseModel, durable: bool = False) -> None:
         text = record.model_dump_json(indent=2, round_trip=True)  # without computed fields
-        self.write(name, f"{text}\n".encode(), durable)
+        self.write(name, f"{text}\n".encode(), durable=durable)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

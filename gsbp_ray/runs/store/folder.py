@@ -13,6 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 from gsbp_ray.errors import SetupError
 from gsbp_ray.records.causes import STOPS, Cause, stop_named, strongest_stop
 from gsbp_ray.records.data_report import DATA_REPORT_FORMAT, DataReport
+from gsbp_ray.records.file_bytes import Content
 from gsbp_ray.records.run import (
     RUN_FORMAT,
     DecisionRecord,
@@ -187,7 +188,7 @@ class RunFolder:
         is_adapter = which == "last" and self.files.exists(ADAPTER_CONFIG)
         return ADAPTER_FILE if is_adapter else MODEL_FILES[which]
 
-    def write_model(self, content: bytes, which: WhichModel = "last") -> None:
+    def write_model(self, content: Content, which: WhichModel = "last") -> None:
         self.files.write(self.model_name(which), content, durable=True)
 
     def has_model(self, which: WhichModel = "last") -> bool:

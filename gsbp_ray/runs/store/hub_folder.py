@@ -4,7 +4,6 @@ import dataclasses
 import json
 import logging
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
@@ -17,6 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode, reachable_at
 from gsbp_ray.exchange.hub.protocol.messages import Entry, Parcel, Plan
+from gsbp_ray.records import file_bytes
+from gsbp_ray.records.file_bytes import Content, FileBytes, chunks_of, crc32_of
 from gsbp_ray.runs.store.files import DamagedFileError, Files
 from gsbp_ray.runs.store.home_lock import HomeLock
 from gsbp_ray.spec.sites import Address
@@ -202,25 +203,26 @@ class HubFolder:
 
     def read_incarnations(self) -> list[Incarnation]:
         lost = "the record of which sites had joined or were removed"
-        return self.read_or_set_aside("lives.json", _INCARNATIONS.validate_json, lost) or []
+        return self.read_or_set_aside("lives.json", _json_of(_INCARNATIONS), lost) or []
 
     def write_shares(self, shares: dict[str, DataShares]) -> None:
         self._files.write("shares.json", _SHARES.dump_json(shares, indent=2), durable=True)
 
     def read_shares(self) -> dict[str, DataShares]:
         lost = "the record of how the sites have divided their data"
-        return self.read_or_set_aside("shares.json", _SHARES.validate_json, lost) or {}
+        return self.read_or_set_aside("shares.json", _json_of(_SHARES), lost) or {}
 
-    def write_untrained(self, content: bytes) -> None:
+    def write_untrained(self, content: Content) -> None:
         self._files.write(UNTRAINED_FILE, content, durable=True)
 
     def read_or_set_aside(
-        self, name: str, parse: Callable[[bytes], Parsed], lost: str
+        self, name: str, parse: Callable[[FileBytes], Parsed], lost: str
     ) -> Parsed | None:
         """For a file that a run can go on without. `lost` says what it held."""
         try:
-            content = self._files.read(name)
-            return None if content is None else parse(content)
+            return parse(FileBytes((self.path / name).open("rb")))
+        except FileNotFoundError:
+            return None
         except ValueError:
             kept_at = self.set_aside([name])
             logger.warning(f"{name} is damaged, and is now in {kept_at}. Lost with it is {lost}.")
@@ -247,8 +249,8 @@ class HubFolder:
         """Before any site hears of it. `sites` are those that took part."""
         entry = parcel.message
         assert isinstance(entry, Entry)
-        head = msgspec.json.encode(_Head(entry, zlib.crc32(parcel.body), drawn))
-        self._files.write(f"entries/{entry.number:012d}", head + b"\n" + parcel.body)
+        head = msgspec.json.encode(_Head(entry, crc32_of(parcel.body), drawn))
+        self._files.write(f"entries/{entry.number:012d}", head + b"\n", parcel.body)
         line = {"number": entry.number, "kind": entry.kind, "step": entry.progress.step}
         with (self.path / "rounds.jsonl").open("a") as record:
             record.write(f"{json.dumps(line | {'sites': sites, 'lives': entry.parts})}\n")
@@ -259,8 +261,12 @@ class HubFolder:
             if int(name) > number:
                 yield f"entries/{name}", self._read_entry(name)
 
-    def write_state(self, files: Mapping[str, bytes], number: int) -> None:
-        """As of the entry `number`, up to which the entries are then no longer needed."""
+    def entry_body(self, number: int) -> FileBytes:
+        """It can still be read once its file has been removed."""
+        return self._open_entry(f"{number:012d}")[1]
+
+    def write_state(self, files: Mapping[str, Content], number: int) -> None:
+        """The entries up to `number` are then no longer needed."""
         for name, content in files.items():
             self._files.write(name, content, durable=True)
         for name in self._entry_names():
@@ -270,14 +276,24 @@ class HubFolder:
     def _entry_names(self) -> list[str]:
         return [name for name in self._files.names_in("entries") if name.isdecimal()]
 
+    def _open_entry(self, name: str) -> tuple[bytes, FileBytes]:
+        file = (self.path / "entries" / name).open("rb")
+        return (line := file.readline()), FileBytes(file, len(line))
+
     def _read_entry(self, name: str) -> Stored | None:
-        line, _, body = (self._files.read(f"entries/{name}") or b"").partition(b"\n")
+        line, body = self._open_entry(name)
         try:
             head = msgspec.json.decode(line, type=_Head)
         except (msgspec.DecodeError, UnicodeError):
             return None
-        is_whole = zlib.crc32(body) == head.checksum and head.entry.number == int(name)
-        return Stored(Parcel(head.entry, body), head.drawn) if is_whole else None
+        if crc32_of(body) != head.checksum or head.entry.number != int(name):
+            return None
+        own = body[:] if len(body) <= file_bytes.MOST_HELD else FileBytes.of(chunks_of(body))
+        return Stored(Parcel(head.entry, own), head.drawn)
 
     def _write_secret(self, name: str, text: str) -> None:
         self._files.write(name, f"{text}\n".encode(), durable=True, mode=0o600)
+
+
+def _json_of(kind: TypeAdapter[Parsed]) -> Callable[[FileBytes], Parsed]:
+    return lambda content: kind.validate_json(content[:])

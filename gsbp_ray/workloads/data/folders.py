@@ -1,6 +1,7 @@
 """Looks through a user's folders as they really are."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,18 @@ from gsbp_ray.errors import SetupError
 from gsbp_ray.spec import data_roots
 from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.workload import DataSpec
+from gsbp_ray.workloads.data.rows import split_name
 
 _LITTER = "__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"
+
+
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|dataset_infos?|dataset_?card|citation)([._-][a-z]{2})?", re.I
+)
+
+
+def describes_the_data(path: str) -> bool:
+    return bool(_NOTES.fullmatch(os.path.basename(split_name(path)[0])))
 
 
 def is_litter(name: str) -> bool:

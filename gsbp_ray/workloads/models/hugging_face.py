@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from gsbp_ray.workloads.data import folders
 from gsbp_ray.workloads.data.samples import digest_of
 from gsbp_ray.workloads.factories import TRUTHS
 from gsbp_ray.workloads.models import lora
-from gsbp_ray.workloads.models.hub import fetching, hub_library
+from gsbp_ray.workloads.models.hub import fetching, hub_library, peft_library
 from gsbp_ray.workloads.models.tokenizers import PLAIN_TEMPLATE, shared_length
 
 _EXTRA = "transformers"
@@ -65,8 +65,13 @@ class HubTokenizer:
 
 
 class HuggingFaceFamily:
-    def __init__(self, spec: ModelSpec, roots: DataRoots) -> None:
-        self._spec, self._place = spec, _find(spec, roots)
+    def __init__(self, spec: ModelSpec, roots: DataRoots, device: torch.device) -> None:
+        self._spec, self._place, self._device = spec, _find(spec, roots), device
+        if spec.base_dtype == "nf4" and not spec.exports_adapter:
+            raise SetupError(
+                "model.base_dtype: a quantised base must be a published model as it is, and only "
+                "its adapter can be exported: leave out model.options, pretrained and merge_lora"
+            )
         self._library = library = hub_library("transformers", _EXTRA)
         self._trust = {"trust_remote_code": spec.trust_remote_code}
         with self._fetching():
@@ -95,14 +100,17 @@ class HuggingFaceFamily:
 
     def build(self, length: int) -> nn.Module:
         auto = self._library.AutoModelForCausalLM
-        # fp32, since small updates vanish in bf16 weights. `training.precision` autocasts.
-        dtype = torch.bfloat16 if self._spec.base_dtype == "bf16" else torch.float32
-        settings = {"dtype": dtype, **self._trust}
+        spec, published = self._spec, self._published_dtype
+        trained = torch.float32 if spec.base_dtype == "fp32" else torch.bfloat16
         with self._fetching():
-            if self._spec.starts_from_hub:
-                model = auto.from_pretrained(self._place, config=self._config, **settings)
+            if spec.starts_from_hub:
+                # In its own type a file is only mapped, so a node's workers share one copy.
+                dtype = published if trained == torch.float32 else trained
+                settings = {"config": self._config, "dtype": dtype, **self._quantization()}
+                model = auto.from_pretrained(self._place, **settings, **self._trust)
             else:
-                model = auto.from_config(self._config, **settings)
+                model = auto.from_config(self._config, dtype=trained, **self._trust)
+        model.config.dtype = trained
         self._config, self._generation = model.config, model.generation_config
         self._config.architectures = [type(model).__name__]
         self._require_causal(model)
@@ -114,7 +122,7 @@ class HuggingFaceFamily:
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         return model(input_ids=tokens, use_cache=False).logits
 
-    def exported_state(self, model: nn.Module) -> dict[str, Tensor]:
+    def exported_state(self, model: nn.Module) -> Mapping[str, Tensor]:
         if self._spec.exports_adapter:
             return lora.adapter_state(model)
         return lora.merged_state(model, self._config.dtype)
@@ -122,10 +130,17 @@ class HuggingFaceFamily:
     def files(self, length: int) -> dict[str, bytes]:
         if self._spec.exports_adapter:
             return _saved(self._adapter_config) | _saved(self.tokenizer.inner)
-        # Not by `save_pretrained`, which refuses settings that many published models have.
-        generation = self._generation.to_json_string(use_diff=True).encode()
-        saved = _saved(self._config) | _saved(self.tokenizer.inner)
-        return saved | {"generation_config.json": generation}
+        return whole_model_files(self._config, self._generation, self.tokenizer.inner)
+
+    def _quantization(self) -> dict[str, Any]:
+        if self._spec.base_dtype != "nf4":
+            return {}
+        peft_library("model.lora_rank")
+        hub_library("bitsandbytes", "qlora", "model.base_dtype")
+        config = self._library.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+        )
+        return {"quantization_config": config, "device_map": self._device}
 
     def _fetching(self) -> AbstractContextManager[None]:
         is_folder = os.path.isabs(self._place)
@@ -156,9 +171,17 @@ class HuggingFaceFamily:
     def _require_causal(self, model: nn.Module) -> None:
         """An encoder such as BERT loads too, and would see the tokens that it is to predict."""
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            first, second = self.logits(model.eval(), torch.tensor([[1, 2], [1, 3]]))[:, 0]
+            tokens = torch.tensor([[1, 2], [1, 3]], device=next(model.parameters()).device)
+            first, second = self.logits(model.eval(), tokens)[:, 0].float()
         if torch.dist(first, second) > 1e-4 * first.norm():
             raise SetupError(f"model.name: {self._spec.name} looks ahead, so it is not causal")
+
+
+def whole_model_files(config: Any, generation: Any, tokenizer: Any) -> dict[str, bytes]:
+    """What `from_pretrained` needs beside the weights."""
+    # Not by `save_pretrained`, which refuses settings that many published models have.
+    settings = generation.to_json_string(use_diff=True).encode()
+    return _saved(config) | _saved(tokenizer) | {"generation_config.json": settings}
 
 
 def _find(spec: ModelSpec, roots: DataRoots) -> str:

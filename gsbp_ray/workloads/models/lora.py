@@ -3,6 +3,8 @@
 import copy
 import re
 from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from torch import Tensor, nn
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.workload import ModelSpec
-from gsbp_ray.workloads.models.hub import hub_library
+from gsbp_ray.transport.tensor_files import LazyTensors
+from gsbp_ray.workloads.models.hub import peft_library
 
 _ADAPTER = "default"
 _PEFT_PREFIX = "base_model.model."
@@ -18,7 +21,7 @@ _PEFT_PREFIX = "base_model.model."
 
 def add_adapters(model: nn.Module, spec: ModelSpec, base: str) -> Any:
     """Returns the configuration that PEFT would save with them."""
-    peft = hub_library("peft", "lora", "model.lora_rank")
+    peft = peft_library("model.lora_rank")
     assert spec.lora_rank
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -47,12 +50,12 @@ def add_adapters(model: nn.Module, spec: ModelSpec, base: str) -> Any:
 
 
 def adapter_state(model: nn.Module) -> dict[str, Tensor]:
-    peft = hub_library("peft", "lora")
+    peft = peft_library()
     state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     return {_PEFT_PREFIX + name: tensor for name, tensor in state.items()}
 
 
-def merged_state(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
+def merged_state(model: nn.Module, dtype: torch.dtype) -> Mapping[str, Tensor]:
     """With any adapters added in, and a tied tensor once, as `save_pretrained` would have it."""
     state, seen, adapters = {}, set(), defaultdict(list)
     layer: Any
@@ -61,13 +64,14 @@ def merged_state(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
             # The experts of a mixture are one parameter, and have a wrapper for that.
             name = getattr(layer, "parameter_name", "weight")
             adapters[id(getattr(layer.get_base_layer(), name))].append(layer)
+
+    def merged(tensor: Tensor) -> Tensor:
+        deltas = (layer.get_delta_weight(_ADAPTER).detach() for layer in adapters[id(tensor)])
+        total = sum(deltas, tensor.detach())
+        return total.to(dtype) if isinstance(tensor, nn.Parameter) else total
+
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if ".lora_" in name or id(tensor) in seen:
-            continue
-        seen.add(id(tensor))
-        merged = tensor.detach().cpu()  # one at a time, or the GPU would hold the model twice
-        for layer in adapters[id(tensor)]:
-            merged = merged + layer.get_delta_weight(_ADAPTER).detach().cpu()
-        is_weight = isinstance(tensor, nn.Parameter)
-        state[re.sub(r"(\.base_layer)+\.", ".", name)] = merged.to(dtype) if is_weight else merged
-    return state
+        if ".lora_" not in name and id(tensor) not in seen:
+            seen.add(id(tensor))
+            state[re.sub(r"(\.base_layer)+\.", ".", name)] = partial(merged, tensor)
+    return LazyTensors(state)  # or a device would hold the model twice

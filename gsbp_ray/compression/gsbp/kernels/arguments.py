@@ -4,6 +4,7 @@
 contiguous. Owner i has the blocks `drawn[i * share : (i + 1) * share]`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ CHECKSUM_BITS = 2**62 - 1  # of a sum that may have wrapped
 # The share of a drift that each landing forgets. Rounding to bf16 keeps the drifts from summing
 # to zero exactly, and those errors must not add up.
 DRIFT_DECAY = 2**-7
+
+Allocate = Callable[[int, torch.dtype], Tensor]  # gives so many zeros
 
 
 class Draw(NamedTuple):
@@ -43,12 +46,25 @@ class SharedTensors(NamedTuple):
     cooldown: Tensor  # for each block, the landings that are still to be plain averages
 
     @classmethod
-    def zeros(cls, blocks: Blocks, has_momentum: bool) -> "SharedTensors":
+    def zeros(
+        cls, blocks: Blocks, has_momentum: bool, allocate: Allocate | None = None
+    ) -> "SharedTensors":
+        def on_the_device(size: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(size, dtype=dtype, device=blocks.device)
+
+        zeros = allocate or on_the_device
         return cls(
-            torch.zeros(blocks.size, dtype=torch.float32, device=blocks.device),
-            torch.zeros(blocks.size * has_momentum, dtype=torch.bfloat16, device=blocks.device),
-            torch.zeros(blocks.count * has_momentum, dtype=torch.int8, device=blocks.device),
+            zeros(blocks.size, torch.float32),
+            zeros(blocks.size * has_momentum, torch.bfloat16),
+            zeros(blocks.count * has_momentum, torch.int8),
         )
+
+
+class RoundingError(NamedTuple):
+    """What a hub's rounding of the mean has held back, at a byte a value."""
+
+    counts: Tensor  # flat and in int8, of `wire.ERROR_UNITS` in their block's step
+    scales: Tensor  # for each block, as in a record
 
 
 class Mean(NamedTuple):

@@ -67,19 +67,21 @@ def reduce(
 def reduce_weighted(
     blocks: Blocks,
     drawn: Tensor,
-    received: Tensor,
-    weights: Tensor,
+    terms: Sequence[tuple[Tensor, float]],
     reduced: Tensor,
-    error: Tensor,
+    error: a.RoundingError,
     unsent: Tensor | None,
     payback: float,
 ) -> None:
-    """For a hub: encode r = m + `error`, of which the rest stays there. m is the weighted sum.
+    """For a hub: encode r = m + `error`, of which the rest stays there.
 
-    Where there is `unsent`, that adds up m - r as a drift does, and r gets a `payback` of it.
+    m is the sum of the `terms`, each a site's records with their weight. Where there is `unsent`,
+    that adds up m - r as a drift does, and r gets a `payback` of it.
     """
-    arguments = _records(received), weights.numpy(), _records(reduced), error.data_ptr()
-    _reduce_weighted(_places(blocks, drawn), *arguments, _address(unsent), payback)
+    received = np.array([records.data_ptr() for records, _ in terms], np.int64)
+    weights = np.array([weight for _, weight in terms], np.float32)
+    errors = *map(Tensor.data_ptr, error), _address(unsent), payback
+    _reduce_weighted(_places(blocks, drawn), received, weights, _records(reduced), *errors)
 
 
 def land(
@@ -315,26 +317,30 @@ def _reduce(
         _write(_record(reduced, 0, slot), reduced[4], mean, _scale(mean, length))
 
 
-@compiled(f"void({_PLACES}, {_RECORDS}, f4[::1], {_RECORDS}, i8, i8, f4)")
+@compiled(f"void({_PLACES}, i8[::1], f4[::1], {_RECORDS}, i8, i8, i8, f4)")
 def _reduce_weighted(
-    places: Places, received: Records, weights: np.ndarray, reduced: Records,
-    errors: int, unsent: int, payback: float,
+    places: Places, received: np.ndarray, weights: np.ndarray, reduced: Records,
+    counts: int, scales: int, unsent: int, payback: float,
 ) -> None:  # fmt: skip
     size = reduced[4]
     for slot in range(places[3]):
-        simd.prefetch(errors + 4 * _locate(places, slot + AHEAD)[3])
-        _, _, _, offset, length = _locate(places, slot)
+        simd.prefetch_bf16(counts + _locate(places, slot + AHEAD)[3])
+        block, _, _, offset, length = _locate(places, slot)
         mean, record = simd.fill(0), _record(reduced, 0, slot)
         for site in range(len(weights)):
-            mean = mean + simd.fill(weights[site]) * _read(_record(received, site, slot), size)
-        owed = simd.load(unsent + 4 * offset, length) if unsent else simd.fill(0)
-        total = _inside(mean, length) + simd.load(errors + 4 * offset, length)
+            mean = mean + simd.fill(weights[site]) * _read(received[site] + slot * size, size)
+        owed = simd.load_bf16(unsent + 2 * offset, length) if unsent else simd.fill(0)
+        unit = simd.fill(_STEPS[simd.load_byte(scales + block)] / wire.ERROR_UNITS)
+        total = _inside(mean, length) + unit * simd.load_int8(counts + offset, length)
         total = total + simd.fill(payback) * owed
-        _write(record, size, total, _scale(total, length))
-        simd.store(errors + 4 * offset, length, total - _read(record, size))
+        scale = _scale(total, length)
+        _write(record, size, total, scale)
+        per_unit = simd.fill(wire.ERROR_UNITS / max(_STEPS[scale], wire.TINY))
+        simd.store_int8(counts + offset, length, per_unit * (total - _read(record, size)))
+        simd.store_byte(scales + block, scale)
         if unsent:
             owed = simd.fill(1 - a.DRIFT_DECAY) * owed + mean - _read(record, size)
-            simd.store(unsent + 4 * offset, length, owed)
+            simd.store_bf16(unsent + 2 * offset, length, simd.round_to_bf16(owed))
 
 
 @compiled(

@@ -73,7 +73,7 @@ def encode(
 ) -> None:
     """Write x - w of the drawn blocks into `records`."""
     residual = _stack(blocks, shared)[drawn] - _read(blocks, local)[drawn]
-    records.copy_(_encode(residual, blocks.locate(drawn)[1], records).view_as(records))
+    records.copy_(encode_values(residual, blocks.locate(drawn)[1], records).view_as(records))
     if header:
         checksum = (header.checksum[0] & CHECKSUM_BITS) % CHECKSUM_LIMIT
         write_header(header.rows, checksum, header.rate, status_of(records[..., 0]))
@@ -86,7 +86,7 @@ def reduce(
     """Encode the replicas' mean m as r, into `reduced`."""
     lengths = blocks.locate(owned)[1]
     total, cut = _total(received, lengths, rule)
-    reduced.copy_(_encode(total * cut / len(received), lengths, reduced))
+    reduced.copy_(encode_values(total * cut / len(received), lengths, reduced))
 
 
 def land(
@@ -226,7 +226,8 @@ def _total(received: Tensor, lengths: Tensor, rule: UpdateRule) -> tuple[Tensor,
     return total, cut.clamp(rule.stride, 1).unsqueeze(1)
 
 
-def _encode(values: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
+def encode_values(values: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
+    """A record for each row, as long as those of `like`."""
     scale = scale_of(values.square().sum(1) / lengths).unsqueeze(1)
     step = wire.step_table(values.device)[scale.long()]
     records = torch.cat([scale, pack_bits(values < 0), pack_bits(values.abs() > step)], 1)

@@ -23,7 +23,7 @@ from gsbp_ray.compression.blocks import BLOCK
 _FLOAT, _INT32, _BITS = ir.FloatType(), ir.IntType(32), ir.IntType(BLOCK)
 _VECTOR = ir.VectorType(_FLOAT, BLOCK)
 _WORDS, _HALF_WORDS = ir.VectorType(_INT32, BLOCK), ir.VectorType(ir.IntType(16), BLOCK)
-_BYTE_POINTER = ir.IntType(8).as_pointer()
+_BYTES, _BYTE_POINTER = ir.VectorType(ir.IntType(8), BLOCK), ir.IntType(8).as_pointer()
 
 
 class BlockType(types.Type):
@@ -122,6 +122,22 @@ def store_bf16(builder: Any, at: Any, count: Any, values: Any) -> None:
     """It cuts off what `round_to_bf16` would round."""
     words = builder.lshr(builder.bitcast(values, _WORDS), _each(16))
     _store(builder, at, count, builder.trunc(words, _HALF_WORDS), 2)
+
+
+@_generated(block(address, length))
+def load_int8(builder: Any, at: Any, count: Any) -> Any:
+    return builder.sitofp(_load(builder, at, count, _BYTES, 1), _VECTOR)
+
+
+@_generated(types.void(address, length, block))
+def store_int8(builder: Any, at: Any, count: Any, values: Any) -> None:
+    """The nearest that fit."""
+    for name, bound in ("minnum", 127.0), ("maxnum", -127.0):
+        values = _call(
+            builder, f"llvm.{name}.v{BLOCK}f32", _VECTOR, values, _VECTOR([bound] * BLOCK)
+        )
+    nearest = _call(builder, f"llvm.rint.v{BLOCK}f32", _VECTOR, values)
+    _store(builder, at, count, builder.trunc(builder.fptosi(nearest, _WORDS), _BYTES), 1)
 
 
 @_generated(block(block))

@@ -14,7 +14,7 @@ from functools import cache
 
 import torch
 
-from gsbp_ray.compression.blocks import BLOCK
+from gsbp_ray.spec.wire_sizes import record_size as record_size
 
 SIGNS_AT = 1
 LARGE_AT = 9
@@ -26,6 +26,7 @@ NON_FINITE = 255
 LARGEST = 254  # an RMS of 46,341; a larger one is cut to this
 UNIT = 192  # an RMS of 1
 TINY = 1e-36  # far under the square of any value but zero
+ERROR_UNITS = 16  # in a step, of what a hub's rounding has left of a value
 CUT_LEVELS = 64  # an owner's cut is rounded, so that the order of its sums hardly ever matters
 
 # The scale comes from the bits of the fp32 mean square, so that no logarithm is involved:
@@ -33,10 +34,6 @@ CUT_LEVELS = 64  # an owner's cut is rounded, so that the order of its sums hard
 EXPONENT_OFFSET = UNIT - 2 * 127
 FIRST_MANTISSA = round((2**0.25 - 1) * 2**23)
 SECOND_MANTISSA = round((2**0.75 - 1) * 2**23)
-
-
-def record_size(bits: int) -> int:
-    return SIGNS_AT + bits * BLOCK // 8
 
 
 @cache

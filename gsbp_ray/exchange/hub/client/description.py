@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from gsbp_ray.compression.blocks import BLOCK, count_blocks
 from gsbp_ray.compression.checks.agreement import describe_model, digest
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
-from gsbp_ray.compression.replica.parameters import Parameters, row_widths
+from gsbp_ray.compression.replica.parameters import Parameters, layout_of, row_widths
+from gsbp_ray.compression.replica.sharding import whole_of
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.exchange.hub.protocol.messages import FROZEN, UNTRAINED, RunDescription
 from gsbp_ray.spec.methods import parse_options
@@ -22,11 +23,12 @@ def describe_run(
     model: nn.Module, parameters: Parameters, settings: ExchangeSettings, optimizer: Optimizer
 ) -> RunDescription:
     """Its rule is left empty, since that depends on the number of sites."""
-    trained = set(parameters.tensors)
+    names, tensors = [*parameters.whole], [*parameters.whole.values()]
+    trained = set(tensors)
     facts = {
         "settings": settings.describe(),
         "models": describe_model(model),
-        "trained parameters": parameters.names,
+        "trained parameters": names,
         "optimizers": _describe_optimizer(optimizer),
         FROZEN: [],
         UNTRAINED: [],
@@ -34,13 +36,13 @@ def describe_run(
     for name, tensor in model.named_parameters():
         if tensor not in trained:
             topic = UNTRAINED if tensor.requires_grad else FROZEN
-            facts[topic].append(f"{name} with the checksum {digest([tensor])}")
-    widths, everything = row_widths(model, parameters.tensors), list(model.parameters())
+            facts[topic].append(f"{name} with the checksum {digest([whole_of(tensor)])}")
+    widths, everything = row_widths(model, tensors), list(model.parameters())
     decisions: Any = settings.known_decisions()
     return RunDescription(
         facts,
-        parameters.names,
-        [each | {"width": width} for each, width in zip(parameters.layouts, widths, strict=True)],
+        names,
+        [layout_of(t) | {"width": width} for t, width in zip(tensors, widths, strict=True)],
         rule={},
         options=dataclasses.asdict(parse_options(settings.name, settings.options)),
         seed=settings.seed,
@@ -50,7 +52,7 @@ def describe_run(
         aliases=_aliases(model),
         groups=len(optimizer.param_groups),
         most_values=BLOCK
-        * count_blocks([*map(Tensor.numel, everything)], row_widths(model, everything)),
+        * count_blocks([*(p.numel() for p in everything)], row_widths(model, everything)),
     )
 
 

@@ -7,29 +7,25 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import compress, count
+from itertools import count
 from typing import Any
 from weakref import WeakSet
 
-import safetensors.torch
-import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
 from gsbp_ray.compression.checks.deferred_check import DeferredCheck
-from gsbp_ray.compression.checks.status import HEADER_BYTES
-from gsbp_ray.compression.gsbp.kernels import wire
-from gsbp_ray.compression.gsbp.kernels.arguments import Header
 from gsbp_ray.compression.gsbp.method import Gsbp
 from gsbp_ray.compression.gsbp.update_rule import MANY_REPLICAS, rates_of
 from gsbp_ray.compression.method import Setup
 from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.checksums import weight_checksums
-from gsbp_ray.compression.replica.parameters import Parameters, to_host
+from gsbp_ray.compression.replica.parameters import Parameters, row_widths
 from gsbp_ray.compression.replica.replica import Replica
+from gsbp_ray.compression.replica.shards import Shards
 from gsbp_ray.compression.rounds.exchange import Exchange
 from gsbp_ray.compression.settings import ExchangeSettings
 from gsbp_ray.compression.stats import Stats
@@ -39,17 +35,19 @@ from gsbp_ray.exchange.hub.client.description import choose_rule, describe_run
 from gsbp_ray.exchange.hub.client.device_order import DeviceClock, OrderedLock
 from gsbp_ray.exchange.hub.client.follower import Follower
 from gsbp_ray.exchange.hub.client.loaders import PLACE
-from gsbp_ray.exchange.hub.client.news import News, pack
-from gsbp_ray.exchange.hub.client.participant import Event, Participant, Revert
+from gsbp_ray.exchange.hub.client.news import News
+from gsbp_ray.exchange.hub.client.participant import Event, Participant, Reading, Revert
+from gsbp_ray.exchange.hub.client.pieces import Pieces
 from gsbp_ray.exchange.hub.client.relay import Relayed, relay
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.link import error_of
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
-from gsbp_ray.exchange.hub.state import OpenRound, checksum_of, name_weights, plan_of
+from gsbp_ray.exchange.hub.state import OpenRound, name_weights, plan_of
 from gsbp_ray.script.job import Notes, ScriptJob
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.spec.methods import parse_options
 from gsbp_ray.transport.links import Links
+from gsbp_ray.transport.tensor_files import joined, pack
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +72,12 @@ class HubExchange(Exchange):
         links: Links,
         setup: Setup,
         access: HubAccess,
+        shards: Shards | None = None,
     ) -> None:
+        widths = row_widths(model, [*parameters.whole.values()])
+        if shards:
+            parameters = pieces = Pieces(parameters, widths)
+            setup = dataclasses.replace(setup, shapes=pieces.shapes, widths=pieces.widths)
         assert setup.optimizer is not None
         self._model, self._settings, self._links, self._access = model, settings, links, access
         self._optimizer, self._on_host = setup.optimizer, links.open_host_channel()
@@ -82,7 +85,23 @@ class HubExchange(Exchange):
         options = parse_options(settings.name, settings.options)
         self.method = Gsbp(setup, options, settings.lowest_ratio, rules[0])
         self._lock, self._clock = OrderedLock(setup.device), DeviceClock(setup.device)
-        self._follower = Follower(model, parameters, self.method, rules, self._lock)
+        self._follower = Follower(
+            model,
+            parameters,
+            self.method,
+            rules,
+            self._lock,
+            widths,
+            shards.workers if shards else None,
+        )
+        self._holding, self._sharded = self._follower.holding, self._follower.sharded
+        if self._sharded and self._sharded.blocks.has_split_blocks and rules[0].cooldown:
+            raise SetupError(
+                "SGD's shared momentum judges whole blocks, and this site's shards cut some. Pass "
+                "shared_momentum=False at all sites, or share_state=True in place of fully_shard."
+            )
+        # For the thread, which cannot ask the other workers: by the id of each round.
+        self._prepared: dict[int, tuple[OpenRound, Tensor]] = {}
         self._news, self._has_told_of_end = News(model), False
         self.steps_at_joining = 0
         self.ends_run = False  # by `finish`, even if another site leads
@@ -99,6 +118,10 @@ class HubExchange(Exchange):
     @property
     def replica(self) -> Replica:  # type: ignore[override]
         return self._follower.replica
+
+    @property
+    def _trained(self) -> set[Tensor]:
+        return set(self.replica.parameters.whole.values())
 
     @property
     def progress(self) -> m.Progress:
@@ -120,12 +143,14 @@ class HubExchange(Exchange):
         )
         self._describe(self.replica.parameters)
         # Each optimizer of a site has a run of its own at the hub.
-        own = set(self.replica.parameters.tensors)
-        others = [e for e in _joined if own.isdisjoint(e.replica.parameters.tensors)]
+        others = [each for each in _joined if self._trained.isdisjoint(each._trained)]
         taken = {each._place for each in others if each._access.code == self._access.code}
         self._place: int = next(place for place in count() if place not in taken)
         _joined.add(self)
+        self._checksums = dict(zip(self._run.names, self._holding.checksums(), strict=True))
         if self._links.membership.rank == 0:
+            if self._sharded:
+                self._sharded.announce = self._pass_on
             sampler = self.method.shared_state.sampler
             self._participant = Participant(
                 self._access, self._place, PLACE.token, self, sampler, self._lock
@@ -161,9 +186,7 @@ class HubExchange(Exchange):
                 return [i for i, name in enumerate(parameters.names) if name not in known]
 
             if missing() and not participant.has_requested("growth"):
-                body = pack(
-                    name_weights({index: parameters.views[index].float() for index in missing()})
-                )
+                body = pack(name_weights({index: parameters.views[index] for index in missing()}))
                 parcel = Parcel(m.Grow(self._run), body)
                 participant.request("growth", lambda: parcel, lambda: not missing())
             return not missing()
@@ -194,16 +217,18 @@ class HubExchange(Exchange):
     def end_step(self, steps: int) -> None:
         replica = self.replica
         with self._lock:
-            self._steps = steps
+            self._steps, self._prepared = steps, {}
             replica.end_step()
             replica.edits.remember()
             if self._participant:
                 self._participant.pacing.end_step(time.monotonic(), self._clock.end_step())
                 leads = steps >= self.progress.step
-                for parcel in self._news.after_step(replica.parameters.tensors, leads):
+                for parcel in self._news.after_step(replica.parameters.source.tensors, leads):
                     self._participant.tell(parcel)
-        if self._participant and self.progress.uses_gain:
-            self._edit_check.submit(replica.edits.is_any_noted, partial(self._note_edit, steps))
+        if self.progress.uses_gain:
+            is_edited = self._holding.on_any_worker(replica.edits.is_any_noted)
+            if self._participant:
+                self._edit_check.submit(is_edited, partial(self._note_edit, steps))
 
         def may_step(participant: Participant) -> bool:
             self._offer_sample(participant)
@@ -261,23 +286,31 @@ class HubExchange(Exchange):
         return replace(self._run, rule=dataclasses.asdict(rule))
 
     def checksums(self) -> dict[str, int]:
-        replica = self.replica
-        sums = torch.cat([weight_checksums([replica.values(index)]) for index in replica.indices])
-        return dict(zip(replica.parameters.names, sums.tolist(), strict=True))
+        return self._checksums
 
     def encode(self, opened: OpenRound, is_due: bool) -> Tensor | None:
-        replica, (plan, draw), uses_gain = self.replica, opened, self.progress.uses_gain
+        replica = self.replica
         if not is_due:  # the script is running, and may have put other weights into the model
+            if self._sharded:
+                return self._prepared.pop(id(opened), (None, None))[1]
             if replica.may_show_other_weights or not self._has_stepped:
                 return None
-            if uses_gain and not replica.is_stepping and any(replica.edits.listed()):
+            if self.progress.uses_gain and not replica.is_stepping and any(replica.edits.listed()):
                 return None
-        rule = self.method.shared_state.rule.at(plan_of(plan))
-        length = HEADER_BYTES + plan.blocks * wire.record_size(rule.bits)
-        row = torch.zeros(1, length, dtype=torch.uint8, device=draw.blocks.device)
-        header = Header(row, draw.checksum, 0, replica.edits.is_any_noted if uses_gain else None)
-        self.method.encode_blocks(rule, draw, replica.local, header)
-        return row
+        return self._encode(opened)
+
+    def _encode(self, opened: OpenRound) -> Tensor:
+        (plan, draw), rule = opened, self.method.shared_state.rule
+        assert draw.checksum is not None
+        settings = rule.at(plan_of(plan)).bits, self.progress.uses_gain
+        return self._holding.encode(*settings, drawn=draw.blocks, checksum=draw.checksum)
+
+    def _prepare_answers(self, participant: Participant) -> None:
+        """A sharded site that will be late for its open rounds encodes them now."""
+        if self._is_finishing or (self._has_stepped and participant.pacing.is_slow(self.progress)):
+            for opened in participant.unanswered():
+                if id(opened) not in self._prepared:
+                    self._prepared[id(opened)] = opened, self._encode(opened)
 
     def report(self) -> m.Report:
         codec_s = statistics.median(self._codec_s)
@@ -298,15 +331,16 @@ class HubExchange(Exchange):
             return False
         self._require_same_untrained_weights()
         self.replica.note_edits()
-        self._note_edit(0, self.replica.edits.is_any_noted.tolist())
+        on_any_worker = self._holding.on_any_worker
+        self._note_edit(0, on_any_worker(self.replica.edits.is_any_noted).tolist())
         loaded = weight_checksums(views := self.replica.local.views)
         self._follow(self._has_settled_edit)
-        return not torch.equal(loaded, weight_checksums(views))
+        return bool(on_any_worker((loaded != weight_checksums(views)).any()[None]))
 
     def _require_same_untrained_weights(self) -> None:
         """Only now is it known which of those another optimizer of this site exchanges."""
         assert self._follower.run
-        exchanged = {tensor for each in _joined for tensor in each.replica.parameters.tensors}
+        exchanged = {tensor for each in _joined for tensor in each._trained}
         left = {name for name, tensor in self._model.named_parameters() if tensor not in exchanged}
         ours, theirs = (
             m.lines_by_name(run, m.UNTRAINED) for run in (self._run, self._follower.run)
@@ -327,12 +361,11 @@ class HubExchange(Exchange):
         """The first site to make an edit makes it for all. Those that come later undo theirs."""
         if (step := self._unshared_edit) < 0:
             return True
-        replica = self.replica
-        if edited := list(compress(replica.indices, replica.edits.noted.tolist())):
+        if edited := self._holding.edited():
             if self.progress.edited_at >= step:
                 participant.add_event(Revert(edited))
             elif not participant.has_requested("edit"):
-                parcel = Parcel(m.Edit(step), pack(self._weights(edited)))
+                parcel = Parcel(m.Edit(step), pack(name_weights(self._holding.weights(edited))))
                 participant.request(
                     "edit", lambda: parcel, lambda: participant.progress.edited_at >= step
                 )
@@ -343,40 +376,37 @@ class HubExchange(Exchange):
     def _offer_sample(self, participant: Participant) -> None:
         drift = self.method.drift
         if drift and drift.has_sample and not participant.has_requested("sample"):
-            sample = drift.sample(self.replica.parameters.tensors, self.method.rule)
             due = drift.survey.due
-            parcel = Parcel(m.Sample(due), safetensors.torch.save({"sample": to_host(sample)}))
+            parcel = Parcel(m.Sample(due), pack({"sample": self._holding.sample()}))
             participant.request(
                 "sample", lambda: parcel, lambda: participant.progress.survey[0] != due
             )
 
     def _answer_call(self, participant: Participant, call: m.Call) -> None:
         # In the middle of a step, the script has not come to its clamp or its mask yet.
-        noted = self.replica.edits.noted.tolist() if self._is_finishing else []
-        weights = m.Weights(list(compress(self.replica.indices, noted)))
-        tensors = self._weights(self.replica.indices) | name_weights({}, saved_buffers(self._model))
+        holding = self._holding
+        weights = m.Weights(holding.edited() if self._is_finishing else [])
+        asked = sorted(set(range(len(self.replica.parameters.whole))) - {*call.known})
+        tensors = name_weights(holding.weights(asked), saved_buffers(self._model))
         if call.with_untrained:
-            tensors |= self._news.frozen(set(self.replica.parameters.tensors), call.is_final)
+            frozen = self._news.frozen(self._trained, call.is_final, holding.frozen)
+            tensors = joined(tensors, frozen)
         participant.answer_call(Parcel(weights, pack(tensors)))
-
-    def _weights(self, indices: Iterable[int]) -> dict[str, Tensor]:
-        noted = self.replica.edits.noted.tolist()
-        return name_weights({i: self.replica.values(i, noted[i]) for i in indices})
 
     # What it hears.
 
     def _follow(self, may_go_on: Callable[[Participant], bool], then_steps: bool = False) -> None:
         """Apply the hub's events as they come, until `may_go_on` says so or the run has ended."""
         links, participant = self._links, self._participant
-        while not self._refusal:
+        may_leave = bool(self._refusal)
+        while not may_leave:
             own = self._lead(participant, may_go_on, then_steps) if participant else None
-            relayed = relay(self._on_host, links.world, own)
+            relayed = self._relay(own)
             if not participant:
                 self._apply(relayed.events)
             links.exchange.group_bytes += relayed.round_bytes
             links.control.group_bytes += relayed.other_bytes
-            if relayed.may_go_on:
-                break
+            may_leave = relayed.may_go_on
         if self._refusal or self.finished:
             self.leave()
         if self._refusal:
@@ -387,10 +417,15 @@ class HubExchange(Exchange):
     ) -> Relayed:
         with self._lock:
             started = time.perf_counter()
-            self._apply(events := participant.take_events())
-            if call := participant.call:
+            events = participant.take_events()
+            # Shards come first, since the workers may next have to read together.
+            self._apply(self._pass_on(events) if self._sharded and events else events)
+            is_over = self.finished or bool(self._refusal)
+            if (call := participant.call) and not is_over:
                 self._answer_call(participant, call)
-            is_done = self.finished or (not participant.is_ending and may_go_on(participant))
+            is_done = is_over or (not participant.is_ending and may_go_on(participant))
+            if self._sharded and not is_over and (is_done or self._is_finishing):
+                self._prepare_answers(participant)
             if events:
                 self._codec_s.append((time.perf_counter() - started) / len(events))
             if is_done and then_steps:
@@ -401,7 +436,18 @@ class HubExchange(Exchange):
                     self._lock.wait(_WAIT_S)
             earlier, now = self._counted, (participant.round_bytes, participant.other_bytes)
             self._counted = now
-        return Relayed(events, is_done, now[0] - earlier[0], now[1] - earlier[1])
+        untold = [] if self._sharded else events
+        return Relayed(untold, is_done, now[0] - earlier[0], now[1] - earlier[1])
+
+    def _relay(self, own: Relayed | None) -> Relayed:
+        return relay(
+            self._on_host, self._links.world, own, self._sharded.keep if self._sharded else None
+        )
+
+    def _pass_on(self, events: list[Event]) -> list[Event]:
+        """At once. Returns them as this worker is to apply them."""
+        assert self._sharded
+        return self._relay(Relayed([*map(self._sharded.by_tensors, events)])).events
 
     def _apply(self, events: list[Event]) -> None:
         for event in events:
@@ -413,13 +459,15 @@ class HubExchange(Exchange):
                 if isinstance(message, m.Entry):
                     self._check(message)
                 self._follower.apply(event)
-        if events:
+        if not all(isinstance(event.message, Reading) for event in events):
+            self._prepared = {}
             self.replica.edits.remember()
 
     def _check(self, entry: m.Entry) -> None:
         """Whether the shared weights are those that the hub had before this entry."""
-        participant, state = self._participant, self.method.shared_state
-        if participant and entry.checksum is not None and entry.checksum != checksum_of(state):
+        if entry.checksum is None or not (self._participant or self._sharded):
+            return
+        if entry.checksum != self._holding.shared_checksum() and (participant := self._participant):
             logger.warning("The shared weights here are not the hub's, and are fetched anew.")
             participant.ask_for_snapshot()
 

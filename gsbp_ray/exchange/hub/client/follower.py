@@ -15,11 +15,14 @@ from gsbp_ray.compression.replica.buffers import saved_buffers
 from gsbp_ray.compression.replica.parameters import Parameters, layout_of, spell_layout
 from gsbp_ray.compression.replica.replica import Replica
 from gsbp_ray.errors import SetupError
-from gsbp_ray.exchange.hub.client.participant import Event, Revert
+from gsbp_ray.exchange.hub.client.holding import Holding
+from gsbp_ray.exchange.hub.client.participant import Event, Reading, Revert
+from gsbp_ray.exchange.hub.client.sharded_holding import ShardedHolding
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.state import (
     SCALES,
     Tensors,
+    block_count_of,
     buffers_in,
     load_snapshot,
     plan_of,
@@ -28,6 +31,8 @@ from gsbp_ray.exchange.hub.state import (
     weights_in,
     widths_of,
 )
+from gsbp_ray.transport.channel import Channel
+from gsbp_ray.transport.tensor_files import LazyTensors
 
 
 class Follower:
@@ -44,10 +49,12 @@ class Follower:
         method: Gsbp,
         rules: list[UpdateRule],
         lock: Condition,
+        widths: list[int],
+        workers: Channel | None,
     ) -> None:
-        """`rules` are those that the run may have."""
+        """`rules` are those that the run may have. With `workers`, the parameters are pieces."""
         self._model, self._method, self._rules = model, method, rules
-        self._trained = dict(zip(parameters.names, parameters.tensors, strict=True))
+        self._trained, self._widths, self._blocks = parameters.whole, widths, 0
         self.replica = Replica(model, parameters, method, lock)
         self.run: m.RunDescription | None = None  # until it has started
         self.progress, self.is_finished = m.Progress(), False
@@ -55,18 +62,27 @@ class Follower:
         self._final_buffers: Tensors = {}
         self._plans: list[m.Plan] = []  # of the open rounds
         self._incarnation = -1
+        self.holding = Holding(self, method)
+        self.sharded: ShardedHolding | None = None
+        if workers:
+            self.holding = self.sharded = ShardedHolding(self, method, widths, workers)
+
+    def model_parameters(self) -> list[nn.Parameter]:
+        return list(self._model.parameters())
 
     def train(self, parameters: Parameters) -> None:
         """The script trains these from now on."""
-        self._trained = dict(zip(parameters.names, parameters.tensors, strict=True))
+        self._trained = parameters.whole
         assert self.run
         self._arrange(self.run)
 
     def apply(self, event: Event) -> None:
-        message, tensors, plan = event
+        message, tensors, plan = self.sharded.localized(event) if self.sharded else event
         match message:
             case m.Admitted():
-                self._incarnation = message.incarnation
+                self._incarnation, self._method.replicas = message.incarnation, message.sites
+            case Reading():
+                getattr(self.holding, message.method)(*message.numbers, **tensors)
             case Revert():
                 self.replica.return_to_shared(message.indices)
             case m.Snapshot():
@@ -126,11 +142,23 @@ class Follower:
             tensors["drawn"], Mean(tensors["terms"], tuple(entry.shares) or (1.0,)), sent
         )
         rate = rate_of(plan, entry.progress, method.setup.device)
-        method.land_blocks(plan_of(plan), landing, self.replica.local, rate, weight)
+
+        def land(own: Landing) -> None:
+            share = plan.blocks / self._blocks
+            method.land_blocks(plan_of(plan), own, self.replica.local, rate, share, weight)
+
+        self.sharded.land(landing, land) if self.sharded else land(landing)
 
     def _arrange(self, run: m.RunDescription) -> None:
         """Make the replica of the run's tensors, with a stand-in for any that the script lacks."""
-        earlier, self.run = self.replica, run
+        earlier, self.run, self._blocks = self.replica, run, block_count_of(run)
+        if self.sharded:
+            if (run.names, widths_of(run)) != ([*self._trained], self._widths):
+                raise SetupError(
+                    "the hub's run has gained tensors, or began under an earlier release, and a "
+                    "site whose workers hold shards cannot follow that"
+                )
+            return
         held = dict(zip(earlier.parameters.names, earlier.parameters.tensors, strict=True))
         own: Mapping[str, Any] = dict(self._model.named_parameters()) | self._trained
         named: list[Any] = []
@@ -155,8 +183,9 @@ class Follower:
         made = [index for index, name in enumerate(run.names) if name in held and is_new[index]]
         self.replica.return_to_shared(made)
 
-    def _on_device(self, weights: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        return {index: t.to(self._method.setup.device) for index, t in weights.items()}
+    def _on_device(self, weights: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+        device = self._method.setup.device
+        return LazyTensors.of(weights, lambda index: weights[index].to(device, torch.float32))
 
     def _finish(self, tensors: Tensors) -> None:
         self.is_finished, self._final_buffers = True, buffers_in(tensors)

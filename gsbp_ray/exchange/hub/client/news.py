@@ -1,18 +1,18 @@
 """What a site tells its hub beside the rounds, for the hub's checks, its status and its model."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from gsbp_ray.compression.replica.buffers import saved_buffers
-from gsbp_ray.compression.replica.parameters import to_host
+from gsbp_ray.compression.replica.sharding import local_part
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.state import Tensors, name_frozen, name_weights
 from gsbp_ray.script import reporting
+from gsbp_ray.transport.tensor_files import LazyTensors, pack
 
 _LOSS_EVERY_S, _BUFFERS_EVERY_S = 2, 300
 # A large base under LoRA would hold up the start, or else the end, for many minutes.
@@ -27,7 +27,9 @@ class News:
     def after_step(self, trained: Sequence[Tensor], leads: bool) -> list[Parcel]:
         news, now = [], time.monotonic()
         if len(self._sketches) < m.SKETCHED_STEPS:
-            self._sketches.append(_sketch([p.grad for p in trained if p.grad is not None]))
+            self._sketches.append(
+                _sketch([local_part(p.grad) for p in trained if p.grad is not None])
+            )
             if len(self._sketches) == m.SKETCHED_STEPS:
                 news.append(Parcel(m.FirstGradients(self._sketches)))
         # The first loss may be of the weights that the site had before it joined.
@@ -43,16 +45,19 @@ class News:
         self._buffers_at, buffers = time.monotonic(), saved_buffers(self._model)
         return [Parcel(m.Buffers(), pack(name_weights({}, buffers)))] if buffers else []
 
-    def frozen(self, trained: Collection[Tensor], is_final: bool) -> Tensors:
-        named = self._model.named_parameters()
-        frozen = {name: p for name, p in named if p not in trained and type(p.detach()) is Tensor}
+    def frozen(
+        self, trained: Collection[Tensor], is_final: bool, read: Callable[[int], Tensor]
+    ) -> Tensors:
+        """`read` takes a place among the model's parameters."""
+        frozen = {
+            name: (place, p.numel() * p.itemsize)
+            for place, (name, p) in enumerate(self._model.named_parameters())
+            if p not in trained and type(local_part(p).detach()) is Tensor
+        }
         most = _MOST_FROZEN_BYTES if is_final else _MOST_FROZEN_BYTES_AT_START
-        return name_frozen(frozen) if sum(p.nbytes for p in frozen.values()) <= most else {}
-
-
-def pack(tensors: Mapping[str, Tensor]) -> bytes:
-    """As a message's body."""
-    return safetensors.torch.save({name: to_host(t).contiguous() for name, t in tensors.items()})
+        if sum(size for _, size in frozen.values()) > most:
+            return {}
+        return name_frozen(LazyTensors.of(frozen, lambda name: read(frozen[name][0])))
 
 
 def _sketch(gradients: Sequence[Tensor]) -> list[float]:

@@ -12,7 +12,6 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, Protocol
 
-import safetensors.torch
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -39,6 +38,8 @@ from gsbp_ray.exchange.hub.state import (
     most_bytes,
     plan_of,
 )
+from gsbp_ray.records.file_bytes import Content
+from gsbp_ray.transport.tensor_files import unpack
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,14 @@ class Revert(m.Message):
     indices: list[int]
 
 
-EventMessage = m.Entry | m.Snapshot | m.Admitted | m.Refusal | Revert
+class Reading(m.Message):
+    """The first worker's call of a method that all workers of a sharded site must make."""
+
+    method: str
+    numbers: list[int]
+
+
+EventMessage = m.Entry | m.Snapshot | m.Admitted | m.Refusal | Revert | Reading
 
 
 class Event(NamedTuple):
@@ -144,6 +152,9 @@ class Participant:
             else:
                 self.request(("due", due), lambda: Parcel(m.Due(due)), lambda: due not in rounds)
         return self.pacing.may_step(steps, rounds.closed)
+
+    def unanswered(self) -> list[OpenRound]:
+        return [self._rounds[number] for number in self._unanswered] if self._rounds else []
 
     def begin_step(self) -> None:
         self.pacing.begin_step(time.monotonic())
@@ -272,7 +283,7 @@ class Participant:
             else:
                 self.other_bytes += link.send(parcel)
 
-    def _hear(self, message: m.Message, body: bytes, greeted_at: float) -> None:
+    def _hear(self, message: m.Message, body: Content, greeted_at: float) -> None:
         match message:
             case m.Welcome(sites=sites):
                 self._ping_s, self._sites = time.monotonic() - greeted_at, sites
@@ -293,7 +304,7 @@ class Participant:
             case m.Entry():
                 self._follow(message, body)
             case m.Snapshot():
-                self._adopt(message, safetensors.torch.load(body))
+                self._adopt(message, unpack(body))
             case m.Refusal():
                 self.add_event(message)
                 self._is_leaving = True
@@ -315,13 +326,13 @@ class Participant:
         self.add_event(snapshot, tensors)
         self._note_position(snapshot)
 
-    def _follow(self, entry: m.Entry, body: bytes) -> None:
+    def _follow(self, entry: m.Entry, body: Content) -> None:
         if not self._history or not self._is_admitted:
             return None  # it was on its way when the site asked for a snapshot
         assert self._rounds is not None
         assert entry.number == self._seen + 1
         if entry.kind != "round":
-            self.add_event(entry, safetensors.torch.load(body))
+            self.add_event(entry, unpack(body))
         elif not self._close_round(self._rounds, entry, body):
             return self.ask_for_snapshot()
         if entry.run:
@@ -333,7 +344,7 @@ class Participant:
             self.ask_for_snapshot()  # in a long pause, which is then cheaper to keep
         return None
 
-    def _close_round(self, rounds: OpenRounds, entry: m.Entry, body: bytes) -> bool:
+    def _close_round(self, rounds: OpenRounds, entry: m.Entry, body: Content) -> bool:
         """Returns False if the entry counts on an answer that a snapshot has made the site drop."""
         self._unanswered.pop(rounds.closed + 1, None)
         sent = self._sent.pop(rounds.closed + 1, None)
@@ -341,7 +352,8 @@ class Participant:
             own = sent.body()[HEADER_BYTES:] if sent else b""
             if not own or zlib.crc32(own) != entry.omitted_checksum:
                 return False
-            body = own + body if entry.parts[0] == self._incarnation else body + own
+            assert isinstance(body, bytearray)
+            body = bytearray(own) + body if entry.parts[0] == self._incarnation else body + own
         terms = mean_in(entry, body, rounds.oldest.plan, rounds.rule).terms
         tensors = {"terms": to_device(terms, self._device)}
         closed = rounds.close_oldest(tensors["terms"], entry.progress)

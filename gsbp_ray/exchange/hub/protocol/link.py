@@ -2,9 +2,11 @@
 
 import socket
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from enum import Enum, auto
+from itertools import islice
 from typing import Any
 
 import zmq
@@ -12,16 +14,18 @@ from zmq.utils.monitor import recv_monitor_message
 
 from gsbp_ray.errors import ExchangeError, NonFiniteError, SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
-from gsbp_ray.exchange.hub.protocol.messages import FromHub, Hello, Parcel, Refusal, Welcome
+from gsbp_ray.exchange.hub.protocol.messages import FromHub, Hello, Parcel, Refusal, Stored, Welcome
 from gsbp_ray.exchange.hub.protocol.wire import (
+    BUSY_POLL_S,
+    BYTES_AHEAD,
     MAX_MESSAGE_BYTES,
     Assembler,
-    bytes_on_the_wire,
+    Outbox,
     numeric_host,
     open_socket,
     own_version,
-    pieces_of,
 )
+from gsbp_ray.records.file_bytes import FileBytes
 
 _CONNECT_TIMEOUT_S, _RETRY_S = 5, 0.2
 # One may be chance. A hub closes without a word on keys that are not its own.
@@ -49,22 +53,28 @@ class HubLink:
 
     def send(self, parcel: Parcel) -> int:
         """Returns the bytes. Without a connection it sends nothing."""
-        sent = 0
-        for piece in pieces_of(parcel) if self.is_up else ():
-            self._socket.send(piece)
-            sent += bytes_on_the_wire(piece)
+        if not self.is_up:
+            return 0
+        (outbox := Outbox(self._socket)).add(parcel)
+        if not isinstance(parcel.body, FileBytes):
+            return outbox.send_some()
+        sent = self._stored = 0
+        # The monitor has news only once the connection has closed.
+        while outbox and not (self._monitor.poll(0) or self._is_refused):
+            sent += outbox.send_some(self._stored + BYTES_AHEAD - sent)
+            self._socket.poll(round(1000 * BUSY_POLL_S))
+            self._early += self._read()
         return sent
 
     def receive(self, timeout_s: float, wake: int | None = None) -> Iterator[Parcel | LinkEvent]:
         """What has come, once something has. Data in the file descriptor `wake` ends the wait."""
         watched: list[Any] = [self._socket, self._monitor, *([] if wake is None else [wake])]
-        ready = zmq.zmq_poll(
-            [(each, zmq.POLLIN) for each in watched], round(1000 * timeout_s + 0.5)
-        )
+        timeout_ms = 0 if self._early else round(1000 * timeout_s + 0.5)
+        ready = zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], timeout_ms)
         has_closed = any(each is self._monitor for each, _ in ready) and self._follow_monitor()
-        while self._socket.poll(0):
-            self.received += len(piece := self._socket.recv())
-            yield self._assembler.add(piece, self._most_bytes) or LinkEvent.PIECE
+        while self._early or self._socket.poll(0):
+            # One at a time, since its reader may send, which may read on.
+            yield from [self._early.popleft()] if self._early else islice(self._read(), 1)
         if has_closed:
             self.close()
             yield LinkEvent.DISCONNECTED
@@ -94,7 +104,19 @@ class HubLink:
             self._monitor.close(0)
             self._socket.close(round(1000 * linger_s))
 
+    def _read(self) -> Iterator[Parcel | LinkEvent]:
+        while self._socket.poll(0):
+            self.received += len(piece := self._socket.recv())
+            parcel = self._assembler.add(piece, self._most_bytes)
+            if parcel and isinstance(parcel.message, Stored):
+                self._stored = parcel.message.bytes
+            else:
+                self._is_refused |= bool(parcel and isinstance(parcel.message, Refusal))
+                yield parcel or LinkEvent.PIECE
+
     def _open(self) -> None:
+        self._early: deque[Parcel | LinkEvent] = deque()  # which came during an upload
+        self._stored, self._is_refused = 0, False
         self.is_up, self._assembler, code = False, Assembler(FromHub), self._code
         self._socket = made = open_socket(zmq.DEALER)
         made.curve_serverkey = code.hub_key

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from gsbp_ray.records.file_bytes import Content
+
 Count = Annotated[int, Meta(ge=0)]
 Rate = Annotated[float, Meta(ge=0, le=1e30)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -29,7 +31,7 @@ class Parcel(NamedTuple):
     """A message with its body."""
 
     message: Message
-    body: bytes = b""
+    body: Content = b""
 
 
 class Plan(_Compact):
@@ -257,10 +259,17 @@ class Call(Message):
 
     is_final: bool
     with_untrained: bool = False  # of one site, for the hub's model
+    known: list[int] = []  # the tensors that the hub has already
 
 
 class Probe(Message):
     """Needs no answer. Sending it shows whether the connection has closed."""
+
+
+class Stored(Message):
+    """The hub has written so many bytes of the large body that the site is sending."""
+
+    bytes: Count
 
 
 class Entry(Message):
@@ -296,4 +305,6 @@ class Snapshot(Message):
 
 _OF_A_MEMBER = Seen | Answer | Due | Edit | Sample | Grow | Finish | Weights | Leave
 FromSite = Hello | Ping | Join | Holds | End | FirstGradients | Loss | Buffers | _OF_A_MEMBER
-FromHub = Welcome | Share | Ping | Refusal | Admitted | Awaited | Call | Probe | Entry | Snapshot
+FromHub = (
+    Welcome | Share | Ping | Refusal | Admitted | Awaited | Call | Probe | Stored | Entry | Snapshot
+)

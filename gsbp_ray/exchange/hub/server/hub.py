@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 
 from gsbp_ray.compression.checks.status import CHECKSUM, HEADER_BYTES, fields_of
@@ -20,15 +19,25 @@ from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES, own_version
 from gsbp_ray.exchange.hub.server import membership
 from gsbp_ray.exchange.hub.server.admission import Chase, require_same
-from gsbp_ray.exchange.hub.server.ledger import Ledger, read_tensors
+from gsbp_ray.exchange.hub.server.ledger import Ledger
 from gsbp_ray.exchange.hub.server.membership import Poll
 from gsbp_ray.exchange.hub.server.plans import RoundPlans
+from gsbp_ray.exchange.hub.server.pretrained import Pretrained
 from gsbp_ray.exchange.hub.server.rounds import Contribution, Rounds, read_weights
 from gsbp_ray.exchange.hub.server.shares import Shares
 from gsbp_ray.exchange.hub.server.sites import Site, Sites
-from gsbp_ray.exchange.hub.state import Tensors, most_bytes, plan_of, weights_in
+from gsbp_ray.exchange.hub.state import (
+    Tensors,
+    as_tensor,
+    most_bytes,
+    plan_of,
+    sizes_of,
+    weights_in,
+)
+from gsbp_ray.records.file_bytes import Content
 from gsbp_ray.runs.store.hub_folder import HubFolder, HubStatus, SiteState
 from gsbp_ray.spec.sites import MAX_SITES, REMOVED
+from gsbp_ray.transport.tensor_files import unpack
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +46,7 @@ WINDOW = 32
 PROBE_EVERY_S = 0.1
 # After a restart, the sites that were there get so long to come back for their numbers and shares.
 RETURNING_S = 1.5
+_LEAST_PACKING_RATE = 5e7  # in bytes a second
 _ENDED = (
     "The run in this folder has ended. Until the hub is stopped, sites that missed the end can "
     "fetch the final weights. To train on, pass --continue, and for a new run another --home."
@@ -50,10 +60,16 @@ class Hub:
     """The hub of one run: its sites' coming and going, and the order of its entries."""
 
     def __init__(
-        self, folder: HubFolder, least_sites: int, grace_s: float, send: Send, reopens: bool = False
+        self,
+        folder: HubFolder,
+        least_sites: int,
+        grace_s: float,
+        send: Send,
+        reopens: bool = False,
+        pretrained: Pretrained | None = None,
     ) -> None:
         """A hub that `reopens` continues even a run that has ended."""
-        self._folder, self._send = folder, send
+        self._folder, self._send, self._pretrained = folder, send, pretrained or Pretrained()
         self._least_sites, self._grace_s = least_sites, grace_s
         self._sites, self._shares = Sites(folder), Shares(folder, least_sites)
         self._returning_until: float | None = None
@@ -67,6 +83,7 @@ class Hub:
         self._job: str | None = None
         self._now = self._probed_at = 0.0
         self._ended_at: float | None = None  # if that was in this process
+        self._has_just_ended = False
         self._run: m.RunDescription | None = None
         self._ledger: Ledger | None = None
         if ledger := Ledger.open(folder):
@@ -123,6 +140,8 @@ class Hub:
     def advance(self, now: float) -> None:
         """Close what can be closed. Call it when all that has come is heard, and now and then."""
         self._now = now
+        if self._has_just_ended:  # only now, since a large model's mean takes long
+            self._ended_at, self._has_just_ended = now, False
         if now - self._probed_at > PROBE_EVERY_S:
             self._probe()
         if not self._awaits_returns():
@@ -256,7 +275,7 @@ class Hub:
             poll.answers.pop(site.incarnation, None)
         self._drop(site, "refused", f"is left out, and was told: {refusal.reason.rstrip('.')}")
 
-    def _tell(self, site: Site, message: m.Message, body: bytes = b"") -> None:
+    def _tell(self, site: Site, message: m.Message, body: Content = b"") -> None:
         if site.peer and not self._send(site.peer, Parcel(message, body)):
             self._drop(site, "absent", "has lost its connection")
 
@@ -277,17 +296,34 @@ class Hub:
 
     # The start.
 
+    @property
+    def _packing_s(self) -> float:
+        """For which a site may be silent, while it gathers all its weights."""
+        return 4 * sum(sizes_of(self._run)) / _LEAST_PACKING_RATE if self._run else 0
+
     def _call_founder(self) -> None:
         sites = self._sites.connected()
-        if self._founder and self._now - self._founder.heard_at > membership.FIRST_ROUND_S:
+        if (
+            self._founder
+            and self._now - self._founder.heard_at > membership.FIRST_ROUND_S + self._packing_s
+        ):
             self._founder.heard_at, self._founder = 0, None
         if not self._founder and len(sites) >= self._least_sites:
             self._founder = next((site for site in sites if site.heard_at), sites[0])
             self._founder.heard_at = self._now
-            self._tell(self._founder, m.Call(is_final=False, with_untrained=True))
+            assert self._run
+            known = self._pretrained.among(self._run, self._founder.known)
+            self._tell(self._founder, m.Call(is_final=False, with_untrained=True, known=[*known]))
 
-    def _found(self, tensors: Tensors) -> None:
+    def _found(self, founder: Site, body: Content) -> None:
         assert self._run
+        known = self._pretrained.among(self._run, founder.known)
+        tensors = read_weights(body, self._run, whole=True, known=known)
+        if self._pretrained.place:
+            logger.info(
+                f"{len(known)} of the run's {len(self._run.names)} tensors are in "
+                f"{self._pretrained.place}, and were not sent."
+            )
         if not all(tensor.isfinite().all() for tensor in weights_in(tensors).values()):
             raise ValueError("the model's first weights hold inf or NaN")
         sites = self._sites.connected()
@@ -304,19 +340,19 @@ class Hub:
 
     # The run.
 
-    def _hear_site(self, site: Site, message: m.Message, body: bytes) -> None:
+    def _hear_site(self, site: Site, message: m.Message, body: Content) -> None:
         ledger, is_open = self._ledger, not self.has_ended
         match message:
             case m.Leave():
                 self._drop(site, "left", "has left")
             case m.Weights() if site is self._founder and self._run and not ledger:
-                self._found(read_weights(body, self._run, whole=True))
+                self._found(site, body)
             case m.Weights(edited=edited) if self._ending and ledger:
                 tensors = read_weights(body, ledger.run, whole=True)
                 self._ending.answers[site.incarnation] = tensors, edited
                 ledger.keep_untrained(tensors)
             case m.Buffers() if ledger and is_open:
-                ledger.keep_untrained(read_tensors(body))
+                ledger.keep_untrained(unpack(body))
             case m.Loss(value=loss):
                 site.loss = loss if math.isfinite(loss) else None
             case m.FirstGradients(sketches=sketches) if ledger and is_open:
@@ -340,7 +376,7 @@ class Hub:
                 site.report = replace(site.report, steps=steps)
                 self._finishing[site.incarnation] = message
 
-    def _note_answer(self, ledger: Ledger, site: Site, answer: m.Answer, body: bytes) -> None:
+    def _note_answer(self, ledger: Ledger, site: Site, answer: m.Answer, body: Content) -> None:
         site.report = replace(answer.report, steps=max(answer.report.steps, site.report.steps))
         self._note_seen(site, answer.seen)
         if not (opened := ledger.rounds.get(answer.round)):
@@ -357,7 +393,7 @@ class Hub:
             site.trips.append(max(trip_s, 0))
             site.payload_bytes = len(body)
         poll = self._polls[answer.round]
-        row = torch.frombuffer(bytearray(body), dtype=torch.uint8)[None] if body else None
+        row = as_tensor(body)[None] if body else None
         poll.answers[site.incarnation] = Contribution(
             answer.report, None if row is None else records_in(row, bits)
         )
@@ -398,9 +434,9 @@ class Hub:
         while site.peer and (
             site.sent is None or site.sent < min(ledger.number, site.seen + WINDOW)
         ):
-            if site.sent is not None and (kept := ledger.kept(site.sent + 1)):
+            if site.sent is not None and (kept := ledger.kept_parcel(site.sent + 1)):
                 site.sent += 1
-                self._tell(site, *kept.parcel)
+                self._tell(site, *kept)
             else:
                 self._tell(site, *ledger.snapshot(site.known))
                 site.sent, site.seen, site.known = ledger.number, ledger.number, {}
@@ -428,13 +464,13 @@ class Hub:
         longest_step_s = max(
             (site.report.step_s for site in self._sites.members().values()), default=0
         )
-        if not self._is_complete(poll, self._grace_s + 2 * longest_step_s):
+        if not self._is_complete(poll, self._grace_s + 2 * longest_step_s + self._packing_s):
             return
         self._ending = None
         if final := self._rounds.end(poll.answers) or (
             self._end and self._rounds.end_alone(self._end.steps)
         ):
-            self._ended_at, self._end = self._now, None
+            self._has_just_ended, self._end = True, None
             self._publish(final)
             self.save()
             logger.info(f"The run has ended at step {self.status().step}.")
@@ -454,11 +490,12 @@ class Hub:
         ledger.save_if_due()
 
 
-def _without_own_records(entry: m.Entry, body: bytes, incarnation: int) -> Parcel:
+def _without_own_records(entry: m.Entry, body: Content, incarnation: int) -> Parcel:
     if not entry.shares or incarnation not in entry.parts:
         return Parcel(entry, body)
+    assert isinstance(body, bytearray)
     length = len(body) // len(entry.parts)
-    first, rest = body[:length], body[length:]
+    first, rest = memoryview(body)[:length], memoryview(body)[length:]
     own, other = (first, rest) if incarnation == entry.parts[0] else (rest, first)
     return Parcel(replace(entry, omitted_checksum=zlib.crc32(own)), other)
 

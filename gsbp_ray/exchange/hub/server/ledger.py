@@ -6,18 +6,19 @@ import secrets
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import safetensors.torch
+import safetensors
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from gsbp_ray.compression.gsbp.data_check import Survey
 from gsbp_ray.compression.gsbp.kernels.arguments import Landing
-from gsbp_ray.compression.gsbp.shared_state import SharedState, copy_start
+from gsbp_ray.compression.gsbp.shared_state import SharedState
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.checksums import weight_checksums
 from gsbp_ray.compression.state.upgrades import without_padding
@@ -26,6 +27,7 @@ from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.server.plans import RoundPlans
 from gsbp_ray.exchange.hub.server.reduction import Reducer
+from gsbp_ray.exchange.hub.server.resources import Memory, on_all_cores
 from gsbp_ray.exchange.hub.state import (
     SCALES,
     OpenRounds,
@@ -33,6 +35,7 @@ from gsbp_ray.exchange.hub.state import (
     blocks_of,
     buffers_in,
     frozen_in,
+    in_fewest_bytes,
     load_snapshot,
     mean_in,
     name_weights,
@@ -40,6 +43,7 @@ from gsbp_ray.exchange.hub.state import (
     sizes_of,
     weights_in,
 )
+from gsbp_ray.records.file_bytes import Content
 from gsbp_ray.runs.store.hub_folder import (
     MODEL_FILE,
     STATE_FILE,
@@ -49,11 +53,20 @@ from gsbp_ray.runs.store.hub_folder import (
     Stored,
 )
 from gsbp_ray.spec.methods import GsbpOptions
+from gsbp_ray.transport.tensor_files import (
+    LazyTensors,
+    copy_in_chunks,
+    joined,
+    open_tensors,
+    pack,
+    unpack,
+)
 
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _ERROR = "hub's error"
+_OF_THE_ERROR = _ERROR, "scales of the hub's error"
 # Beyond so many, replaying entries takes longer than writing the state does.
 _MOST_ENTRIES_TO_REPLAY = 1000
 _LEAST_KEPT_BYTES = 2**25
@@ -62,16 +75,10 @@ _LEAST_KEPT_BYTES = 2**25
 class Kept(NamedTuple):
     """An entry that a site which is behind may still need."""
 
-    parcel: Parcel
+    entry: m.Message
+    body: Content | None  # None where it is read from its file
+    size: int
     made_at: float
-
-
-def read_tensors(body: bytes) -> Tensors:
-    """Raises `ValueError` for a body that holds none."""
-    try:
-        return safetensors.torch.load(body)
-    except safetensors.SafetensorError as error:
-        raise ValueError(str(error)) from error
 
 
 class Ledger:
@@ -83,13 +90,14 @@ class Ledger:
         self.has_ended = False
         self.plans = RoundPlans(run)
         rule, options = UpdateRule(**run.rule), GsbpOptions(**run.options)
-        self.shared = SharedState(blocks_of(run), rule, options, run.seed)
+        self._memory = Memory()
+        self.shared = SharedState(blocks_of(run), rule, options, run.seed, self._memory.zeros)
         self.rounds = OpenRounds(self.shared.sampler, run)
-        self.reducer = Reducer(self.shared.blocks)
-        self._besides: Tensors = {}  # the drift's scales
-        self._buffers: Tensors = {}
+        self.reducer = Reducer(self.shared.blocks, self._memory)
+        self._besides: dict[str, Tensor] = {}  # the drift's scales
+        self._buffers: dict[str, Tensor] = {}
         lost = "what the model's file has of frozen weights, until the run's end"
-        self._frozen = folder.read_or_set_aside(UNTRAINED_FILE, read_tensors, lost) or {}
+        self._frozen = folder.read_or_set_aside(UNTRAINED_FILE, unpack, lost) or {}
         self._kept: deque[Kept] = deque()
         self.published_bytes = self._kept_bytes = self._unsaved_bytes = self._saved_number = 0
         self._writer = ThreadPoolExecutor(1)
@@ -114,17 +122,17 @@ class Ledger:
         if not (path := folder.path / STATE_FILE).exists():
             return None
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                snapshot = msgspec.json.decode(file.metadata()["snapshot"], type=m.Snapshot)
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors, about = open_tensors(path)
+            snapshot = msgspec.json.decode(about["snapshot"], type=m.Snapshot)
         except (safetensors.SafetensorError, msgspec.DecodeError) as error:
             raise SetupError(
                 f"{path} is damaged: {error}. Start a run in another --home, with a script that "
                 f"first loads {MODEL_FILE} from this one."
             ) from error
-        for name in {"velocity", _ERROR} & tensors.keys():
-            if tensors[name].dim() == 2:  # format 1 had a row for each block
-                tensors[name] = without_padding(tensors[name], sizes_of(snapshot.run))
+        # Format 1 had a row for each block.
+        padded = [n for n in ("velocity", _ERROR) if n in tensors and tensors[n].dim() == 2]
+        sizes = sizes_of(snapshot.run)
+        tensors = joined(tensors, {name: without_padding(tensors[name], sizes) for name in padded})
         ledger = cls(folder, snapshot.run)
         ledger.plans = RoundPlans(snapshot.run, snapshot.decisions, snapshot.progress.step)
         ledger.history, ledger.progress = snapshot.history, snapshot.progress
@@ -132,7 +140,11 @@ class Ledger:
         ledger.number = ledger._saved_number = snapshot.number
         ledger.rounds.load(snapshot, tensors)
         load_snapshot(ledger.shared, tensors)
-        ledger.reducer.error.copy_(tensors[_ERROR])
+        if _ERROR in padded:
+            ledger.reducer.load_exact(tensors[_ERROR])
+        elif _ERROR in tensors:
+            for name, target in zip(_OF_THE_ERROR, ledger.reducer.error, strict=True):
+                copy_in_chunks(tensors, name, target)
         ledger._keep_besides(tensors)
         ledger._replay()
         return ledger
@@ -140,7 +152,7 @@ class Ledger:
     def _replay(self) -> None:
         files, unusable, lost = self._folder.entries_after(self.number), list[str](), 0
         for name, stored in files:
-            self.reducer.error.zero_()  # it went into later means, and their own is lost
+            self.reducer.forget()  # it went into later means, and their own is lost
             if stored and not lost and _entry_of(stored).number == self.number + 1:
                 self.keep(stored.parcel, made_at=float("-inf"))
                 self.apply(stored.parcel)
@@ -176,7 +188,7 @@ class Ledger:
                 return False
             self.rounds.open_as_drawn(drawn.plan, blocks)
         elif not entry.run and any(
-            i >= len(self.run.names) for i in weights_in(read_tensors(stored.parcel.body))
+            i >= len(self.run.names) for i in weights_in(unpack(stored.parcel.body))
         ):
             return False
         self.apply(Parcel(entry, stored.parcel.body))
@@ -194,27 +206,42 @@ class Ledger:
         """Any frozen weights and buffers among them, which only the folder's model needs."""
         self._buffers |= buffers_in(tensors)
         if frozen := frozen_in(tensors):
-            self._frozen = frozen
-            self._folder.write_untrained(safetensors.torch.save(frozen))
+            self._folder.write_untrained(content := pack(frozen))
+            self._frozen = unpack(content)
 
     @property
     def _state_bytes(self) -> int:
-        return 2 * self.reducer.error.nbytes
+        return 8 * self.shared.blocks.size
+
+    @property
+    def _keeps_files(self) -> bool:
+        """Whether the kept entries are too many for the memory."""
+        return 2 * self._state_bytes > _LEAST_KEPT_BYTES
 
     def keep(self, parcel: Parcel, made_at: float) -> None:
         """For sites that are behind: as much as arrives while a snapshot is on its way."""
         self.number, self.published_bytes = self.number + 1, self.published_bytes + len(parcel.body)
-        self._kept.append(Kept(parcel, made_at))
-        self._kept_bytes += _bytes_of(parcel)
-        self._unsaved_bytes += _bytes_of(parcel)
+        body, size = None if self._keeps_files else parcel.body, len(parcel.body) + 1000
+        self._kept.append(Kept(parcel.message, body, size, made_at))
+        self._kept_bytes += size
+        self._unsaved_bytes += size
         while (
             self._kept_bytes > max(2 * self._state_bytes, _LEAST_KEPT_BYTES) and len(self._kept) > 1
         ):
-            self._kept_bytes -= _bytes_of(self._kept.popleft().parcel)
+            self._kept_bytes -= self._kept.popleft().size
 
     def kept(self, number: int) -> Kept | None:
         back = self.number - number
         return self._kept[-1 - back] if 0 <= back < len(self._kept) else None
+
+    def kept_parcel(self, number: int) -> Parcel | None:
+        if not (kept := self.kept(number)):
+            return None
+        try:
+            body = self._folder.entry_body(number) if kept.body is None else kept.body
+        except FileNotFoundError:
+            return None
+        return Parcel(kept.entry, body)
 
     def apply(self, parcel: Parcel) -> None:
         entry, body = parcel
@@ -230,14 +257,17 @@ class Ledger:
             mean = mean_in(entry, body, self.rounds.oldest.plan, self.shared.rule)
             plan, draw = self.rounds.close_oldest(mean.terms, entry.progress)
             rule = self.shared.rule_at(plan_of(plan), entry.progress.uses_gain)
-            self.shared.land(rule, Landing(draw.blocks, mean))
+
+            def land(part: slice) -> None:
+                own = mean._replace(terms=mean.terms[:, :, part])
+                self.shared.land(rule, Landing(draw.blocks[part], own))
+
+            on_all_cores(land, plan.blocks)
         else:
-            tensors = safetensors.torch.load(body)
+            tensors = unpack(body)
             self.shared.restart(weights := weights_in(tensors))
             self._keep_besides(tensors)
-            errors = self.reducer.error.split(self.shared.blocks.sizes)
-            for index in weights:
-                errors[index].zero_()
+            self.reducer.forget([*weights])
         if entry.decision and entry.decision not in self.plans.decisions:  # as in a replay
             self.plans.decisions.append(entry.decision)  # type: ignore[arg-type]
         self.rounds.open_next(entry.opens)
@@ -246,7 +276,7 @@ class Ledger:
         """`known` has the checksums of a site's tensors; those that are the same are left out."""
         own = zip(self.run.names, weight_checksums(self.shared.weights).tolist(), strict=True)
         other = [index for index, (name, checksum) in enumerate(own) if known.get(name) != checksum]
-        return Parcel(self._head(), safetensors.torch.save(self._tensors(other)))
+        return Parcel(self._head(), pack(self._tensors(other)))
 
     def latest_weights(self) -> Tensors:
         """For the end of a run that no site is left in."""
@@ -261,32 +291,37 @@ class Ledger:
     def save(self, waits: bool) -> None:
         if self._writing:
             self._writing.result()
-        tensors = self._tensors(range(len(self.shared.weights))) | {_ERROR: self.reducer.error}
+        tensors = self._tensors(range(len(self.shared.weights)))
+        if self.reducer.error.scales.any():  # a hub for two sites rounds nothing
+            tensors = joined(tensors, dict(zip(_OF_THE_ERROR, self.reducer.error, strict=True)))
         about = {"snapshot": msgspec.json.encode(self._head()).decode()}
-        model = self._frozen | self._buffers
-        model |= {name: self._shaped(index) for index, name in enumerate(self.run.names)}
-        # Copies, since safetensors refuses tied weights.
-        model |= {alias: model[n].clone() for alias, n in self.run.aliases.items() if n in model}
+        trained = {name: partial(self._shaped, index) for index, name in enumerate(self.run.names)}
+        model = joined(self._frozen, self._buffers, LazyTensors(trained))
+        tied = {a: partial(model.__getitem__, n) for a, n in self.run.aliases.items() if n in model}
+        step = {"step": json.dumps(self.progress.step)}
         files = {
-            STATE_FILE: safetensors.torch.save(tensors, about),
-            MODEL_FILE: safetensors.torch.save(model, {"step": json.dumps(self.progress.step)}),
+            STATE_FILE: pack(tensors, about),
+            MODEL_FILE: pack(joined(model, LazyTensors(tied)), step),
         }
         self._saved_number, self._unsaved_bytes = self.number, 0
-        self._writing = self._writer.submit(self._folder.write_state, files, self.number)
+        still_needed = len(self._kept) * (self._keeps_files and not self.has_ended)
+        self._writing = self._writer.submit(
+            self._folder.write_state, files, self.number - still_needed
+        )
         if waits:
             self._writing.result()
 
     def _grow(self, run: m.RunDescription) -> None:
-        self.run, error = run, self.reducer.error
+        self.run, earlier = run, self.reducer
         self.plans = RoundPlans(run, self.plans.decisions, self.progress.step)
         self.shared.resize(blocks_of(run))
         self.rounds.resize(run)
-        self.reducer = Reducer(self.shared.blocks)
-        copy_start(error, self.reducer.error)
+        self.reducer = Reducer(self.shared.blocks, self._memory)
+        self.reducer.take_over(earlier)
 
     def _keep_besides(self, tensors: Tensors) -> None:
         self._buffers |= buffers_in(tensors)
-        self._besides |= {SCALES: tensors[SCALES]} if SCALES in tensors else {}
+        self._besides |= {SCALES: tensors[SCALES].clone()} if SCALES in tensors else {}
 
     def _head(self) -> m.Snapshot:
         decisions: Any = self.plans.decisions
@@ -294,11 +329,13 @@ class Ledger:
         return m.Snapshot(self.history, self.number, self.run, *position, decisions, self.has_ended)
 
     def _tensors(self, indices: Sequence[int]) -> Tensors:
-        weights = name_weights(
-            {index: self.shared.weights[index] for index in indices}, self._buffers
-        )
-        momentum = self.shared.momentum() if self.shared.tensors.velocity.any() else {}
-        return weights | self._besides | momentum | self.rounds.tensors()
+        weights: Mapping[int, Tensor] = {index: self.shared.weights[index] for index in indices}
+        if not self.number:
+            weights = in_fewest_bytes(weights)
+        has_moved = self.number and self.shared.tensors.velocity.view(torch.int16).count_nonzero()
+        momentum = self.shared.momentum() if has_moved else {}
+        named = name_weights(weights, self._buffers)
+        return joined(named, self._besides, momentum, self.rounds.tensors())
 
     def _shaped(self, index: int) -> Tensor:
         """A flat tensor is in the order that its parameter has in memory."""
@@ -315,7 +352,3 @@ def _entry_of(stored: Stored) -> m.Entry:
     entry = stored.parcel.message
     assert isinstance(entry, m.Entry)
     return entry
-
-
-def _bytes_of(parcel: Parcel) -> int:
-    return len(parcel.body) + 1000

@@ -26,7 +26,15 @@ class RoundPlans:
         values, head_bytes = sum(sizes_of(run)), _HEAD_BYTES + _BYTES_PER_GROUP * run.groups
         rule, self._blocks = UpdateRule(**run.rule), block_count_of(run)
         self._budget = Budget(
-            values, self._blocks, rule, 4 * values, head_bytes, 1, _PIECE_SHARE, "a hub"
+            values,
+            self._blocks,
+            rule.bits_at,
+            rule.lowest_ratio,
+            4 * values,
+            head_bytes,
+            1,
+            _PIECE_SHARE,
+            "a hub",
         )
         known: Any = run.decisions
         self._planner = Planner(known, self._budget, run.every, run.delay)

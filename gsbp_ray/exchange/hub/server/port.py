@@ -1,6 +1,7 @@
 """The hub's one port."""
 
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -13,15 +14,20 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
-from gsbp_ray.exchange.hub.protocol.messages import End, FromSite, Join, Message, Parcel
+from gsbp_ray.exchange.hub.protocol.messages import End, FromSite, Join, Message, Parcel, Stored
 from gsbp_ray.exchange.hub.protocol.wire import (
+    BUSY_POLL_S,
+    PIECE_BYTES,
+    PIECES_TO_CONFIRM,
     Assembler,
+    Outbox,
     bytes_on_the_wire,
     numeric_host,
     open_socket,
-    pieces_of,
 )
 from gsbp_ray.exchange.hub.server.hub import PROBE_EVERY_S, Hub, Send
+from gsbp_ray.exchange.hub.server.pretrained import Pretrained
+from gsbp_ray.exchange.hub.server.resources import cores
 from gsbp_ray.runs.store.hub_folder import HubFolder, HubStatus
 from gsbp_ray.spec.job import SitesSpec
 from gsbp_ray.spec.sites import Address
@@ -48,18 +54,21 @@ def serve(
     is_of_job: bool = False,
     reopens: bool = False,
     show: Callable[[HubStatus], None] = lambda _: None,
+    weights: Path | None = None,
 ) -> None:
     """Until `stop` is set, or the run has ended and its sites have the final weights.
 
     A job's hub outlasts the run's end, for workers that are restarted during the last evaluation.
     """
-    torch.set_num_threads(1)  # its tensors are small, and a site may share the machine
-    folder = HubFolder(home)
+    torch.set_num_threads(1)  # its threads would spin, and a site may share the machine
+    folder, pretrained = HubFolder(home), Pretrained(weights)
     folder.create()
     folder.hold()
+    tempfile.tempdir = str(folder.path)  # for what is too large for the memory
+    zmq.Context.instance(io_threads=cores())  # which encrypt
     with ExitStack() as stack:
         port = _Port(folder, stack, Address.parse(spec.listen), spec.advertise)
-        hubs = _Hubs(folder, spec, port.send, reopens=is_of_job or reopens)
+        hubs = _Hubs(folder, spec, port.send, is_of_job or reopens, pretrained)
         hub = hubs[0]
         announce(port.code)
         stack.callback(lambda: show(port.write_status(hub)))
@@ -88,8 +97,10 @@ def serve(
 class _Hubs(dict[int, Hub]):
     """A hub for each optimizer that the sites have, by its place among them."""
 
-    def __init__(self, folder: HubFolder, spec: SitesSpec, send: Send, reopens: bool) -> None:
-        self._folder, self._spec, self._send, self._reopens = folder, spec, send, reopens
+    def __init__(
+        self, folder: HubFolder, spec: SitesSpec, send: Send, reopens: bool, pretrained: Pretrained
+    ) -> None:
+        self._folder, self._spec, self._for_each = folder, spec, (send, reopens, pretrained)
         for place in 0, *folder.further_optimizers():
             self.__missing__(place)
 
@@ -97,7 +108,7 @@ class _Hubs(dict[int, Hub]):
         # The sites have met in the first run, and a script may make a further one at any step.
         folder = self._folder.of_optimizer(place) if place else self._folder
         least_sites = 1 if place else self._spec.min
-        self[place] = Hub(folder, least_sites, self._spec.grace_s, self._send, self._reopens)
+        self[place] = Hub(folder, least_sites, self._spec.grace_s, *self._for_each)
         return self[place]
 
     def serving(self, peer: bytes, message: Message | None = None) -> Hub:
@@ -134,27 +145,36 @@ class _Port:
         bound = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://"))
         self.code = folder.publish_code(listen._replace(port=bound.port), advertise)
         self._unfinished: dict[bytes, Assembler] = {}
+        self._outboxes: dict[bytes, Outbox] = {}
         self._received = self._sent = 0
 
     def send(self, peer: bytes, parcel: Parcel) -> bool:
+        self._outboxes.setdefault(peer, Outbox(self._socket, peer)).add(parcel)
+        return self._send_some(peer)
+
+    def _send_some(self, peer: bytes) -> bool:
         try:
-            for piece in pieces_of(parcel):
-                self._socket.send_multipart([peer, piece])
-                self._sent += bytes_on_the_wire(piece)
+            self._sent += self._outboxes[peer].send_some()
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             self._unfinished.pop(peer, None)
+            del self._outboxes[peer]
             return False
         return True
 
     def pass_to(self, hubs: _Hubs) -> None:
         """All that has come, so that no site is judged late while its answer waits here."""
-        self._socket.poll(round(1000 * PROBE_EVERY_S))
+        busy = [peer for peer, outbox in self._outboxes.items() if outbox]
+        for peer in busy:
+            sent = self._sent
+            if self._send_some(peer) and self._sent > sent:  # so the site is still reading
+                hubs.serving(peer).note_progress(peer, time.monotonic())
+        self._socket.poll(round(1000 * (BUSY_POLL_S if busy else PROBE_EVERY_S)))
         with suppress(zmq.Again):
             while True:
-                peer, frame, *_ = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-                self._pass_piece(hubs, peer.bytes, frame, time.monotonic())
+                sender, frame, *_ = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+                self._pass_piece(hubs, sender.bytes, frame, time.monotonic())
 
     def write_status(self, hub: Hub) -> HubStatus:
         status = hub.status()
@@ -163,7 +183,7 @@ class _Port:
         return status
 
     def _pass_piece(self, hubs: _Hubs, peer: bytes, frame: zmq.Frame, now: float) -> None:
-        self._received += bytes_on_the_wire(piece := frame.bytes)
+        self._received += bytes_on_the_wire(piece := frame.buffer)
         hub = hubs.serving(peer)
         hub.note_progress(peer, now)
         assembler = self._unfinished.pop(peer, None) or Assembler(FromSite)
@@ -173,6 +193,8 @@ class _Port:
                 address = frame.get("Peer-Address") if isinstance(parcel.message, Join) else None
                 hub.hear(peer, parcel, now, str(address) if address else None)
             else:
-                self._unfinished[peer] = assembler
+                self._unfinished[peer], stored = assembler, assembler.stored
+                if stored and not stored % (PIECES_TO_CONFIRM * PIECE_BYTES):
+                    self.send(peer, Parcel(Stored(stored)))
         except (ValueError, LookupError, TypeError) as error:
             hub.turn_away(peer, str(error))

@@ -4,18 +4,17 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from gsbp_ray.compression.gsbp.data_check import Survey
 from gsbp_ray.compression.replica.edits import is_habit
-from gsbp_ray.compression.replica.parameters import distance
+from gsbp_ray.compression.replica.parameters import DTYPES, distance
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
 from gsbp_ray.exchange.hub.server.fitness import Outliers, are_copies, harmless_size, size_of
-from gsbp_ray.exchange.hub.server.ledger import Ledger, read_tensors
+from gsbp_ray.exchange.hub.server.ledger import Ledger
 from gsbp_ray.exchange.hub.server.reduction import FinalWeights, exact_mean
 from gsbp_ray.exchange.hub.server.sites import Site, Sites
 from gsbp_ray.exchange.hub.server.surveys import Surveys
@@ -27,6 +26,8 @@ from gsbp_ray.exchange.hub.state import (
     sizes_of,
     weights_in,
 )
+from gsbp_ray.records.file_bytes import Content
+from gsbp_ray.transport.tensor_files import LazyTensors, joined, pack, unpack
 
 CHECKSUM_EVERY = 100
 # Where no site has its full batch any more, this lets all of them grow.
@@ -103,9 +104,9 @@ class Rounds:
         opens = ledger.plans.to_open([each.plan for each in later], progress.step)
         checksum = None if ledger.rounds.closed % CHECKSUM_EVERY else checksum_of(ledger.shared)
         entry = m.Entry(ledger.number + 1, "round", progress, parts, opens, checksum, decision)
-        return Parcel(replace(entry, shares=shares, weights=weights), records.numpy().tobytes())
+        return Parcel(replace(entry, shares=shares, weights=weights), bytearray(records.numpy()))
 
-    def edit(self, site: Site, step: int, body: bytes) -> Parcel | None:
+    def edit(self, site: Site, step: int, body: Content) -> Parcel | None:
         """None where another site has made this edit, or a later one."""
         earlier = self._ledger.progress
         if step <= earlier.edited_at:
@@ -118,7 +119,7 @@ class Rounds:
             m.Entry(self._ledger.number + 1, "edit", progress, [site.incarnation], []), body
         )
 
-    def grow(self, site: Site, trained: m.RunDescription, body: bytes) -> Parcel | None:
+    def grow(self, site: Site, trained: m.RunDescription, body: Content) -> Parcel | None:
         """The run gains those of a site's tensors that it lacks. None if there are none."""
         ledger, run = self._ledger, self._ledger.run
         weights = weights_in(read_weights(body, trained))
@@ -132,11 +133,12 @@ class Rounds:
             groups=max(run.groups, trained.groups),
             later_facts=[*run.later_facts, trained.facts],
         )
-        added = name_weights({len(run.names) + i: weights[index] for i, index in enumerate(new)})
+        places = dict(enumerate(new, len(run.names)))
+        added = name_weights(LazyTensors.of(places, lambda place: weights[places[place]]))
         entry = m.Entry(
             ledger.number + 1, "growth", ledger.progress, [site.incarnation], [], run=grown
         )
-        return Parcel(entry, safetensors.torch.save(added))
+        return Parcel(entry, pack(added))
 
     def end(self, answers: Mapping[int, tuple[Tensors, list[int]]]) -> Parcel | None:
         """None if no site has weights to give."""
@@ -167,14 +169,14 @@ class Rounds:
         entry = m.Entry(
             self._ledger.number + 1, "final", progress, [s.incarnation for s in sites], []
         )
-        return Parcel(entry, safetensors.torch.save(exact_mean(weighed)))
+        return Parcel(entry, pack(exact_mean(weighed)))
 
     def end_alone(self, steps: int) -> Parcel:
         """With the shared weights, once the sites have all left."""
         ledger = self._ledger
         progress = replace(ledger.progress, step=max(ledger.progress.step, steps))
         entry = m.Entry(ledger.number + 1, "final", progress, [], [])
-        return Parcel(entry, safetensors.torch.save(ledger.latest_weights()))
+        return Parcel(entry, pack(ledger.latest_weights()))
 
     def _are_finite(self, site: Site, weights: Mapping[int, Tensor]) -> bool:
         if not (are_finite := all(tensor.isfinite().all() for tensor in weights.values())):
@@ -270,11 +272,14 @@ class Rounds:
                 return
 
 
-def read_weights(body: bytes, run: m.RunDescription, whole: bool = False) -> Tensors:
-    """Raises `ValueError` unless they fit the run's model."""
-    tensors = read_tensors(body)
-    found = {index: (t.dtype, t.shape) for index, t in weights_in(tensors).items()}
-    expected = {i: (torch.float32, (size,)) for i, size in enumerate(sizes_of(run))}
-    if not found.items() <= expected.items() or (whole and found != expected):
+def read_weights(
+    body: Content, run: m.RunDescription, whole: bool = False, known: Mapping[int, Tensor] = {}
+) -> Tensors:
+    """Raises `ValueError` unless they fit the run's model. The body may lack those `known`."""
+    tensors, sizes = unpack(body), dict(enumerate(sizes_of(run)))
+    for index, tensor in (weights := weights_in(tensors)).items():
+        if tensor.shape != (sizes.get(index),) or tensor.dtype not in DTYPES:
+            raise ValueError("its weights do not fit the run's model")
+    if whole and {*weights, *known} != sizes.keys():
         raise ValueError("its weights do not fit the run's model")
-    return tensors
+    return joined(name_weights(known), tensors)

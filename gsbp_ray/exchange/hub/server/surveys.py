@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import safetensors.torch
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -11,8 +10,10 @@ from gsbp_ray.compression.gsbp.data_check import SAMPLE_SHAPE, WINDOW, Survey
 from gsbp_ray.compression.gsbp.drift import scales_from
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
-from gsbp_ray.exchange.hub.server.ledger import Ledger, read_tensors
+from gsbp_ray.exchange.hub.server.ledger import Ledger
 from gsbp_ray.exchange.hub.state import SCALES
+from gsbp_ray.records.file_bytes import Content
+from gsbp_ray.transport.tensor_files import pack, unpack
 
 # From the first sample on, a slow site is waited for during so many of the run's steps.
 _PATIENCE_STEPS = 2 * WINDOW
@@ -28,16 +29,16 @@ class Surveys:
         # The sites whose drifts sum to zero. A hub that has started again does not know them.
         self._members: set[int] | None = None
 
-    def note_sample(self, incarnation: int, due: int, body: bytes) -> None:
+    def note_sample(self, incarnation: int, due: int, body: Content) -> None:
         progress = self._ledger.progress
-        survey, sample = Survey(*progress.survey), read_tensors(body)["sample"]
+        survey, sample = Survey(*progress.survey), unpack(body)["sample"]
         shape = (self._ledger.shared.blocks.count,) if survey.data_differ else SAMPLE_SHAPE
         if due != survey.due or sample.dim() != len(shape):
             return
         if due != self._due or not self._samples:
             self._samples, self._due, self._first_at = {}, due, progress.step
         # One from before the run gained tensors says nothing of those.
-        self._samples[incarnation] = whole = torch.full(shape, torch.nan)
+        self._samples[incarnation] = whole = torch.full(shape, torch.nan, dtype=sample.dtype)
         whole[: len(sample)] = sample[: len(whole)]
 
     def with_members(self, progress: m.Progress, members: Collection[int]) -> m.Progress:
@@ -60,9 +61,11 @@ class Surveys:
         step, tensors, self._samples = max(progress.step, survey.due), {}, {}
         if survey.data_differ:
             survey = survey.after_measuring(step, ledger.rounds.oldest.plan.ratio)
-            blocks = min(map(len, samples))
-            tensors[SCALES] = scales_from(torch.stack([s[:blocks] for s in samples]).mean(0))
+            total = torch.zeros(blocks := min(map(len, samples)))
+            for sample in samples:
+                total += sample[:blocks]
+            tensors[SCALES] = scales_from(total.div_(len(samples)))
         else:
             survey = survey.after_check(step, torch.stack(samples))
         entry = m.Entry(ledger.number + 1, "survey", replace(progress, survey=survey), [], [])
-        return Parcel(entry, safetensors.torch.save(tensors))
+        return Parcel(entry, pack(tensors))

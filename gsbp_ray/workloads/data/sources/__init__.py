@@ -12,6 +12,7 @@ from gsbp_ray.workloads.data.sources.own import open_own
 from gsbp_ray.workloads.data.sources.parquet import open_parquet
 from gsbp_ray.workloads.data.sources.table import open_table
 from gsbp_ray.workloads.data.sources.voc import open_voc
+from gsbp_ray.workloads.data.sources.webdataset import open_webdataset
 from gsbp_ray.workloads.data.sources.yolo import open_yolo
 
 # Of images. Text needs its model's tokenizer, so its task opens it.
@@ -21,6 +22,7 @@ _OPENERS = {
     "image_folder": open_image_folder,
     "parquet": open_parquet,
     "csv": open_table,
+    "webdataset": open_webdataset,
     "voc": open_voc,
     "coco": open_coco,
     "yolo": open_yolo,

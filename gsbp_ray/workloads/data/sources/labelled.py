@@ -19,20 +19,33 @@ def labelled_source(
     findings: Findings,
     class_order: Callable[[str], Any] = str,
 ) -> Source:
-    names = class_names((name for _, name in (*train, *(validation or ()))), spec, findings)
-    classes = sorted({names[name] for _, name in train}, key=class_order)
-    if len(classes) < 2:
-        raise SetupError(f"data.path: expected two or more classes in {spec.path}; found {classes}")
-    if unknown := sorted({names[name] for _, name in validation or ()} - set(classes)):
-        raise SetupError(
-            f"data.path: the validation split has classes that train lacks: {unknown[:20]}"
-        )
-    numbers = {name: number for number, name in enumerate(classes)}
+    trained, scored = ([name for _, name in files or ()] for files in (train, validation))
+    classes, numbers = class_numbers(trained, scored, spec, findings, class_order)
 
     def samples(files: Labelled) -> LabelledFiles:
         findings.use(path for path, _ in files)
-        ordered = sorted(((numbers[names[name]], path) for path, name in files), key=lambda f: f[0])
+        ordered = sorted(((numbers[name], path) for path, name in files), key=lambda f: f[0])
         labels = [label for label, _ in ordered]
         return LabelledFiles((path for _, path in ordered), labels, spec.white_level)
 
     return Source(samples(train), None if validation is None else samples(validation), classes)
+
+
+def class_numbers(
+    train: Sequence[str],
+    validation: Sequence[str],
+    spec: DataSpec,
+    findings: Findings,
+    class_order: Callable[[str], Any],
+) -> tuple[list[str], dict[str, int]]:
+    """The classes, and each spelling's number."""
+    names = class_names([*train, *validation], spec, findings)
+    classes = sorted({names[name] for name in train}, key=class_order)
+    if len(classes) < 2:
+        raise SetupError(f"data.path: expected two or more classes in {spec.path}; found {classes}")
+    if unknown := sorted({names[name] for name in validation} - set(classes)):
+        raise SetupError(
+            f"data.path: the validation split has classes that train lacks: {unknown[:20]}"
+        )
+    numbers = {name: number for number, name in enumerate(classes)}
+    return classes, {spelling: numbers[name] for spelling, name in names.items()}

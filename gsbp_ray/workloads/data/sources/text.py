@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from gsbp_ray.errors import SetupError
-from gsbp_ray.spec.data_roots import DataRoots, locate
+from gsbp_ray.spec.data_roots import DataRoots
 from gsbp_ray.spec.workload import DataSpec
 from gsbp_ray.workloads.data import conversations, documents, folders, rows, split_names
 from gsbp_ray.workloads.data.contents import Contents, are_copies
@@ -29,9 +29,6 @@ from gsbp_ray.workloads.data.sources.examples import Examples
 from gsbp_ray.workloads.models.tokenizers import Tokenizer
 
 _CHARACTERS_AT_ONCE = 2**19
-_NOTES = re.compile(
-    r"(readme|licen[cs]e|dataset_infos?|dataset_?card|citation)([._-][a-z]{2})?", re.I
-)
 # Where its tokens end, their digest, and its file's number.
 _DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8"), ("file", "<i8")])
 
@@ -97,10 +94,8 @@ class Sequences:
 class TextFiles:
     """Those of a spec. They hold either documents or examples."""
 
-    def __init__(self, spec: DataSpec, roots: DataRoots, findings: Findings) -> None:
-        assert spec.path is not None
-        self.spec, self.findings = spec, findings
-        self.place = locate("data.path", spec.path, roots)
+    def __init__(self, spec: DataSpec, place: Path, roots: DataRoots, findings: Findings) -> None:
+        self.spec, self.findings, self.place = spec, findings, place
         self.paths = _find_files(self.place, spec, roots, findings)
         has_prompts = any(conversations.holds_conversations(path, spec) for path in self.paths)
         if has_prompts and spec.text_column:
@@ -142,13 +137,12 @@ def open_text(files: TextFiles, splits: TextSplits, tokenizer: Tokenizer, length
 
 def _find_files(place: Path, spec: DataSpec, roots: DataRoots, findings: Findings) -> list[str]:
     if place.is_file():
-        folders.refuse_splits_of_a_file(spec)
         return [str(place)]
     findings.cover(place, "it is an image")
     extensions = documents.PLAIN + rows.EXTENSIONS
     found = folders.files_under(place, extensions + rows.COMPRESSED, roots)
     paths = [path for path in found if rows.kind_of(path) in extensions]
-    notes = {path for path in paths if _NOTES.fullmatch(os.path.basename(rows.split_name(path)[0]))}
+    notes = {path for path in paths if folders.describes_the_data(path)}
     # Beside other data, a table most often lists the files, and a .json file holds settings.
     tables = [path for path in paths if rows.kind_of(path) in rows.TABLES]
     if len(tables) < len(set(paths) - notes):
