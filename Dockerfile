@@ -18,7 +18,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt \
 COPY pyproject.toml README.md LICENSE ./
 COPY gsbp_ray gsbp_ray
 COPY api api
-RUN pip install --no-cache-dir --constraint constraints.txt ".[heif,lora,mlflow,postgres,timm,wandb]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[heif,mlflow,postgres,qlora,timm,wandb]"
 
 USER 1000
 WORKDIR /home/gsbp

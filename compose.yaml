@@ -1,6 +1,7 @@
 # The service, a Ray head and two worker nodes on one Docker host. Linted, and NOT RUN.
 #   export GSBP_TOKEN=$(openssl rand -hex 24) RAY_AUTH_TOKEN=$(openssl rand -hex 24) DATA=/my/data
 #   docker compose up --build
+# On a host with GPUs, add compose.gpus.yaml.
 name: gsbp
 
 x-node: &node
@@ -8,7 +9,7 @@ x-node: &node
   pull_policy: never
   init: true
   restart: unless-stopped
-  shm_size: 2gb
+  shm_size: 16gb  # the loaders pass batches through it; only what is in use takes memory
   environment: &environment
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a long secret}

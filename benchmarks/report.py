@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from functools import partial
 
 from benchmarks import saved
-from benchmarks.cost import codec, host, hub_load, memory, script_job, startup
+from benchmarks.cost import codec, corpus, host, hub_load, memory, script_job, startup, worker_state
 from benchmarks.gpu import tables as gpu
 from benchmarks.quality import (
     all_bytes,
@@ -17,6 +17,7 @@ from benchmarks.quality import (
     methods,
     plans,
     site_data,
+    site_shards,
 )
 from benchmarks.race import picture
 from benchmarks.race import tables as race
@@ -34,6 +35,7 @@ TABLES = {
     "chat": (chat.table, "chat"),
     "different_data": (different_data.table, "different_data"),
     "site_data": (site_data.table, "site_data"),
+    "site_shards": (site_shards.table, "site_shards"),
     "all_bytes": (all_bytes.table, "all_bytes"),
     "plans": (plans.table, "plans"),
     "methods": (methods.table, "methods"),
@@ -44,6 +46,8 @@ TABLES = {
     "codec": (codec.table, "codec"),
     "host": (host.table, "host"),
     "memory": (memory.table, "memory"),
+    "worker_state": (worker_state.table, "worker_state"),
+    "corpus": (corpus.table, "corpus"),
     "hub_load": (hub_load.table, "hub_load"),
     "startup": (startup.table, "startup"),
     "script_job": (script_job.table, "script_job"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from task import STEPS, accuracy_of, loss_at, make_model
+from task import STEPS, accuracy_of, choose_device, loss_at, make_model
 
 import gsbp_ray
 
@@ -15,8 +15,9 @@ parser.add_argument("--steps", type=int, default=STEPS)
 steps = parser.parse_args().steps
 path = Path(os.environ.get("GSBP_CHECKPOINT_DIR", "."), "checkpoint.pt")
 
-dist.init_process_group("gloo")
-model = make_model(seed=int(os.environ.get("GSBP_SEED", 0)))
+device, backend = choose_device()
+dist.init_process_group(backend)
+model = make_model(seed=int(os.environ.get("GSBP_SEED", 0))).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 optimizer = gsbp_ray.CompressedOptimizer(optimizer, model)  # a job's spec gives the settings
 done = 0

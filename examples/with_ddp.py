@@ -2,11 +2,12 @@
 
 import torch
 import torch.distributed as dist
-from task import STEPS, loss_at, make_model, report
+from task import STEPS, choose_device, loss_at, make_model, report
 from torch.nn.parallel import DistributedDataParallel
 
-dist.init_process_group("gloo")
-model = DistributedDataParallel(make_model())
+device, backend = choose_device()
+dist.init_process_group(backend)
+model = DistributedDataParallel(make_model().to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 

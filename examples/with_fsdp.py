@@ -5,14 +5,15 @@ Here, two pairs of processes stand for two nodes.
 
 import torch
 import torch.distributed as dist
-from task import STEPS, loss_at, make_model, report
+from task import STEPS, choose_device, loss_at, make_model, report
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import gsbp_ray
 
-dist.init_process_group("gloo")
-mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("node", "shard"))
+device, backend = choose_device()
+dist.init_process_group(backend)
+mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("node", "shard"))
 model = make_model()
 fully_shard(model, mesh=mesh["shard"])
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)

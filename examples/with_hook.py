@@ -2,13 +2,14 @@
 
 import torch
 import torch.distributed as dist
-from task import STEPS, loss_at, make_model, report
+from task import STEPS, choose_device, loss_at, make_model, report
 from torch.nn.parallel import DistributedDataParallel
 
 import gsbp_ray
 
-dist.init_process_group("gloo")
-model = DistributedDataParallel(make_model(), forward_sync_buffers=False)
+device, backend = choose_device()
+dist.init_process_group(backend)
+model = DistributedDataParallel(make_model().to(device), forward_sync_buffers=False)
 handle = gsbp_ray.register_ddp_hook(model, method="topk", ratio=100)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)

@@ -2,7 +2,7 @@
 
 import lightning
 import torch
-from task import data_set, make_model, report
+from task import data_set, has_gpus, make_model, report
 from torch.utils.data import DataLoader
 
 from gsbp_ray.lightning import CompressedStrategy
@@ -26,7 +26,7 @@ class Classifier(lightning.LightningModule):
 
 
 classifier = Classifier()
-settings = {"accelerator": "cpu", "devices": 2, "max_epochs": 1}
+settings = {"accelerator": "gpu" if has_gpus(2) else "cpu", "devices": 2, "max_epochs": 1}
 trainer = lightning.Trainer(strategy=CompressedStrategy(ratio=100), **settings)
 trainer.fit(classifier, DataLoader(data_set(25_600, seed=2), batch_size=64))
 report(classifier.model, trainer.strategy.stats().compression_ratio)

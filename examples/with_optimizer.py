@@ -2,12 +2,13 @@
 
 import torch
 import torch.distributed as dist
-from task import STEPS, loss_at, make_model, report
+from task import STEPS, choose_device, loss_at, make_model, report
 
 import gsbp_ray
 
-dist.init_process_group("gloo")
-model = make_model()
+device, backend = choose_device()
+dist.init_process_group(backend)
+model = make_model().to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, method="gsbp", ratio=100)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)

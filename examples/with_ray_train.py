@@ -5,7 +5,7 @@ import tempfile
 import ray.train
 import torch
 from ray.train.torch import TorchTrainer
-from task import STEPS, loss_at, make_model, report
+from task import STEPS, has_gpus, loss_at, make_model, report
 
 from gsbp_ray import ray_train
 
@@ -32,5 +32,7 @@ def train():
 
 with tempfile.TemporaryDirectory() as storage:  # on several nodes, give a place that they share
     settings = ray.train.RunConfig(storage_path=storage)
-    scaling = ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
+    scaling = ray.train.ScalingConfig(
+        num_workers=2, use_gpu=has_gpus(2), resources_per_worker={"CPU": 0.5}
+    )
     TorchTrainer(train, scaling_config=scaling, run_config=settings).fit()

@@ -3,14 +3,15 @@
 from itertools import islice
 
 import torch
-from task import data_set, make_model, report
+from task import choose_device, data_set, make_model, report
 from torch.utils.data import DataLoader
 
 import gsbp_ray
 
 EPOCHS = 2
 
-model = make_model()
+device, _ = choose_device()
+model = make_model().to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, ratio="auto")
 loader = gsbp_ray.site_loader(DataLoader(data_set(12_800, seed=2), 64, shuffle=True))
@@ -19,7 +20,8 @@ schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - (done +
 
 for batch in islice((batch for _ in range(EPOCHS) for batch in loader), steps - done):
     optimizer.zero_grad()
-    loss = torch.nn.functional.cross_entropy(model(batch["inputs"]), batch["labels"])
+    inputs, labels = batch["inputs"].to(device), batch["labels"].to(device)
+    loss = torch.nn.functional.cross_entropy(model(inputs), labels)
     loss.backward()
     optimizer.step()
     schedule.step()

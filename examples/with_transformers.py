@@ -1,6 +1,6 @@
 """Hugging Face's Trainer with compression. Run with `torchrun --nproc-per-node 2`."""
 
-from task import data_set, make_model, report
+from task import data_set, has_gpus, make_model, report
 from torch import nn
 from transformers import TrainingArguments
 
@@ -20,7 +20,7 @@ class Classifier(nn.Module):
 
 model, data = Classifier(), data_set(25_600, seed=2)
 arguments = TrainingArguments(
-    use_cpu=True,
+    use_cpu=not has_gpus(),
     num_train_epochs=1,
     per_device_train_batch_size=64,
     learning_rate=0.003,

@@ -2,6 +2,7 @@
 
 import socket
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from gsbp_ray.errors import SetupError
@@ -15,6 +16,10 @@ def optional_module(name: str, extra: str, field: str) -> Any:
         raise SetupError(
             f"{field}: {socket.gethostname()} has no {error.name}; install gsbp-ray[{extra}]"
         ) from error
+
+
+def is_light_install() -> bool:
+    return not all(map(find_spec, ("ray", "fastapi")))
 
 
 def needs_whole_install(module: str | None) -> str:

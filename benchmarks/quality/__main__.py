@@ -10,8 +10,19 @@ from benchmarks.quality import (
     methods,
     plans,
     site_data,
+    site_shards,
 )
 
 if __name__ == "__main__":
-    suites = images, language, chat, different_data, site_data, all_bytes, plans, methods
+    suites = (
+        images,
+        language,
+        chat,
+        different_data,
+        site_data,
+        site_shards,
+        all_bytes,
+        plans,
+        methods,
+    )
     command.run_missing(__doc__, {s.__name__.rpartition(".")[2]: s.TRIALS for s in suites})

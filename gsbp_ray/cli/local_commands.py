@@ -14,12 +14,14 @@ from gsbp_ray.cli.flags import (
     SpecFile,
     StorageLocation,
 )
+from gsbp_ray.extras import is_light_install
 from gsbp_ray.script.job import DDP_TIMEOUT_S
 from gsbp_ray.spec.decisions import MAX_DELAY, MAX_EVERY
 from gsbp_ray.spec.methods import MAX_RATIO
 from gsbp_ray.spec.sites import DEFAULT_GRACE_S, DEFAULT_LISTEN, MAX_SITES
 
 app = typer.Typer()
+_IS_LIGHT = is_light_install()  # its help lists only what it can run
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -64,7 +66,7 @@ def run(
     raise typer.Exit(run_compressed(command, settings, option or [], join, timeout_s))
 
 
-@app.command()
+@app.command(hidden=_IS_LIGHT)
 def demo(
     keep: Annotated[
         bool, typer.Option("--keep", help="Leave the dashboard up afterwards.")
@@ -76,7 +78,7 @@ def demo(
     raise typer.Exit(run_demo(keep))
 
 
-@app.command()
+@app.command(hidden=_IS_LIGHT)
 def serve(
     host: Annotated[
         str, typer.Option(envvar="GSBP_HOST", help="Any but loopback needs GSBP_TOKEN.")
@@ -130,7 +132,7 @@ def serve(
     run_service(host, port, home, database, access, ray_address, storage, runtime_env)
 
 
-@app.command()
+@app.command(hidden=_IS_LIGHT)
 def train(
     spec: SpecFile,
     ray_address: RayAddress = None,
@@ -194,7 +196,7 @@ def hub(
         run_hub(home, listen, advertise, sites, grace, continues, weights)
 
 
-@app.command()
+@app.command(hidden=_IS_LIGHT)
 def join(
     code: Annotated[str, typer.Argument(envvar="GSBP_JOIN", help="The job's join code.")],
     arguments: Annotated[
@@ -282,7 +284,7 @@ def plan(
     print_plan(spec, {**sizes, **link, **memory, "has_hub": hub}, as_json)
 
 
-@app.command()
+@app.command(hidden=_IS_LIGHT)
 def inspect(
     spec: SpecFile,
     sheet: Annotated[
@@ -329,7 +331,7 @@ def doctor(
     raise typer.Exit(run_doctor(spec, ray_address, storage, runtime_env, as_json))
 
 
-@app.command()
+@app.command(hidden=_IS_LIGHT)
 def predict(
     model: Annotated[Path, typer.Argument(help="An exported file or folder, or a run's folder.")],
     inputs: Annotated[

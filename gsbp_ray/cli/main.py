@@ -3,7 +3,6 @@
 import io
 import signal
 import sys
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -11,7 +10,7 @@ import typer
 from gsbp_ray import __version__
 from gsbp_ray.cli import local_commands, service_commands
 from gsbp_ray.errors import SetupError
-from gsbp_ray.extras import needs_whole_install
+from gsbp_ray.extras import is_light_install, needs_whole_install
 
 app = typer.Typer(
     help="Data-parallel training on Ray that sends 100 times fewer bytes.",
@@ -50,7 +49,7 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except ModuleNotFoundError as error:
-        if find_spec("ray"):
+        if not is_light_install():
             raise
         print(f"error: {needs_whole_install(error.name)}", file=sys.stderr)
         sys.exit(2)

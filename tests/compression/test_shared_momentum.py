@@ -92,6 +92,17 @@ def test_the_users_own_numbers_are_back_after_a_step():
     assert all(group[key] is value for key, value in before.items())
 
 
+@pytest.mark.parametrize(
+    ("own", "replicas", "local"),
+    [(0.98, 2, 0.98), (0.98, 4, 0.995), (0.95, 100, 0.999), (0.9999, 4, 0.9999)],
+)
+def test_a_replicas_second_moment_covers_as_many_samples_as_denses(own, replicas, local):
+    adamw = torch.optim.AdamW(mlp().parameters(), betas=(0.9, own))
+    with rule_for(adamw, replicas).local_step(adamw, 10, replicas):
+        assert adamw.param_groups[0]["betas"][1] == pytest.approx(local)
+    assert adamw.param_groups[0]["betas"] == (0.9, own)
+
+
 class OwnAdamW(torch.optim.Optimizer):
     """As a third party writes one."""
 

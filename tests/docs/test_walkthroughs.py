@@ -141,3 +141,21 @@ def test_machines_anywhere():
         started = first.run(f"{job}until [ -s {code} ]; do sleep 1; done\ncat {code}\n")
         outputs = second.run(with_code(join, started)), first.run("wait $!\n")
     assert all(float(re.search(r"Accuracy\W+([\d.]+)%", output)[1]) > 90 for output in outputs)
+
+
+@pytest.mark.timeout(600)
+def test_large_model(tmp_path):
+    plan, data, job, join, export = blocks_of("large-model")
+    job = job.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(write_tiny_llama(tmp_path, 256)))
+    with hub_and_site_hosts(1, 7070, round_trip_s=0.02) as hosts, ExitStack() as stack:
+        first, second = (stack.enter_context(terminal_on(h, OMP_NUM_THREADS="1")) for h in hosts)
+        assert re.search(r"GPU +21.9 GB.*hub +52.2 GB.* in 14.9 s", first.run(plan), re.S)
+        code = "runs/*/hub/join-code"
+        started = first.run(f"{data}{job}until [ -s {code} ]; do sleep 1; done\ncat {code}\n")
+        join = join.replace(
+            "CODE", f"{re.search(r'gsbp1-[^ ]+', started)[0].strip()} --model {tmp_path}"
+        )
+        theirs, ours = second.run(data + join), first.run(f"{export}ls my-model\n")
+    losses = [re.search(r"Validation loss\W+([\d.]+)", output)[1] for output in (ours, theirs)]
+    assert losses[0] == losses[1]
+    assert "model.safetensors" in ours.split()

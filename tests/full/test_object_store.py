@@ -5,14 +5,20 @@ import re
 import time
 
 import botocore.session
+import numpy as np
 import pytest
+import torch
+from pyarrow import fs
 
+from gsbp_ray.errors import SetupError
 from gsbp_ray.records.run import Run, Status
 from gsbp_ray.runs.storage import Storage
 from gsbp_ray.spec.job import JobSpec
+from gsbp_ray.workloads.tasks import open_task
 from harness.service import serve, wait_until
 from tests.full.scenarios import assert_as_if_undisturbed, await_new_checkpoint, steerable_spec
 from tests.support.browser import browsing, press
+from tests.support.language import sentences
 from tests.support.relay import relayed
 from tests.support.servers import s3
 
@@ -104,3 +110,25 @@ def test_an_upload_that_fails_leaves_no_parts(server, relay):
         fail_an_upload()
         mend()
         assert not direct.list_multipart_uploads(Bucket="bucket").get("Uploads")
+
+
+def test_text_and_tokens_are_read_from_the_store(server, relay, tmp_path):
+    files, root = fs.FileSystem.from_uri(server[0].replace("/runs", "/corpus"))
+    tokens = np.random.default_rng(0).integers(257, size=2**22, dtype=np.uint16)
+    for name, content in ("tokens/a.bin", tokens), ("text/a.txt", "".join(sentences(99)).encode()):
+        with files.open_output_stream(f"{root}/{name}") as file:
+            file.write(content)
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(content)
+
+    def first_sequence(path, roots=None, **data):
+        spec = JobSpec(model={"name": "gpt-mini"}, data={"name": "text", "path": str(path), **data})
+        return open_task(spec, torch.device("cpu"), roots).data.train[0][0].tolist()
+
+    for name, data in ("text", {}), ("tokens", {"token_type": "uint16"}):
+        relay.requests.clear()
+        address = relay.address.replace("/runs", f"/corpus/{name}")
+        assert first_sequence(address, **data) == first_sequence(tmp_path / name, **data)
+    assert sum("a.bin" in line and line.startswith("GET") for line in relay.requests) < 8  # of 16
+    with pytest.raises(SetupError, match="data-root"):
+        first_sequence(address, [relay.address], **data)

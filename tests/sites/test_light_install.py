@@ -1,5 +1,6 @@
 """The light distribution, in an environment that has only what it declares."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -67,7 +68,7 @@ def test_it_declares_nothing_that_the_whole_does_not():
 
 def test_a_hub_and_its_site_run_and_report(run):
     done = run(f"""
-        gsbp --help; gsbp --version
+        gsbp --version
         gsbp hub --listen 127.0.0.1:{free_port()} --sites 1 --home hub &
         until [ -s hub/join-code ]; do kill -0 $!; sleep 0.2; done
         export GSBP_JOIN=$(cat hub/join-code)
@@ -85,3 +86,10 @@ def test_a_hub_and_its_site_run_and_report(run):
 def test_a_command_that_needs_more_says_so(run, command):
     done = run(f"gsbp {command}".replace("jobs", f"{REPOSITORY}/jobs/digits-gsbp.yaml"))
     assert (done.returncode, "uninstall gsbp-ray-light" in done.stderr) == (2, True), done.stderr
+
+
+def test_its_help_lists_only_what_it_can_run(run):
+    listed = set(re.findall(r"^  ([a-z-]+)  ", run("gsbp --help").stdout, re.M))
+    assert listed >= {"run", "hub", "plan", "doctor", "submit"}
+    assert not listed & {"demo", "serve", "train", "join", "inspect", "predict"}
+    assert run("gsbp plan --parameters 1e9 --nodes 2 --step-s 1 --mbit 100").returncode == 0

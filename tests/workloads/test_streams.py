@@ -54,6 +54,12 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(tokens, "WINDOW_TOKENS", 480)
 
 
+def test_text_beside_tokens_is_used_unless_the_spec_names_the_tokens(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", [[7] * 50] * 40, text=["abc" * 20] * 40)
+    assert ord("a") in rows_of(task_for(path).data.train)[0]
+    assert set(rows_of(task_for(path, text_column="input_ids").data.train)[0]) == {7}
+
+
 @pytest.mark.parametrize("kind", ["uint16", "uint32", "parquet"])
 def test_every_token_is_predicted_once_on_one_side(tmp_path, kind):
     if kind == "parquet":

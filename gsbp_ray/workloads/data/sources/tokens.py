@@ -18,6 +18,8 @@ from pyarrow import fs
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.workload import DataSpec
+from gsbp_ray.workloads.data.conversations import layout_in
+from gsbp_ray.workloads.data.documents import TEXT_COLUMNS
 from gsbp_ray.workloads.data.samples import Sample, digest_of
 
 FLAT, COLUMN = ".bin", "input_ids"
@@ -136,15 +138,16 @@ class CorpusPart:
 
 
 def holds_tokens(files: fs.FileSystem, path: str, spec: DataSpec) -> bool:
-    """Where the spec names a column of text, that is tokenised anew."""
+    """Text beside them is tokenised anew, since they may be of another tokenizer."""
     if not path.lower().endswith(".parquet"):
         return _is_flat(path) and bool(spec.token_type)
     if spec.text_column or spec.messages_column or spec.prompt_column:
-        return False
+        return spec.text_column == COLUMN
     try:
-        return COLUMN in pq.read_schema(path, filesystem=files).names
+        names = dict.fromkeys(pq.read_schema(path, filesystem=files).names)
     except (pa.ArrowException, OSError) as error:
         raise SetupError(f"data.path: cannot read {path} as Parquet: {error}") from error
+    return COLUMN in names and names.keys().isdisjoint(TEXT_COLUMNS) and not layout_in(names, spec)
 
 
 def _is_flat(path: str) -> bool:

@@ -1,0 +1,80 @@
+"""A site of two shards beside a site of one, against dense training on as many samples."""
+
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import gsbp_ray
+from benchmarks.saved import Results, Rows
+from benchmarks.workloads.text import Text, adamw
+from gsbp_ray.compression.replica.sharding import whole_of
+from gsbp_ray.spec.recipe import OptimizerSpec
+from harness.ranks import run_ranks
+from harness.sites import LiveHub
+
+STEPS, SEEDS, BATCH, SHARDS, RATES = 800, (1, 2), 16, (2, 1), (0.006, 0.012)
+# Two cores cannot be three workers and a hub. So each step sleeps out the rest of this.
+PADDED_STEP_S = 0.05
+
+
+def train(rank: int, folder: Path, lr: float, seed: int, code: str | None = None) -> Results:
+    """Without a code, it is dense training."""
+    workload, workers = Text(folder), dist.get_world_size()
+    workload.batch_size = BATCH * (workers if code else sum(SHARDS))
+    torch.manual_seed(seed)
+    model = workload.model()
+    for part in (*model.blocks, model) if workers > 1 else ():
+        fully_shard(part, mesh=init_device_mesh("cpu", (workers,)))
+    optimizer: Any = adamw(model.parameters(), lr)
+    if code:
+        optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, seed=seed, join=code)
+    schedule, batches = OptimizerSpec(lr=lr), workload.batches(10 * seed + workers)
+    for step in range(STEPS):
+        began = time.monotonic()
+        optimizer.param_groups[0]["lr"] = schedule.rate_at(step, STEPS)
+        optimizer.zero_grad()
+        workload.backward(model, next(batches))
+        optimizer.step()
+        if code:
+            if optimizer.finished:
+                break
+            time.sleep(max(began + PADDED_STEP_S - time.monotonic(), 0))
+    if code:
+        optimizer.finish()
+    weights = torch.cat([whole_of(each).detach().flatten() for each in model.parameters()])
+    with torch.no_grad():
+        losses = {name: workload.evaluate(model, name)["loss"] for name in ("test", "validation")}
+    return losses | {"weights": weights}
+
+
+def run(seed: int, folder: Path) -> Results:
+    """The sites keep dense training's better rate."""
+    dense = {lr: run_ranks(1, train, folder, lr, seed, deadline_s=3600)[0] for lr in RATES}
+    lr = min(RATES, key=lambda rate: dense[rate]["validation"])
+    with (
+        tempfile.TemporaryDirectory() as home,
+        LiveHub(home, min=len(SHARDS)) as hub,
+        ThreadPoolExecutor() as pool,
+    ):
+        work = train, folder, lr, seed, hub.code
+        first, second = pool.map(lambda ranks: run_ranks(ranks, *work, deadline_s=3600)[0], SHARDS)
+    difference = float((first["weights"] - second["weights"]).abs().max())
+    return {"lr": lr, "dense": dense[lr]["test"], "sites": first["test"], "difference": difference}
+
+
+TRIALS = {str(seed): partial(run, seed) for seed in SEEDS}
+
+
+def table(results: Results) -> Rows:
+    yield ["Seed", "Dense", "The sites", "Over dense", "Largest difference between their weights"]
+    for seed in TRIALS:
+        dense, sites, difference = (results[seed][key] for key in ("dense", "sites", "difference"))
+        yield [seed, f"{dense:.3f}", f"{sites:.3f}", f"{sites / dense - 1:+.1%}", f"{difference:g}"]
