@@ -152,9 +152,8 @@ def test_large_model(tmp_path):
         assert re.search(r"GPU +21.9 GB.*hub +52.2 GB.* in 14.9 s", first.run(plan), re.S)
         code = "runs/*/hub/join-code"
         started = first.run(f"{data}{job}until [ -s {code} ]; do sleep 1; done\ncat {code}\n")
-        join = join.replace(
-            "CODE", f"{re.search(r'gsbp1-[^ ]+', started)[0].strip()} --model {tmp_path}"
-        )
+        code = re.search(r"gsbp1-\S+", started)[0]
+        join = join.replace("CODE", f"{code} --model {tmp_path}")
         theirs, ours = second.run(data + join), first.run(f"{export}ls my-model\n")
     losses = [re.search(r"Validation loss\W+([\d.]+)", output)[1] for output in (ours, theirs)]
     assert losses[0] == losses[1]

@@ -22,7 +22,7 @@ from gsbp_ray.exchange.hub.protocol import link as hub_link
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.join_code import JoinCode
 from gsbp_ray.exchange.hub.protocol.link import next_parcel, visiting
-from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES
+from gsbp_ray.exchange.hub.protocol.wire import MAX_MESSAGE_BYTES, pieces_of
 from gsbp_ray.runs.store.hub_folder import HubFolder
 from gsbp_ray.spec.sites import Address
 from harness.service import BIN, REPOSITORY, clean_environment, wait_until
@@ -65,7 +65,7 @@ def test_a_client_without_keys_gets_nothing(code):
     with zmq.Context.instance().socket(zmq.DEALER) as plain:
         plain.linger = 0
         plain.connect(f"tcp://{code.address}")
-        plain.send(next(hub_link.pieces_of(m.Parcel(m.Ping(10)))))
+        plain.send(next(pieces_of(m.Parcel(m.Ping(10)))))
         assert not plain.poll(500)
 
 
@@ -98,9 +98,7 @@ def test_another_version_is_refused_by_name(code, monkeypatch):
 
 def test_a_message_over_the_limit_is_refused_at_its_first_piece(code):
     with visiting(code, 10) as (link, _):
-        link._socket.send(
-            next(hub_link.pieces_of(m.Parcel(m.Ping(), bytes(MAX_MESSAGE_BYTES + 1))))
-        )
+        link._socket.send(next(pieces_of(m.Parcel(m.Ping(), bytes(MAX_MESSAGE_BYTES + 1)))))
         with pytest.raises(SetupError, match="over the limit of 16,777,216"):
             next_parcel(link, 10)
 

@@ -129,7 +129,7 @@ def _job_of(run: Run, pipe: str | None, notes: str) -> ScriptJob:
     spec = run.spec
     assert spec.script
     is_host = spec.sites and not run.has_joined
-    settings = spec.compression.model_dump(exclude={"options"}, exclude_none=True)
+    settings = spec.compression.model_dump(exclude={"options", "share_state"}, exclude_none=True)
     if settings["ratio"] != AUTO:  # a fixed ratio's defaults would bind a script's own `auto`
         settings = {k: v for k, v in settings.items() if v != RoundPlan._field_defaults.get(k)}
     return ScriptJob(

@@ -44,10 +44,11 @@ class SavedWeights:
         """Forget the copies, but not what the script did to them. Call it before weights change."""
         copies, self._copies, self._state, self._writers = self._copies, {}, None, []
         writers = self._current_writers() if copies else []
-        changed = [
+        changed = [  # by this rank's shard alone, since a DTensor would ask its peers
             index
             for index, given in copies.items()
-            if (write := writers[index]) and not torch.equal(given, self._copy(index, write))
+            if (write := writers[index])
+            and not torch.equal(local_part(given), local_part(self._copy(index, write)))
         ]
         if changed:
             self._announce_load()

@@ -63,7 +63,7 @@ class SharedTensors(NamedTuple):
 class RoundingError(NamedTuple):
     """What a hub's rounding of the mean has held back, at a byte a value."""
 
-    counts: Tensor  # flat and in int8, of `wire.ERROR_UNITS` in their block's step
+    counts: Tensor  # flat and in int8, of `wire.ERROR_UNITS` in their block's RMS
     scales: Tensor  # for each block, as in a record
 
 

@@ -335,9 +335,11 @@ def _reduce_weighted(
         total = total + simd.fill(payback) * owed
         scale = _scale(total, length)
         _write(record, size, total, scale)
-        per_unit = simd.fill(wire.ERROR_UNITS / max(_STEPS[scale], wire.TINY))
-        simd.store_int8(counts + offset, length, per_unit * (total - _read(record, size)))
+        rest = _inside(total - _read(record, size), length)
+        scale = _scale(rest, length)
         simd.store_byte(scales + block, scale)
+        per_unit = simd.fill(wire.ERROR_UNITS / max(_STEPS[scale], wire.TINY))
+        simd.store_int8(counts + offset, length, per_unit * rest)
         if unsent:
             owed = simd.fill(1 - a.DRIFT_DECAY) * owed + mean - _read(record, size)
             simd.store_bf16(unsent + 2 * offset, length, simd.round_to_bf16(owed))

@@ -26,7 +26,7 @@ NON_FINITE = 255
 LARGEST = 254  # an RMS of 46,341; a larger one is cut to this
 UNIT = 192  # an RMS of 1
 TINY = 1e-36  # far under the square of any value but zero
-ERROR_UNITS = 16  # in a step, of what a hub's rounding has left of a value
+ERROR_UNITS = 16  # in the RMS of what a hub's rounding has left of a block
 CUT_LEVELS = 64  # an owner's cut is rounded, so that the order of its sums hardly ever matters
 
 # The scale comes from the bits of the fp32 mean square, so that no logarithm is involved:

@@ -45,6 +45,10 @@ def error_of(refusal: Refusal) -> Exception:
 class HubLink:
     """It connects by itself, again after any break, and says `Hello` each time. For one thread."""
 
+    _socket: zmq.Socket[bytes]
+    _monitor: zmq.Socket[bytes]
+    _is_refused: bool
+
     def __init__(self, code: JoinCode, most_bytes: int = MAX_MESSAGE_BYTES) -> None:
         self._code, self._most_bytes = code, most_bytes
         self.greeted_at, self.received = 0.0, 0
