@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -64,10 +65,14 @@ def measure_hub(parameters, sites, rounds=20):
 
         links[0].send(m.Parcel(m.Finish(10**6, is_for_all=True)))
         weights = site.weights_as_they_are()
-        for link in links:
+
+        def end(link):
             next_of(link, m.Call)
             link.send(weights)
-        next_of(links[0], m.Entry)
+            next_of(link, m.Entry)
+
+        with ThreadPoolExecutor(sites) as pool:  # what a link does not read piles up in memory
+            list(pool.map(end, links))
         peak_bytes = resident("VmHWM", process.pid) - idle_bytes
         for link in links:
             link.close()

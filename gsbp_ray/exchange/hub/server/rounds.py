@@ -145,9 +145,9 @@ class Rounds:
         shared, sizes = self._ledger.shared.weights, {}
         for incarnation, (tensors, edited) in answers.items():
             weights = weights_in(tensors)
-            gaps = torch.stack([distance(shared[i], w) for i, w in weights.items()])
-            unedited = gaps * torch.tensor([i not in edited for i in weights])
-            sizes[incarnation] = float(unedited.norm()) / math.sqrt(sum(map(len, shared)))
+            # As numbers: small tensors that are kept would pin the large ones' freed memory.
+            gaps = [float(distance(shared[i], w)) * (i not in edited) for i, w in weights.items()]
+            sizes[incarnation] = math.hypot(*gaps) / math.sqrt(sum(map(len, shared)))
         unfit = self._refuse_unfit(sizes, max(self._ledger.progress.rates, default=0))
         sites = [
             self._sites.by_incarnation[incarnation]
