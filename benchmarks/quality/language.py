@@ -3,16 +3,16 @@
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-import gsbp_ray
 from benchmarks.quality.paired import by_seed, with_interval
 from benchmarks.saved import Results, Rows
-from benchmarks.transformer import Transformer
+from benchmarks.training import Training
 from benchmarks.workloads.text import LargeText, Text, adamw
-from gsbp_ray.spec.recipe import OptimizerSpec
+from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain
 from harness.ranks import run_ranks
 
 SEEDS = 1, 2, 3
@@ -25,7 +25,18 @@ class Recipe(NamedTuple):
     steps: int
     batch: int  # in all
     rates: dict[int, tuple[float, ...]]  # by replicas; the first seed's validation loss picks one
-    muon: bool = False  # on the hidden matrices
+
+
+class WithMuon(Text):
+    """On the hidden matrices. Its steps are scaled to AdamW's size, so one rate serves both."""
+
+    def optimizer(self, model: nn.Module, lr: float, momentum: float) -> torch.optim.Optimizer:
+        hidden = {p for p in model.blocks.parameters() if p.dim() == 2}
+        matrices, others = (
+            [p for p in model.parameters() if (p in hidden) == x] for x in (True, False)
+        )
+        muon = torch.optim.Muon(matrices, lr, adjust_lr_fn="match_rms_adamw")
+        return OptimizerChain([muon, adamw(others, lr, momentum)])
 
 
 RECIPES = {
@@ -34,37 +45,19 @@ RECIPES = {
     ),
     "large": Recipe("5 M", LargeText, 500, 16, dict.fromkeys((1, 4), (0.001, 0.002, 0.004))),
     "muon": Recipe(
-        "0.1 M, Muon", Text, 1000, 32, {1: (0.006, 0.012, 0.024), 4: (0.012, 0.024)}, muon=True
+        "0.1 M, Muon", WithMuon, 1000, 32, {1: (0.006, 0.012, 0.024), 4: (0.012, 0.024)}
     ),
 }
-
-
-def with_muon(model: Transformer, lr: float) -> list[torch.optim.Optimizer]:
-    """Muon's steps are scaled to AdamW's size, so that one rate serves both."""
-    hidden = {p for p in model.blocks.parameters() if p.dim() == 2}
-    matrices, others = (
-        [p for p in model.parameters() if (p in hidden) == x] for x in (True, False)
-    )
-    return [torch.optim.Muon(matrices, lr, adjust_lr_fn="match_rms_adamw"), adamw(others, lr)]
 
 
 def train(rank: int, folder: Path, recipe: Recipe, lr: float, seed: int) -> Results:
     workload = recipe.workload(folder)
     workload.batch_size, workload.bf16 = recipe.batch, False
-    torch.manual_seed(seed)
-    model = workload.model()
-    inner: Any = with_muon(model, lr) if recipe.muon else adamw(model.parameters(), lr)
-    optimizer = gsbp_ray.CompressedOptimizer(inner, model, seed=seed, timeout_s=_DAY_S)
-    schedule, batches = OptimizerSpec(lr=lr), workload.batches(seed)
-    for step in range(recipe.steps):
-        for group in optimizer.param_groups:
-            group["lr"] = schedule.rate_at(step, recipe.steps)
-        optimizer.zero_grad()
-        workload.backward(model, next(batches))
-        optimizer.step()
-    with optimizer.global_weights(), torch.no_grad():
-        test, validation = (workload.evaluate(model, s)["loss"] for s in ("test", "validation"))
-    ratio = optimizer.stats().compression_ratio
+    options = {"method": "gsbp", "lr": lr, "momentum": 0.9, "timeout_s": _DAY_S}
+    training = Training(workload, options, recipe.steps, seed)
+    training.advance(recipe.steps)
+    test, validation = (training.evaluate(split)["loss"] for split in ("test", "validation"))
+    ratio = training.exchange.stats().compression_ratio
     return {"loss": test, "validation_loss": validation, "compression_ratio": ratio}
 
 

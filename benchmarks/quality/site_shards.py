@@ -2,21 +2,22 @@
 
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-import gsbp_ray
 from benchmarks.saved import Results, Rows
-from benchmarks.workloads.text import Text, adamw
+from benchmarks.training import Training
+from benchmarks.transformer import Transformer
+from benchmarks.workloads.text import Text
 from gsbp_ray.compression.replica.sharding import whole_of
-from gsbp_ray.spec.recipe import OptimizerSpec
 from harness.ranks import run_ranks
 from harness.sites import LiveHub
 
@@ -25,30 +26,35 @@ STEPS, SEEDS, BATCH, SHARDS, RATES = 800, (1, 2), 16, (2, 1), (0.006, 0.012)
 PADDED_STEP_S = 0.05
 
 
+class ShardedText(Text):
+    """Over the ranks of one site, which has batches of its own."""
+
+    def model(self) -> Transformer:
+        model, workers = super().model(), dist.get_world_size()
+        for part in (*model.blocks, model) if workers > 1 else ():
+            fully_shard(part, mesh=init_device_mesh("cpu", (workers,)))
+        return model
+
+    def batches(self, seed: int) -> Iterator[Tensor]:
+        return super().batches(10 * seed + dist.get_world_size())
+
+
 def train(rank: int, folder: Path, lr: float, seed: int, code: str | None = None) -> Results:
     """Without a code, it is dense training."""
-    workload, workers = Text(folder), dist.get_world_size()
-    workload.batch_size = BATCH * (workers if code else sum(SHARDS))
-    torch.manual_seed(seed)
-    model = workload.model()
-    for part in (*model.blocks, model) if workers > 1 else ():
-        fully_shard(part, mesh=init_device_mesh("cpu", (workers,)))
-    optimizer: Any = adamw(model.parameters(), lr)
-    if code:
-        optimizer = gsbp_ray.CompressedOptimizer(optimizer, model, seed=seed, join=code)
-    schedule, batches = OptimizerSpec(lr=lr), workload.batches(10 * seed + workers)
-    for step in range(STEPS):
+    workload = ShardedText(folder)
+    workload.batch_size = BATCH * (dist.get_world_size() if code else sum(SHARDS))
+    options = {"method": "gsbp", "join": code} if code else {"method": "none"}
+    training = Training(workload, options | {"lr": lr, "momentum": 0.9}, STEPS, seed)
+    model, site = training.model, training.exchange
+    for _ in range(STEPS):
         began = time.monotonic()
-        optimizer.param_groups[0]["lr"] = schedule.rate_at(step, STEPS)
-        optimizer.zero_grad()
-        workload.backward(model, next(batches))
-        optimizer.step()
-        if code:
-            if optimizer.finished:
+        training.advance(1)
+        if site:
+            if site.finished:
                 break
             time.sleep(max(began + PADDED_STEP_S - time.monotonic(), 0))
-    if code:
-        optimizer.finish()
+    if site:
+        site.finish()
     weights = torch.cat([whole_of(each).detach().flatten() for each in model.parameters()])
     with torch.no_grad():
         losses = {name: workload.evaluate(model, name)["loss"] for name in ("test", "validation")}
