@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, ParallelStrategy
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
 from torch.distributed.device_mesh import init_device_mesh
@@ -43,11 +43,8 @@ from gsbp_ray.script import reporting
 __all__ = ["CompressedShardedStrategy", "CompressedStrategy"]
 
 
-_Strategy: Any = object  # whichever strategy follows among a class's bases
-
-
-class _Compression(_Strategy):
-    """What both strategies do."""
+class _Compression(ParallelStrategy):
+    """What both strategies do. With the base of theirs, a `DDPStrategy` can become one."""
 
     optimizers: list[Optimizer]
 
@@ -308,7 +305,9 @@ class CompressedShardedStrategy(_Compression, ModelParallelStrategy):
 
 
 def _rank_folder(checkpoint: Any) -> str:
-    return f"{os.path.realpath(checkpoint)}.gsbp"
+    """Hidden, so that a script's search for its checkpoints does not find it."""
+    folder, name = os.path.split(os.path.realpath(checkpoint))
+    return os.path.join(folder, ".gsbp", name)
 
 
 def log_and_pass_on(

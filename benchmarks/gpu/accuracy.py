@@ -16,7 +16,7 @@ from benchmarks.gpu.resnet import resnet18
 from gsbp_ray import CompressedOptimizer
 from harness.ranks import run_ranks, use_device
 
-REPLICAS, RATE, WARM_UP = 4, 0.2, 0.15
+REPLICAS, WARM_UP = 4, 0.15
 # Dense training must have worked, and `gsbp` may end so far under it, since there is one seed.
 LEAST_ACCURACY, LARGEST_GAP = 0.85, 0.01
 
@@ -25,16 +25,17 @@ class Size(NamedTuple):
     width: int
     epochs: int
     batch: int  # of all replicas together
+    rate: float
 
 
-FULL, TINY = Size(64, 16, 512), Size(4, 4, 32)
+FULL, TINY = Size(64, 16, 512, 0.2), Size(4, 4, 32, 0.03)
 
 
 def train(training: Images, test: Images, size: Size, is_replica: bool) -> dict[str, float]:
     torch.manual_seed(0)
     model = resnet18(int(training.labels.max()) + 1, size.width)
     model.to(training.pixels.device, memory_format=torch.channels_last)
-    sgd = torch.optim.SGD(model.parameters(), RATE, 0.9, weight_decay=5e-4, nesterov=True)
+    sgd = torch.optim.SGD(model.parameters(), size.rate, 0.9, weight_decay=5e-4, nesterov=True)
     compressed = CompressedOptimizer(sgd, model, join="") if is_replica else None
     optimizer, steps = compressed or sgd, size.epochs * (len(training.labels) // size.batch)
     schedule = torch.optim.lr_scheduler.LambdaLR(

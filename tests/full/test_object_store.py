@@ -130,5 +130,5 @@ def test_text_and_tokens_are_read_from_the_store(server, relay, tmp_path):
         address = relay.address.replace("/runs", f"/corpus/{name}")
         assert first_sequence(address, **data) == first_sequence(tmp_path / name, **data)
     assert sum("a.bin" in line and line.startswith("GET") for line in relay.requests) < 8  # of 16
-    with pytest.raises(SetupError, match="data-root"):
+    with pytest.raises(SetupError, match="outside the data roots"):
         first_sequence(address, [relay.address], **data)

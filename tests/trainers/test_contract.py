@@ -140,13 +140,19 @@ def test_it_resumes_exactly(runs):
         assert resumed.stats.bytes_sent == whole.stats.bytes_sent
 
 
+@torch.no_grad()
+def training_loss(weights):
+    torch.nn.utils.vector_to_parameters(weights, (model := Classifier()).parameters())
+    return model(recipe(None).rows)
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_other_ranks_resume_from_the_global_weights(launch, runs, count):
     whole = runs["whole"][0]
     ranks = launch(count, on_other_ranks, whole.checkpoints[1])
     assert all_equal([whole.validated[1], *(shown.first_weights for shown in ranks)])
     assert all_equal([shown.last_weights for shown in ranks])
-    assert ranks[0].loss < 1
+    assert training_loss(ranks[0].last_weights) < training_loss(ranks[0].first_weights)
 
 
 def test_a_checkpoint_is_as_under_ddp_and_crosses_no_link(framework, runs):
@@ -154,8 +160,10 @@ def test_a_checkpoint_is_as_under_ddp_and_crosses_no_link(framework, runs):
     _, state = script_of(framework).read_checkpoint(whole.checkpoints[1])
     (plain := adamw(Classifier().parameters())).load_state_dict(state)
     assert state.keys() == plain.state_dict().keys()
-    # The final mean, and four validations and checkpoints at two bits each.
-    assert whole.stats.other_bytes < 3 * whole.last_weights.nbytes
+    # Where a trainer knows its end, the last validation and checkpoint are exact as the model is.
+    exact = 1 if framework in ("accelerate", "ray_train") else 3
+    means = exact + (9 - exact) * 17 / 256  # the others have two bits a value
+    assert whole.stats.other_bytes < 1.02 * means * whole.last_weights.nbytes
 
 
 def test_the_totals_reach_the_frameworks_logger(runs):

@@ -110,7 +110,7 @@ def scenarios(rank, folder):
     staged = AtOneRate(**vars(recipe({}, make_optimizer=trained_only)))
     latest = ModelCheckpoint(folder / "staged", save_top_k=-1)
     found["staged"] = run(dataclasses.replace(staged, saves=True), callbacks=[Unfreezing(), latest])
-    checkpoint = sorted((folder / "staged").iterdir())[1]
+    checkpoint = sorted((folder / "staged").glob("*.ckpt"))[1]
     found["staged again"] = run(
         dataclasses.replace(staged, resumes_from=checkpoint), callbacks=[Unfreezing()]
     )

@@ -21,7 +21,8 @@ from gsbp_ray.compression.frontends.optimizer import CompressedOptimizer
 from gsbp_ray.compression.gsbp.update_rule import overridden
 from gsbp_ray.compression.method import Method
 from gsbp_ray.compression.replica.parameters import Parameters
-from gsbp_ray.compression.replica.sharding import reshard
+from gsbp_ray.compression.replica.rank_local import is_rank_local
+from gsbp_ray.compression.replica.sharding import local_part, reshard
 from gsbp_ray.compression.state import portable_state
 from gsbp_ray.compression.state.portable_state import State
 from gsbp_ray.compression.state.resizing import mean_of_portable, with_unsent
@@ -93,7 +94,9 @@ class FrameworkOptimizer(CompressedOptimizer):
         return self.plain_state() if self.saves_as_under_ddp else super().state_dict()
 
     def weights_digest(self) -> str:
-        return digest(self._synchronizer.stepped.views)
+        """With the frozen ones, since a resumed run may not have unfrozen them yet."""
+        tensors = (each for group in self.param_groups for each in group["params"])
+        return digest(local_part(each).detach() for each in tensors if not is_rank_local(each))
 
     def save_rank_state(self, stem: Path, checkpoint: Path) -> None:
         """Only where all ranks see the `checkpoint`: elsewhere nothing would ever delete it."""
