@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -133,11 +133,12 @@ def note_step(owner: Any, steps: int) -> None:
                 reporter.steps.note_step(owner, steps)
 
 
-def drop_exchange(owner: Any) -> None:
+def drop_exchange(owner: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     """From a finalizer, which may run in any thread and so takes no lock."""
-    if not sys.is_finalizing():
-        summary.drop(owner)
-    if _reporter and _reporter.pid == os.getpid() and not sys.is_finalizing():
+    if is_finalizing():  # an argument, since Python may have cleared this module already
+        return
+    summary.drop(owner)
+    if _reporter and _reporter.pid == os.getpid():
         with _guarded():
             _reporter.steps.drop_exchange(owner)
 

@@ -52,7 +52,7 @@ class RoundLink(ABC):
 class Transport(ABC):
     """Each `start_` operation returns at once, with a function that waits for its end."""
 
-    timeout_s: float
+    timeout_s = DEFAULT_TIMEOUT_S
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""A script's exit code, when it ends right after an exchange."""
+"""How a script's interpreter ends."""
 
 import socket
 import subprocess
@@ -22,8 +22,27 @@ def exchange():
     sleep_with_lock(500_000)
 """
 
+# Python clears the modules that are still held, and the latest first.
+OUTLIVES_MODULES = """
+import sys, torch, torch.distributed as dist, gsbp_ray
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.Linear(256, 256)
+optimizer = gsbp_ray.CompressedOptimizer(torch.optim.AdamW(model.parameters()), model)
+torch.kept, sys.kept = optimizer, [*sys.modules.values()]
+"""
+
+
+def run(script):
+    environment = clean_environment(GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr.decode()
+
 
 def test_gloo_s_threads_do_not_abort_a_script_that_has_ended():
-    environment = clean_environment(GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True)
-    assert done.returncode == 0, done.stderr
+    run(SCRIPT)
+
+
+def test_an_optimizer_that_outlives_our_modules_ends_quietly():
+    assert "Exception ignored" not in run(OUTLIVES_MODULES)

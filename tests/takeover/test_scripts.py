@@ -241,3 +241,17 @@ def test_a_script_without_ddp_becomes_a_site_with_samples_of_its_own(tmp_path, d
     assert not (seen[0][1:] == seen[1][1:]).all(1).any()
     assert validated == ([0, 1, 2, 3, 4],) * 2
     assert max(losses) < 0.3
+
+
+def as_sharded_site(rank, code, folder):
+    os.environ["GSBP_JOIN"] = code
+    return sharded_script(rank, True, None, folder, 60)[0]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sharded_script_becomes_a_site_of_any_number_of_ranks(tmp_path, ranks):
+    (folder := tmp_path / "checkpoint").mkdir()
+    with LiveHub(tmp_path / "hub", min=1) as hub:
+        losses = run_ranks(ranks, as_sharded_site, hub.code, folder)
+        assert hub.entries()
+    assert max(losses) < 0.5
