@@ -37,6 +37,8 @@ def _of_spec(spec: JobSpec, given: dict[str, Any]) -> dict[str, Any]:
         nodes, gpus = spec.sites.min, workers
     else:
         in_a_node = given.get("gpus") or compression.workers_per_replica
+        if (spec.cluster.shard or compression.share_state) and not (in_a_node or "nodes" in given):
+            raise SetupError("the memory depends on the workers in a node: pass --nodes or --gpus")
         gpus = in_a_node or max(workers // given.get("nodes", workers), 1)
         nodes = workers // gpus
     if given.get("nodes", nodes) < 2:

@@ -78,6 +78,15 @@ def test_a_spec_gives_its_sites_and_its_plan(tmp_path):
     assert found["asked"]["plan"] == "200x with a delay of 1"
 
 
+def test_a_sharded_spec_needs_to_be_told_its_nodes(tmp_path):
+    (path := tmp_path / "spec.json").write_text('{"cluster": {"workers": 16, "shard": true}}')
+    flags = f"{path} --parameters 7e9 --step-s 4 --mbit 300 --json"
+    assert "pass --nodes or --gpus" in plan(flags).stderr
+    for layout in "--nodes 2", "--gpus 8":
+        found = json.loads(plan(f"{flags} {layout}").stdout)["run"]
+        assert [found[key] for key in ("nodes", "gpus", "shard")] == [2, 8, True]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("gpus", "how", "dtype"),
