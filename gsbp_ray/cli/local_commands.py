@@ -260,7 +260,10 @@ def plan(
     latency_ms: Annotated[
         float | None, typer.Option(min=0, max=1e6, help="Of a round trip. Default: 0.")
     ] = None,
-    ratio: Annotated[float | None, typer.Option(min=1, max=MAX_RATIO, help="Default: 100.")] = None,
+    ratio: Annotated[
+        float | None,
+        typer.Option(min=1, max=MAX_RATIO, help="Default: 100. The plan of auto is shown too."),
+    ] = None,
     every: Annotated[int | None, typer.Option(min=1, max=MAX_EVERY, help="Default: 1.")] = None,
     delay: Annotated[int | None, typer.Option(min=0, max=MAX_DELAY, help="Default: 0.")] = None,
     bf16: Annotated[bool, typer.Option("--bf16", help="The weights are bf16, not fp32.")] = False,

@@ -1,5 +1,6 @@
 """Corpora of tokens and WebDataset shards, which are read as they are needed."""
 
+import gzip
 import io
 import json
 import tarfile
@@ -117,6 +118,9 @@ def test_a_windowed_shuffle_gives_each_sample_once_however_it_is_cut(seed):
         (bytes(100), {}, "say whether .* holds uint16 or uint32"),
         (bytes(102), {"token_type": "uint32"}, "102 bytes, so it is not uint32"),
         (b"\xff" * 400, {"token_type": "uint16"}, "65,535, and the model's tokenizer has 257"),
+        pytest.param(
+            TOKENS.astype("uint32").tobytes(), {"token_type": "uint16"}, "are uint32", id="uint32"
+        ),
         (bytes(10), {"token_type": "uint16"}, "too few tokens"),
         (b"", {"token_type": "uint16"}, "too few tokens"),
     ],
@@ -214,6 +218,16 @@ def test_a_shard_that_is_not_whole_or_clear_is_refused(tmp_path, members, cut, w
     path.write_bytes(path.read_bytes()[: cut or None])
     with pytest.raises(SetupError, match=words):
         images_task(path)
+
+
+@pytest.mark.parametrize("name", ["train-1.tar.gz", "train-1.tgz"])
+def test_a_compressed_shard_among_plain_ones_is_refused(tmp_path, name):
+    members = {f"{n}.png": picture(n) for n in range(20)}
+    members |= {f"{n}.cls": b"%d" % (n % 2) for n in range(20)}
+    write_shard(plain := tmp_path / "train-0.tar", members)
+    (tmp_path / name).write_bytes(gzip.compress(plain.read_bytes()))
+    with pytest.raises(SetupError, match=f"{name} as a plain, whole tar file"):
+        images_task(tmp_path)
 
 
 def test_a_job_learns_from_shards(tmp_path):

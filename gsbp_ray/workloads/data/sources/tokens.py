@@ -26,6 +26,7 @@ FLAT, COLUMN = ".bin", "input_ids"
 # So many are shuffled among each other, and so a worker holds about as many.
 WINDOW_TOKENS = 2**25
 _FLAT_CHUNK_TOKENS, _CHECKED_BYTES, _FILES_AT_ONCE = 2**18, 2**12, 16
+_LARGEST_VOCABULARY = 2**20
 _NOT_SCORED = -100  # among `labels`
 
 
@@ -70,18 +71,24 @@ class Corpus:
 
     def _survey(self, path: str) -> TokenFile:
         with self._opened(path) as file:
-            size, ends = file.size(), file.read_at(_CHECKED_BYTES, 0)
-            ends += file.read_at(_CHECKED_BYTES, max(size - _CHECKED_BYTES, 0))
-            chunks = self._flat_chunks(path, size) if _is_flat(path) else _row_groups(path, file)
+            size, head = file.size(), file.read_at(_CHECKED_BYTES, 0)
+            ends = head + file.read_at(_CHECKED_BYTES, max(size - _CHECKED_BYTES, 0))
+            is_flat = _is_flat(path)
+            chunks = self._flat_chunks(path, size, head) if is_flat else _row_groups(path, file)
         return TokenFile(path, chunks, digest_of([ends, f"{size} {chunks}".encode()]))
 
-    def _flat_chunks(self, path: str, size: int) -> list[int]:
+    def _flat_chunks(self, path: str, size: int, head: bytes) -> list[int]:
         if not self._type:
             raise SetupError(f"data.token_type: say whether {path} holds uint16 or uint32 tokens")
         count, rest = divmod(size, np.dtype(self._type).itemsize)
         if rest:
             raise SetupError(
                 f"data.token_type: {path} has {size:,} bytes, so it is not {self._type}"
+            )
+        if self._type == "uint16" and _looks_like_uint32(head):
+            raise SetupError(
+                f"data.token_type: every second uint16 of {path} is next to zero, "
+                "so its tokens are uint32"
             )
         return [min(self._stride + 1, count - start) for start in range(0, count, self._stride)]
 
@@ -152,6 +159,14 @@ def holds_tokens(files: fs.FileSystem, path: str, spec: DataSpec) -> bool:
 
 def _is_flat(path: str) -> bool:
     return path.lower().endswith(FLAT)
+
+
+def _looks_like_uint32(head: bytes) -> bool:
+    """The upper halves of such tokens would pass for tokens too, so their range does not tell."""
+    if len(head) < _CHECKED_BYTES:
+        return False
+    lower, upper = np.frombuffer(head, "<u2").reshape(-1, 2).max(0)
+    return bool(upper < _LARGEST_VOCABULARY >> 16 <= lower)
 
 
 def _row_groups(path: str, file: pa.NativeFile) -> list[int]:

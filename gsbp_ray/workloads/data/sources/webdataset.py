@@ -31,6 +31,8 @@ from gsbp_ray.workloads.data.sources.labelled import class_numbers
 _LABELS, _LABEL_KEYS = (".cls", ".cls.txt", ".class", ".json"), ("label", "cls", "class")
 # Their last bytes depend on the whole picture, so with the size those tell copies.
 _COMPRESSED, _LAST_BYTES = (".jpg", ".jpeg", ".png", ".webp"), 512
+# Compressed ones are listed too, so that they are refused and not passed over.
+_ARCHIVES = ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"
 _LONGEST_LABEL = 2**20
 _INDEX = pa.schema(
     {"shard": pa.int32(), "name": pa.string(), "start": pa.int64(), "size": pa.int64()}
@@ -75,7 +77,7 @@ def open_webdataset(spec: DataSpec, roots: DataRoots, findings: Findings) -> Sou
         splits = [[str(place)]]
     else:
         findings.cover(place, "it is an image outside the shards")
-        if not (paths := list(folders.files_under(place, (".tar",), roots))):
+        if not (paths := list(folders.files_under(place, _ARCHIVES, roots))):
             raise folders.wrong_layout(place, ".tar files that are not compressed")
         splits = [
             files for files in split_names.choose_files(paths, place, spec, findings) if files
