@@ -8,9 +8,11 @@ from torch import nn
 
 from gsbp_ray.compression.gsbp import update_rule
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
+from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain
 from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
 from tests.compression.test_update_rule import stiff_descent
+from tests.support.marks import needs_muon
 from tests.support.scripts import Script, all_equal, mlp
 
 SIZE, RATE = 12_800, 0.05
@@ -101,6 +103,35 @@ def test_a_replicas_second_moment_covers_as_many_samples_as_denses(own, replicas
     with rule_for(adamw, replicas).local_step(adamw, 10, replicas):
         assert adamw.param_groups[0]["betas"][1] == pytest.approx(local)
     assert adamw.param_groups[0]["betas"] == (0.9, own)
+
+
+def with_muon(model):
+    matrices, others = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
+    muon = torch.optim.Muon(matrices, 0.01, weight_decay=0.1)
+    return OptimizerChain([muon, torch.optim.AdamW(others, 0.01)])
+
+
+@needs_muon
+def test_muon_beside_adamw_shares_its_momentum_and_decays_as_asked():
+    rule = rule_for(chain := with_muon(mlp()))
+    assert rule == rule_for(torch.optim.AdamW(mlp().parameters()))
+    muon, adamw = chain.param_groups
+    with rule.local_step(chain, 10, 4):
+        assert (muon["momentum"], adamw["betas"][0]) == pytest.approx((0.8, 0.5))
+        assert muon["lr"] == adamw["lr"] == pytest.approx(0.0051)
+        for group, asked in (muon, 0.1), (adamw, 0.01):
+            decay = rule.residual_gain * group["lr"] * group["weight_decay"]
+            assert decay == pytest.approx(0.01 * asked)
+    assert (muon["momentum"], muon["lr"]) == (0.95, 0.01)
+
+
+def test_a_group_with_muon_and_adam_in_one_hands_over_both_momenta_or_neither():
+    as_timms = OwnAdamW(mlp().parameters(), momentum=0.95, ns_steps=5)
+    with rule_for(as_timms).local_step(as_timms, 10):
+        [group] = as_timms.param_groups
+        assert (group["momentum"], group["betas"][0]) == pytest.approx((0.8, 0.5))
+    settings = {"lr": 0.01, "momentum": 0.95, "ns_steps": 5, "adamw_betas": (0.9, 0.95)}
+    assert rule_for(torch.optim.Optimizer(mlp().parameters(), settings)) == UpdateRule()
 
 
 class OwnAdamW(torch.optim.Optimizer):

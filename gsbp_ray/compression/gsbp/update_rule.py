@@ -22,11 +22,13 @@ LEAST_MOMENTUM_TO_SHARE = 0.8
 BUILD_UP_STEPS = 10
 
 LONGEST_BETA2 = 0.999
+MUON_MOMENTUM = 0.8  # in a local step; with as little as Adam keeps, Muon learns less
 _LEAST_MOMENTUM = 0.01  # at 0, SGD would leave its buffer stale
 _NOT_PROPORTIONAL_TO_RATE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Rprop)
-# Keys of a group that looks like Adam's or SGD's, but whose step is scaled by the layer (LAMB and
-# LARS), or whose rate is estimated from the path of its own weights (Prodigy and D-Adaptation).
-_OF_OTHER_STEPS = "trust_coeff", "trust_coefficient", "trust_clip", "max_grad_norm", "use_muon"
+# Keys of a group that looks like a known one, but whose step is scaled by the layer (LAMB and
+# LARS), which has a further momentum (Moonlight's Muon), or whose rate is estimated from the path
+# of its own weights (Prodigy and D-Adaptation).
+_OF_OTHER_STEPS = "trust_coeff", "trust_coefficient", "trust_clip", "max_grad_norm", "adamw_betas"
 _OF_OWN_RATES = "d", "d0", "train_mode"
 _SAYS_DECOUPLED = "decoupled_weight_decay", "decoupled_decay", "weight_decouple"
 
@@ -76,7 +78,7 @@ class UpdateRule:
             return cls()
         if options.shared_momentum and (kind := _kind_of_momentum(optimizer)):
             for_adam = _ADAM_ON_FEW if replicas <= FEW_REPLICAS else _ADAM_ON_MANY
-            rule = _SGD if kind == "momentum" else for_adam
+            rule = _SGD if kind == "sgd" else for_adam
             if lowest_ratio >= rule.lowest_ratio:
                 return rule
         strength = min(max(replicas - FEW_REPLICAS, 0) / (MANY_REPLICAS - FEW_REPLICAS), 1)
@@ -107,7 +109,7 @@ class UpdateRule:
         groups = optimizer.param_groups
         settings = [self._local_settings(optimizer, group, steps) for group in groups]
         for group, own in zip(groups, settings, strict=True) if replicas > 2 else ():
-            if _momentum_of(group) == "betas":
+            if _momentum_of(group) == "normalized" and "betas" in group:
                 beta1, beta2 = own.get("betas", group["betas"])
                 own["betas"] = beta1, _longer_beta2(beta2, replicas)
         with overridden(groups, settings):
@@ -130,18 +132,19 @@ class UpdateRule:
             return {"lr": self.stride * group["lr"]} if self.stride < 1 else {}
         # The exchange multiplies each step by 1 / (1 - outer momentum).
         share = 1 - self.outer_momentum
-        if "betas" not in group:
+        if "betas" not in group and not _is_muon(group):
             # Rate / (1 - momentum) is the user's in all. A higher rate could make the local steps
             # diverge, so it falls further if a scheduler leaves too little momentum to hand over.
             kept = (1 - group["momentum"]) / share
             momentum = max(1 - self.sgd_rate * kept, _LEAST_MOMENTUM)
             return {"lr": group["lr"] * (1 - momentum) / kept, "momentum": momentum}
-        beta1, beta2 = group["betas"]
         missing = max(1 - steps / BUILD_UP_STEPS, 0)
-        settings = {
-            "lr": (missing + (1 - missing) * share * self.adam_gain) * group["lr"],
-            "betas": (beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2),
-        }
+        settings = {"lr": (missing + (1 - missing) * share * self.adam_gain) * group["lr"]}
+        if "betas" in group:
+            beta1, beta2 = group["betas"]
+            settings["betas"] = beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2
+        if _is_muon(group):
+            settings["momentum"] = min(group["momentum"], MUON_MOMENTUM)
         if "weight_decay" in group and _decays_apart_from_gradient(optimizer, group):
             # That decay has no noise to make up for.
             settings["weight_decay"] = group["weight_decay"] / self.adam_gain
@@ -199,7 +202,7 @@ def _longer_beta2(beta2: Any, replicas: int) -> Any:
 
 
 def _kind_of_momentum(optimizer: Optimizer | None) -> str | None:
-    """The key under which every group holds a momentum to share: as SGD's, or as Adam's."""
+    """What momentum every group has to share: SGD's, or a normalized step's, as Adam's is."""
     if optimizer is None or not follows_its_rate(optimizer):
         return None
     kinds = {_momentum_of(group) for group in optimizer.param_groups}
@@ -210,19 +213,25 @@ def _momentum_of(group: Group) -> str | None:
     """Whoever wrote the optimizer, its step must be its rate times an average of gradients."""
     if any(group.get(key) for key in _OF_OTHER_STEPS) or not group.keys().isdisjoint(_OF_OWN_RATES):
         return None
-    if len(group.get("betas") or ()) == 2 and "eps" in group:
-        key, momentum = "betas", group["betas"][0]
+    if _is_muon(group):
+        kind, momentum = "normalized", group["momentum"]
+    elif len(group.get("betas") or ()) == 2 and "eps" in group:
+        kind, momentum = "normalized", group["betas"][0]
     elif group.keys() >= {"momentum", "dampening"} and group.keys().isdisjoint(("betas", "eps")):
-        key, momentum = "momentum", 0 if group["dampening"] else group["momentum"]
+        kind, momentum = "sgd", 0 if group["dampening"] else group["momentum"]
     else:
         return None
-    return key if LEAST_MOMENTUM_TO_SHARE <= float(momentum) < 1 else None
+    return kind if LEAST_MOMENTUM_TO_SHARE <= float(momentum) < 1 else None
+
+
+def _is_muon(group: Group) -> bool:
+    return "momentum" in group and ("ns_steps" in group or bool(group.get("use_muon")))
 
 
 def _decays_apart_from_gradient(optimizer: Optimizer, group: Group) -> bool:
     is_adamw = any("adamw" in kind.__name__.lower() for kind in type(optimizer).__mro__)
     said = (group[key] for key in _SAYS_DECOUPLED if key in group)
-    return next(said, is_adamw)
+    return next(said, is_adamw or _is_muon(group) or "use_muon" in group)
 
 
 def follows_its_rate(optimizer: Optimizer | None) -> bool:
