@@ -46,6 +46,7 @@ def test_a_run_whose_state_is_in_files_outlives_its_hub_and_takes_a_late_site(
         assert str(tmp_path / "hub") in Path(f"/proc/{hub.process.pid}/maps").read_text()
         hub.process.signal(signal.SIGKILL)
         hub.process.kill()
+        (tmp_path / "hub/entries/.0123456789abcdef").write_bytes(b"half an entry")
         hub.start()
         while hub.await_round_with([0, 1, 2])["step"] < 210:
             pass

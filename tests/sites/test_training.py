@@ -12,6 +12,7 @@ from torch import nn
 
 import gsbp_ray
 from gsbp_ray import ExchangeError, NonFiniteError, SetupError
+from gsbp_ray.exchange.hub.client.participant import Participant
 from harness.ranks import run_ranks
 from tests.sites.scripts import adamw, final_results, sgd, train
 from tests.support.scripts import CLASSES, INPUTS, all_equal, flat, loss_of, mlp
@@ -293,6 +294,17 @@ def test_a_site_that_diverges_is_left_out_and_told_why(hub, factor, error, messa
         spoiled.result()
     assert healthy.loss < 0.4
     assert sorted(site.state for site in hub.folder.read_status().sites) == ["left", "refused"]
+
+
+def without_a_last_word(code):
+    Participant._say_goodbye = Participant.leave = lambda _: None
+    return train(code)
+
+
+def test_no_site_is_shown_as_training_once_the_run_is_over(start_hub):
+    hub = start_hub(min=1, grace_s=0.5)
+    final_results(hub, [hub.site(without_a_last_word)])
+    assert [site.state for site in hub.folder.read_status().sites] == ["left"]
 
 
 def register_hook(rank):

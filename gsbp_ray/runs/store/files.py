@@ -17,6 +17,8 @@ from pydantic import BaseModel, ValidationError
 from gsbp_ray.records.file_bytes import Content, chunks_of
 from gsbp_ray.runs.store.s3_uploads import LEAST_BYTES_IN_PARTS, abort_uploads
 
+DRAFTS = "." + 16 * "[0-9a-f]"  # the names of files that are being written
+
 Record = TypeVar("Record", bound=BaseModel)
 Parsed = TypeVar("Parsed")
 

@@ -18,7 +18,7 @@ from gsbp_ray.exchange.hub.protocol.join_code import JoinCode, reachable_at
 from gsbp_ray.exchange.hub.protocol.messages import Entry, Parcel, Plan
 from gsbp_ray.records import file_bytes
 from gsbp_ray.records.file_bytes import Content, FileBytes, chunks_of, crc32_of
-from gsbp_ray.runs.store.files import DamagedFileError, Files
+from gsbp_ray.runs.store.files import DRAFTS, DamagedFileError, Files
 from gsbp_ray.runs.store.home_lock import HomeLock
 from gsbp_ray.spec.sites import Address
 
@@ -140,9 +140,12 @@ class HubFolder:
         return [int(each.parent.name) for each in self.path.glob(f"optimizers/*/{STATE_FILE}")]
 
     def hold(self) -> None:
-        """For as long as this process lives."""
+        """For as long as this process lives. What a killed hub was writing is removed."""
         self._lock = HomeLock(self.path, "hub")
         self._lock.hold()
+        for draft in self.path.rglob(DRAFTS):
+            if draft.parent.name != "removals":  # which other processes write
+                draft.unlink()
 
     def is_held(self) -> bool:
         """By a hub that is running."""
