@@ -8,7 +8,7 @@ SIDE_BY_SIDE := --numprocesses 3 $(BY_FILE)
 OFFLINE := tests/support/offline
 TIMED := tests/full/test_projection.py
 
-.PHONY: install demo lint test test-full test-lowest bench gpu
+.PHONY: install demo lint test test-full test-lowest-core test-lowest bench gpu
 
 install: .venv/installed
 
@@ -39,9 +39,16 @@ test-full: install
 	$(SHARING) $(OFFLINE) $(BIN)/pytest -m full $(TIMED)
 
 # The oldest torch and transformers that pyproject.toml allows, in an environment of its own.
-test-lowest:
+.venv-lowest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/pip install torch==2.6.0 torchvision==0.21.0 'transformers==4.57.*' --editable '.[dev]'
+	.venv-lowest/bin/pip install --quiet torch==2.6.0 torchvision==0.21.0 \
+		'transformers==4.57.*' --editable '.[dev]'
+	@touch $@
+
+test-lowest-core: .venv-lowest/installed
+	$(SHARING) .venv-lowest/bin/pytest $(SIDE_BY_SIDE) tests/compression
+
+test-lowest: .venv-lowest/installed
 	$(SHARING) .venv-lowest/bin/pytest $(SIDE_BY_SIDE)
 	$(SHARING) .venv-lowest/bin/pytest -m full tests/trainers
 

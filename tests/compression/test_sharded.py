@@ -12,13 +12,12 @@ import gsbp_ray
 from gsbp_ray import SetupError
 from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.ranks import run_ranks
+from tests.support.marks import needs_fsdp
 from tests.support.scripts import Script, all_equal, loss_of, mlp
 
 STEPS = 80
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 for CPUs"
-)
+pytestmark = needs_fsdp
 
 
 def nodes_of_two():

@@ -12,10 +12,8 @@ from harness.local_run import continue_locally, create_run, load_model, run_loca
 from tests.jobs.test_checkpoints import assert_same_run
 from tests.support.images import colour_data
 from tests.support.language import text_data, write_tiny_llama
+from tests.support.marks import needs_fsdp
 
-needs_fsdp = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 for CPUs"
-)
 TRAINING = {"max_steps": 12, "batch_size": 4, "log_every_steps": 4}
 
 

@@ -19,11 +19,10 @@ from gsbp_ray.compression.gsbp import data_check
 from gsbp_ray.compression.replica.sharding import whole_of
 from harness.ranks import outcomes, run_ranks
 from tests.sites.scripts import adamw, sgd
+from tests.support.marks import needs_fsdp
 from tests.support.scripts import CLASSES, INPUTS, all_equal, loss_of
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 for CPUs"
-)
+pytestmark = needs_fsdp
 
 
 UNTIL_THE_END = 10**6

@@ -15,6 +15,7 @@ import gsbp_ray
 from gsbp_ray import SetupError
 from harness.ranks import outcomes, run_ranks
 from harness.sites import LiveHub
+from tests.support.marks import needs_fsdp
 from tests.support.scripts import all_equal, batch, flat, loss_of, mlp
 from tests.takeover.hooked import take_over, totals
 
@@ -206,6 +207,7 @@ def sharded_script(rank, is_taken_over, shape, folder, steps):
     return held_out_loss({k: v.full_tensor() for k, v in model.state_dict().items()}), totals()
 
 
+@needs_fsdp
 @pytest.mark.parametrize("shape", [None, (2, 2)], ids=["all ranks", "hsdp"])
 def test_fully_shard_is_kept_inside_each_replica_and_its_checkpoints_go_both_ways(shape, tmp_path):
     ends = [run_ranks(4, sharded_script, taken, shape, tmp_path, 20)[0] for taken in (1, 0, 1)]
@@ -248,6 +250,7 @@ def as_sharded_site(rank, code, folder):
     return sharded_script(rank, True, None, folder, 60)[0]
 
 
+@needs_fsdp
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sharded_script_becomes_a_site_of_any_number_of_ranks(tmp_path, ranks):
     (folder := tmp_path / "checkpoint").mkdir()

@@ -23,11 +23,12 @@ from gsbp_ray.transformers import CompressedTrainer
 from harness.ranks import run_ranks
 from harness.sites import LiveHub
 from harness.trainers import pretend_launched
+from tests.support.marks import needs_fsdp
 from tests.support.scripts import all_equal
 
 pytestmark = [
     pytest.mark.full,
-    pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 for CPUs"),
+    needs_fsdp,
 ]
 STEPS, SAVED_AT = 12, 6
 TOKENS = (

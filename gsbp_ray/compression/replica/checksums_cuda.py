@@ -3,6 +3,7 @@
 # Triton reads annotations as its own types, so the kernels' arguments have none.
 # mypy: allow-untyped-defs
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,6 +17,8 @@ COLUMNS, LONGEST_SPAN = tl.constexpr(c.COLUMNS), tl.constexpr(c.LONGEST_SPAN)
 
 
 def sum_spans(spans: c.Spans, flags: Tensor | None) -> None:
+    if flags is not None:
+        flags = flags.view(torch.int8)  # Triton 3.2's interpreter cannot store a bool
     launch(_sum_spans, spans.sums.numel(), spans.table, spans.sums, flags, len(spans.tensors))
 
 
@@ -34,7 +37,6 @@ def _sum_spans(table, sums, flags, tensors):
     found = tl.sum(terms).to(tl.int32)
     if flags is None:
         tl.store(sums + span, found)
-    else:
-        differs = found != tl.load(sums + span)
-        tl.store(flags + tl.load(row + TENSOR), differs, differs)
-        tl.store(flags + tensors, differs, differs)
+    elif found != tl.load(sums + span):
+        tl.store(flags + tl.load(row + TENSOR), 1)
+        tl.store(flags + tensors, 1)

@@ -212,7 +212,8 @@ def _remainders(row, place, inside):
 @triton.jit
 def _load_local(row, types: tl.constexpr, has_remainders: tl.constexpr, place, inside):
     """The weights, and which of them are kept zeros."""
-    weights, kept = _load_values(row, types, place, inside), tl.zeros((ROWS, BLOCK), tl.int1)
+    weights = _load_values(row, types, place, inside)
+    kept = tl.zeros((ROWS, BLOCK), tl.int32) != 0  # Triton 3.2's interpreter cannot make an int1
     if has_remainders:
         at, has_remainder = _remainders(row, place, inside)
         keeps = (tl.load(row + KEEPS_ZEROS) != 0) & (tl.sum((weights != 0).to(tl.int32), 1) > 0)
