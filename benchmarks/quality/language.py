@@ -43,7 +43,9 @@ RECIPES = {
     "small": Recipe(
         "0.1 M", Text, 1000, 64, {1: (0.006, 0.012)} | dict.fromkeys((2, 4, 8, 16), (0.012,))
     ),
-    "large": Recipe("5 M", LargeText, 500, 16, dict.fromkeys((1, 4), (0.001, 0.002, 0.004))),
+    "large": Recipe(
+        "5 M", LargeText, 500, 16, dict.fromkeys((1, 4), (0.001, 0.002, 0.004)) | {8: (0.002,)}
+    ),
     "muon": Recipe(
         "0.1 M, Muon", WithMuon, 1000, 32, {1: (0.006, 0.012, 0.024), 4: (0.012, 0.024)}
     ),
