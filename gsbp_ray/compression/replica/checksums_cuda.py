@@ -3,7 +3,6 @@
 # Triton reads annotations as its own types, so the kernels' arguments have none.
 # mypy: allow-untyped-defs
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,8 +16,6 @@ COLUMNS, LONGEST_SPAN = tl.constexpr(c.COLUMNS), tl.constexpr(c.LONGEST_SPAN)
 
 
 def sum_spans(spans: c.Spans, flags: Tensor | None) -> None:
-    if flags is not None:
-        flags = flags.view(torch.int8)  # Triton 3.2's interpreter cannot store a bool
     launch(_sum_spans, spans.sums.numel(), spans.table, spans.sums, flags, len(spans.tensors))
 
 
@@ -37,6 +34,6 @@ def _sum_spans(table, sums, flags, tensors):
     found = tl.sum(terms).to(tl.int32)
     if flags is None:
         tl.store(sums + span, found)
-    elif found != tl.load(sums + span):
+    elif found != tl.load(sums + span):  # as a store's mask, Triton 3.2's interpreter misreads it
         tl.store(flags + tl.load(row + TENSOR), 1)
         tl.store(flags + tensors, 1)

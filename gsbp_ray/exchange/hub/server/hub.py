@@ -184,10 +184,11 @@ class Hub:
         if ledger:
             status.state = "finished" if ledger.has_ended else "running"
             status.step, status.rounds = ledger.progress.step, ledger.rounds.closed
-            for site in status.sites if self.is_done() else ():
-                # One that was sent the final weights may exit before its last message is out.
-                has_them = self._sites.latest()[site.site].sent == ledger.number
-                if has_them and site.state in ("training", "absent"):
+        if ledger and self.is_done():
+            # A site that was sent the final weights may exit before its last message is out.
+            served = {n for n, site in self._sites.latest().items() if site.sent == ledger.number}
+            for site in status.sites:
+                if site.site in served and site.state in ("training", "absent"):
                     site.state = "left"
         losses = [site.loss for site in self._sites.members().values() if site.loss is not None]
         status.loss = statistics.fmean(losses) if losses else None
