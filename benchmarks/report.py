@@ -22,14 +22,14 @@ from benchmarks.quality import (
 from benchmarks.race import picture
 from benchmarks.race import tables as race
 from benchmarks.race.contenders import RACES
-from benchmarks.speed import break_even, churn, site_tables, step
+from benchmarks.speed import churn, site_tables, step
 from harness.service import REPOSITORY
 
 PAGE, PICTURE = REPOSITORY / "docs/benchmarks.md", REPOSITORY / "docs/images/race.png"
+SETTINGS = saved.FOLDER / "race_settings.md"
 # By the marker in the page: what makes the table, and from which suite.
 TABLES = {
     **{f"race_{model}": (partial(race.arrivals, model), "race_steps") for model in RACES},
-    "race_settings": (race.settings, "race_steps"),
     "images": (images.table, "images"),
     "language": (language.table, "language"),
     "chat": (chat.table, "chat"),
@@ -40,6 +40,8 @@ TABLES = {
     "plans": (plans.table, "plans"),
     "methods": (methods.table, "methods"),
     "step": (step.table, "step"),
+    "step_variants": (step.variants, "step"),
+    "step_chat": (step.of_chat, "step"),
     "site_step": (site_tables.step, "sites"),
     "site_runs": (site_tables.runs, "sites"),
     "churn": (churn.table, "churn"),
@@ -63,7 +65,6 @@ def with_block(page: str, marker: str, text: str) -> str:
 
 
 def with_all_tables(page: str) -> str:
-    page = with_block(page, "break_even", saved.as_markdown(break_even.table()))
     for marker, (table, suite) in TABLES.items():
         try:
             page = with_block(page, marker, saved.as_markdown(table(saved.load(suite))))
@@ -81,9 +82,12 @@ def with_all_tables(page: str) -> str:
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="only fail if a table is out of date")
-    only_checks, page = parser.parse_args().check, with_all_tables(PAGE.read_text())
+    only_checks = parser.parse_args().check
+    settings = saved.as_markdown(race.settings(saved.load("race_steps")))
+    for path, text in {PAGE: with_all_tables(PAGE.read_text()), SETTINGS: settings}.items():
+        if not only_checks:
+            path.write_text(text)
+        elif text != path.read_text():
+            sys.exit(f"{path.name} differs from the results: run python -m benchmarks.report")
     if not only_checks:
-        PAGE.write_text(page)
         picture.draw().savefig(PICTURE, dpi=110)
-    elif page != PAGE.read_text():
-        sys.exit(f"{PAGE.name} differs from the results: run python -m benchmarks.report")

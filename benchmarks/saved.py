@@ -34,8 +34,9 @@ def add(suite: str, trial: str, result: Any, machine: str | None = None) -> None
 
 
 def as_markdown(table: Rows) -> str:
-    headings, *rows = table
-    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *rows))
+    rows = list(table)
+    top, *others = (f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join([top, f"|{'---|' * len(rows[0])}\n", *others])
 
 
 def _read(suite: str) -> dict[str, Any]:

@@ -27,7 +27,6 @@ def arrivals(model: str, _: Results) -> Rows:
     others = {
         "Dense": {link: column["dense"] for link, column in seconds.items()},
         "The best rival": {link: min(map(column.get, rivals)) for link, column in seconds.items()},
-        "The limit": limits,
     }
     for title, times in others.items():
         ratios = (f"{times[link] / seconds[link][AUTO]:.2f}" for link in race.links)

@@ -12,7 +12,6 @@ from benchmarks.timing import ALONE, Stretch, Turns, time_methods, time_sites
 from benchmarks.workloads import chat
 from benchmarks.workloads.random_data import RandomImages, RandomText
 from gsbp_ray.compression.gsbp.data_check import WINDOW
-from gsbp_ray.spec.decisions import RoundPlan
 
 MODELS = {
     "ResNet-18": partial(RandomImages, "resnet18", 32),
@@ -65,20 +64,29 @@ TRIALS = {
 
 
 def table(results: Results) -> Rows:
-    headings = "Link", "Model", "Plan", "No exchange, ms", "`gsbp` over that"
-    yield [*headings, "DDP over `gsbp`", "DDP's bytes over its"]
-    for name in TRIALS:
-        timed = results[name]
-        yield [
-            *name.rsplit("/", 1),
-            str(RoundPlan.of(timed["gsbp"]["decisions"][-1])),
-            f"{median(Stretch(*each).ms for each in timed[ALONE]['stretches']):,.0f}",
-            _over_no_exchange(timed),
-            *(
-                f"{median(_ratios(timed, 'dense', 'gsbp', figure)):.1f}" if "dense" in timed else ""
-                for figure in ("ms", "bytes")
-            ),
-        ]
+    yield ["Model", "No exchange, ms", "`gsbp` over that", "DDP over `gsbp`", "The same in bytes"]
+    for model in MODELS:
+        timed = results[f"{FAST_LINK}/{model}"]
+        gains = (f"{median(_ratios(timed, 'dense', 'gsbp', of)):.1f}" for of in ("ms", "bytes"))
+        yield [model, _ms_alone(timed), _over_no_exchange(timed), *gains]
+
+
+def variants(results: Results) -> Rows:
+    links = f"{FAST_LINK}, different data", f"{FAST_LINK}, through a hub", FAR_LINK
+    yield ["Model", "Different data", "Through a hub", f"`auto` at {FAR_LINK}"]
+    for model in MODELS:
+        yield [model, *(_over_no_exchange(results[f"{link}/{model}"]) for link in links)]
+
+
+def of_chat(results: Results) -> Rows:
+    yield ["Trained", "No exchange, ms", "`gsbp` over that"]
+    for trained in chat.MODELS:
+        timed = results[f"{CHAT_LINK}/SmolLM2, {trained}"]
+        yield [trained, _ms_alone(timed), _over_no_exchange(timed)]
+
+
+def _ms_alone(timed: Results) -> str:
+    return f"{median(Stretch(*each).ms for each in timed[ALONE]['stretches']):,.0f}"
 
 
 def _ratios(timed: Results, over: str, under: str, figure: str = "ms") -> list[float]:
@@ -89,7 +97,7 @@ def _ratios(timed: Results, over: str, under: str, figure: str = "ms") -> list[f
 
 def _over_no_exchange(timed: Results) -> str:
     ratios = _ratios(timed, "gsbp", ALONE)
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A smooth non-convex problem, with the plain SGD of docs/algorithm.md, and with usual momentum."""
+"""A smooth non-convex problem, with the plain SGD of design/convergence.md, and with momentum."""
 
 import pytest
 import torch

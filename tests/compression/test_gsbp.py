@@ -25,7 +25,7 @@ def awkward_model():
 
 
 def heading(script):
-    """Where this replica's weights are heading: y_i of docs/algorithm.md."""
+    """Where this replica's weights are heading: y_i of design/convergence.md."""
     local = flat(script.model).double()
     if dist.get_world_size() == 1:
         return local

@@ -6,7 +6,7 @@ import pytest
 
 from harness.service import REPOSITORY
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")])
+PAGES = sorted(p for name in ("*", "docs/**/*", "design/*") for p in REPOSITORY.glob(f"{name}.md"))
 
 
 def prose_of(page):

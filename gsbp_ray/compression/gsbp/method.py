@@ -37,7 +37,7 @@ from gsbp_ray.spec.methods import GsbpOptions
 
 _SAMPLED_BLOCKS = 1024
 # The shared weights score as well as the replicas' mean once every block has landed so many times,
-# unless more than this share of a replica's residual is common to all. docs/benchmarks.md has why.
+# unless more than this share of a replica's residual is common to all.
 _CYCLES_TO_CATCH_UP, _MOST_COMMON_SHARE = 25, 0.25
 
 
