@@ -29,12 +29,11 @@ def heading(script):
     local = flat(script.model).double()
     if dist.get_world_size() == 1:
         return local
-    state, momentum = script.method.state, script.method.rule.outer_momentum
-    if not momentum:
+    state, rule = script.method.state, script.method.rule
+    if not rule.outer_momentum:
         return local
-    velocity = state["velocity"]
-    shared = state["shared_weights"].double()
-    return shared + (local - shared - momentum**2 * velocity.double()) / (1 - momentum)
+    shared, velocity = state["shared_weights"].double(), state["velocity"].double()
+    return shared + rule.residual_gain * (local - shared) - rule.velocity_gain * velocity
 
 
 def watch_training(rank, options, steps=80):
@@ -65,6 +64,7 @@ def watch_training(rank, options, steps=80):
     with script.exchange.global_weights():
         seen["unused_at_end"] = flat(script.model[0].unused)
     seen["gain"] = script.method.rule.residual_gain if dist.get_world_size() > 1 else 1
+    seen["velocity_gain"] = script.method.rule.velocity_gain if dist.get_world_size() > 1 else 0
     return seen | {"loss": script.test_loss(), "stats": script.exchange.stats()}
 
 
@@ -88,9 +88,9 @@ def test_an_exchange_leaves_the_mean_of_where_the_replicas_are_heading_unchanged
         torch.stack([torch.stack(seen[moment]) for seen in ranks]).double()
         for moment in ("before", "after")
     )
-    # The weights' own rounding, which the outer momentum multiplies by up to 5; and its own.
+    # The weights' own rounding, which the outer momentum multiplies by up to 7; and its own.
     gain, velocity = ranks[0]["gain"], torch.stack(ranks[0]["velocity"])
-    rounding = gain * (1e-7 + (1 - 1 / gain) ** 2 * 2**-8 * velocity.abs())
+    rounding = gain * 1e-7 + ranks[0]["velocity_gain"] * 2**-8 * velocity.abs()
     assert ((after.mean(0) - before.mean(0)).abs() <= rounding).all()
     moved = (after - before).abs().max()
     assert moved > 1e-3 if len(ranks) > 1 else moved == 0

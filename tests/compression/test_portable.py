@@ -10,6 +10,7 @@ import torch
 from gsbp_ray import RankMismatchError, SetupError
 from gsbp_ray.compression.state.portable_state import from_bytes, to_bytes
 from harness.ranks import outcomes, run_ranks
+from tests.compression.test_gsbp import heading
 from tests.compression.test_script_mistakes import assert_all
 from tests.support.scripts import Script, all_equal, flat, mlp
 
@@ -95,6 +96,28 @@ def test_other_ranks_take_over_the_mean_of_what_was_unsent(four_ranks):
                 ends = [torch.cat(own["weights"]) - own["method"].get("error", 0) for own in ranks]
                 torch.testing.assert_close(weights, torch.stack(ends).mean(0))
             assert loss < 0.6, case
+
+
+def with_adam():
+    model = mlp()
+    return Script("optimizer", model, ratio=100, inner=torch.optim.Adam(model.parameters(), 0.003))
+
+
+def save_with_adam(rank):
+    script = with_adam().train(rank, 12)
+    return heading(script), portable(script)
+
+
+def resume_with_adam(rank, saved):
+    script = with_adam().load(from_bytes(saved))
+    return flat(script.model), script.train(rank, 60, first=12).test_loss()
+
+
+def test_few_replicas_start_where_many_were_heading_under_their_own_gains():
+    headings, saved = zip(*run_ranks(5, save_with_adam), strict=True)
+    for weights, loss in run_ranks(2, resume_with_adam, saved[0]):
+        torch.testing.assert_close(weights, torch.stack(headings).mean(0).float())
+        assert loss < 0.6
 
 
 def load_what_cannot_work(rank):

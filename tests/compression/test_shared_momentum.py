@@ -9,6 +9,7 @@ from torch import nn
 from gsbp_ray.compression.gsbp import update_rule
 from gsbp_ray.compression.gsbp.update_rule import UpdateRule
 from gsbp_ray.compression.replica.optimizer_chain import OptimizerChain
+from gsbp_ray.spec.decisions import RoundPlan
 from gsbp_ray.spec.methods import GsbpOptions
 from harness.ranks import run_ranks
 from tests.compression.test_update_rule import stiff_descent
@@ -25,7 +26,7 @@ def rule_for(optimizer, replicas=4, **options):
 def test_only_optimizers_with_momentum_to_hand_over_share_it():
     weights = list(mlp().parameters())
     sgd, adamw = torch.optim.SGD(weights, momentum=0.9), torch.optim.AdamW(weights)
-    assert [rule_for(adamw, replicas).outer_momentum for replicas in (2, 4, 5)] == [0.7, 0.7, 0.8]
+    assert [rule_for(adamw, replicas).outer_momentum for replicas in (2, 4, 5)] == [0.7, 0.7, 0.9]
     assert rule_for(sgd).outer_momentum == 0.8
     damped = torch.optim.SGD(weights, momentum=0.9, dampening=0.9)
     others = torch.optim.SGD(weights), damped, torch.optim.Adam(weights, betas=(0.5, 0.9))
@@ -103,6 +104,39 @@ def test_a_replicas_second_moment_covers_as_many_samples_as_denses(own, replicas
     with rule_for(adamw, replicas).local_step(adamw, 10, replicas):
         assert adamw.param_groups[0]["betas"][1] == pytest.approx(local)
     assert adamw.param_groups[0]["betas"] == (0.9, own)
+
+
+@pytest.mark.parametrize(("steps", "gain"), [(9, 1.456), (124, 2.1), (249, 2.8), (5000, 2.8)])
+def test_on_many_replicas_adams_gain_rises_and_the_decay_stays_as_asked(steps, gain):
+    adamw = torch.optim.AdamW(mlp().parameters(), lr=0.01, weight_decay=0.1)
+    [group], rule = adamw.param_groups, rule_for(adamw, 8)
+    with rule.local_step(adamw, steps):
+        in_all = rule.residual_gain * group["lr"]
+        assert (in_all, in_all * group["weight_decay"]) == pytest.approx((0.01 * gain, 0.001))
+
+
+def noisy_stiff_descent(rank, plan):
+    """Local steps alone reach the optimum, so a landing that goes further only oscillates."""
+    torch.manual_seed(0)
+    model, optimum = nn.Linear(SIZE, 1, bias=False), torch.randn(SIZE)
+    adam = torch.optim.Adam(model.parameters(), 0.02)
+    script = Script("optimizer", model, inner=adam, **plan._asdict())
+    noise = torch.Generator().manual_seed(rank)
+    for _ in range(400):
+        gradient = model.weight.detach() - optimum + 0.05 * torch.randn(SIZE, generator=noise)
+        model.weight.grad = gradient
+        script.optimizer.step()
+    return float((script.weights() - optimum).square().mean().sqrt())
+
+
+def descend_late_and_seldom(rank):
+    plans = RoundPlan(100, every=4, delay=0), RoundPlan(100, every=1, delay=1)
+    return [noisy_stiff_descent(rank, plan) for plan in plans]
+
+
+def test_on_many_replicas_a_period_or_a_delay_does_not_oscillate():
+    # With the whole overshoot, both stay more than a step of 0.02 away.
+    assert max(run_ranks(5, descend_late_and_seldom)[0]) < 0.015
 
 
 def with_muon(model):

@@ -1,5 +1,6 @@
 """Sites and hubs that are slow, late, killed, frozen or cut off."""
 
+import dataclasses
 import functools
 import signal
 import sys
@@ -12,6 +13,7 @@ from torch import nn
 
 import gsbp_ray
 from gsbp_ray import ExchangeError, SetupError
+from gsbp_ray.compression.gsbp import update_rule
 from harness.service import wait_until
 from tests.sites.scripts import final_results, train
 from tests.support.relay import relayed
@@ -92,6 +94,31 @@ def test_a_frozen_site_is_left_behind_and_returns_by_itself(start_hub, join, sto
     stop.touch()
     final_results(hub, sites)
     assert absences(hub) == [0, 1]
+
+
+def train_by_another_rule(code, until, **changes):
+    update_rule._ADAM_ON_FEW = dataclasses.replace(update_rule._ADAM_ON_FEW, **changes)
+    return train(code, until=until, step_s=0.005)
+
+
+def test_a_late_site_takes_the_gains_that_a_run_began_with(start_hub, join, stop):
+    hub = start_hub(min=1)
+    first = hub.site(train_by_another_rule, stop, outer_momentum=0.5, direct_gain=1.5)
+    hub.await_round_with([0])
+    late = join(hub)
+    hub.await_round_with([0, 1])
+    stop.touch()
+    final_results(hub, [first, late])
+
+
+def test_a_late_site_refuses_a_rule_that_needs_other_tensors(start_hub, stop):
+    hub = start_hub(min=1)
+    first = hub.site(train_by_another_rule, stop, outer_momentum=0.0)
+    hub.await_round_with([0])
+    with pytest.raises(SetupError, match="an update rule that this site would not choose"):
+        hub.site(train).result()
+    stop.touch()
+    final_results(hub, [first])
 
 
 def test_a_killed_hub_continues_from_its_folder_with_the_same_code(hub, join, stop):

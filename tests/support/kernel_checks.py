@@ -28,7 +28,7 @@ RULES = {
     "plain": UpdateRule(),
     "stride": UpdateRule(stride=0.6, overshoot=1.3),
     "momentum": UpdateRule(overshoot=1.2, outer_momentum=0.7),
-    "one bit": UpdateRule(overshoot=1.4, outer_momentum=0.8, bits=1),
+    "one bit": UpdateRule(1, 1.4, 0.9, bits=1, direct_gain=2.75, momentum_gain=0.25),
     "restarts": UpdateRule(overshoot=1.3, outer_momentum=0.8, bits=1, restart_margin=4, cooldown=3),
 }
 FP32, MIXED = (torch.float32,), (torch.float32, torch.bfloat16, torch.float32)

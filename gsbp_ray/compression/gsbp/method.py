@@ -26,7 +26,7 @@ from gsbp_ray.compression.gsbp.kernels import reference, wire
 from gsbp_ray.compression.gsbp.kernels.arguments import Draw, Header, Landing, Mean
 from gsbp_ray.compression.gsbp.kernels.posterior import NO_ENERGY, log_rate
 from gsbp_ray.compression.gsbp.shared_state import SharedState
-from gsbp_ray.compression.gsbp.update_rule import UpdateRule, follows_its_rate
+from gsbp_ray.compression.gsbp.update_rule import SAVED_GAINS, UpdateRule, follows_its_rate
 from gsbp_ray.compression.method import Setup, WeightMethod
 from gsbp_ray.compression.replica.local_weights import LocalWeights
 from gsbp_ray.compression.replica.parameters import distance
@@ -214,12 +214,8 @@ class Gsbp(WeightMethod):
 
     def notes(self) -> dict[str, Any]:
         drift = self.drift.state_dict() if self.drift else None
-        return {
-            "stride": self.rule.stride,
-            "outer_momentum": self.rule.outer_momentum,
-            "drift": drift,
-            "widths": tuple(self.shared_state.blocks.widths),
-        }
+        gains = {name: getattr(self.rule, name) for name in SAVED_GAINS}
+        return gains | {"drift": drift, "widths": tuple(self.shared_state.blocks.widths)}
 
     def refit(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Where its tables were cut otherwise, a block inherits from the one it begins in."""
@@ -243,7 +239,10 @@ class Gsbp(WeightMethod):
         self._own_share = saved["own_share"]
         if self.drift and saved["notes"]["drift"]:
             self.drift.load_state_dict(saved["notes"]["drift"])
-        if saved["notes"]["outer_momentum"] == self.rule.outer_momentum or not self.steps:
+        if (
+            bool(saved["notes"]["outer_momentum"]) == bool(self.rule.outer_momentum)
+            or not self.steps
+        ):
             return True
         # This rule must carry the shared weights as far as the saved one would have.
         for index, (own, shared) in enumerate(zip(with_unsent(saved), self.shared, strict=True)):

@@ -18,8 +18,9 @@ from gsbp_ray.spec.wire_sizes import FEW_REPLICAS, LOW_RATIO
 MANY_REPLICAS = 16
 SHORTEST_STRIDE, LARGEST_OVERSHOOT = 0.5, 1.4
 LEAST_MOMENTUM_TO_SHARE = 0.8
-# The outer momentum takes about so many steps to build up, and Adam's rate makes up for it.
-BUILD_UP_STEPS = 10
+
+# A saved state has these, since they say how far its residual and its momentum will move it.
+SAVED_GAINS = "stride", "outer_momentum", "direct_gain", "momentum_gain"
 
 LONGEST_BETA2 = 0.999
 MUON_MOMENTUM = 0.8  # in a local step; with as little as Adam keeps, Muon learns less
@@ -45,6 +46,12 @@ class UpdateRule:
     bits: int = 2  # for each value on the wire
     # These count only with an outer momentum.
     lowest_ratio: float = 1.0  # at which the rule is stable
+    # A landing moves by so many times its update, and so many times the momentum that it keeps.
+    # With both at 1 that is Nesterov's step, and else a quasi-hyperbolic one.
+    direct_gain: float = 1.0
+    momentum_gain: float = 1.0
+    # With a period or a delay, a high direct gain oscillates. So much of the overshoot stays then.
+    damping: float = 1.0
     least_age: int = 1  # the steps from one draw of a block to its next
     # A block restarts when twice its update would reverse so many more values of its momentum
     # than it would not. Its landings are then plain averages, `cooldown` times.
@@ -53,7 +60,9 @@ class UpdateRule:
     overshoots_when_late: bool = False  # by itself, so that a delay takes the overshoot's place
     sgd_rate: float = 1.0  # the share of the user's rate; the inner momentum makes up for it
     adam_beta1: float = 0.5
+    build_up_steps: int = 10  # until the exchange moves in full; Adam's rate makes up for that
     adam_gain: float = 1.0  # makes up for Adam dividing by one replica's noise, not the mean's
+    gain_steps: int = 1  # over which that gain doubles, since the first gradients agree
 
     @property
     def shared_gain(self) -> float:
@@ -61,9 +70,19 @@ class UpdateRule:
         return self.overshoot / self.stride
 
     @property
+    def momentum_share(self) -> float:
+        """Of the outer momentum, in a landing's move."""
+        return self.momentum_gain * self.outer_momentum
+
+    @property
+    def velocity_gain(self) -> float:
+        """How far the global weights move in the end, for each unit of the outer momentum."""
+        return self.momentum_share * self.outer_momentum / (1 - self.outer_momentum)
+
+    @property
     def residual_gain(self) -> float:
         """How far the global weights move in the end, for each unit of the mean residual."""
-        return 1 / (self.stride * (1 - self.outer_momentum))
+        return (self.direct_gain + self.momentum_share + self.velocity_gain) / self.stride
 
     @classmethod
     def choose(
@@ -89,19 +108,32 @@ class UpdateRule:
         """The rule under one plan. Its gains stay, so a run can change between them."""
         if self.overshoots_when_late and plan.delay:
             return dataclasses.replace(self, overshoot=1.0)
-        if not self.outer_momentum or plan.ratio >= LOW_RATIO:
+        if not self.outer_momentum:
             return self
+        share = self.damping if plan.every > 1 or plan.delay else 1.0
+        if plan.ratio >= LOW_RATIO:
+            return dataclasses.replace(self, overshoot=share * self.overshoot)
         # A delay acts as more momentum, the more so the more often a block is drawn.
         beta1 = 0.2 if plan.delay else self.adam_beta1
         # The larger level of the two-bit code overshoots by itself; with more, residuals can grow.
-        return dataclasses.replace(self, adam_beta1=beta1, bits=2, overshoot=1.0)
+        return dataclasses.replace(self, adam_beta1=beta1, bits=2, overshoot=share)
 
     def bits_at(self, plan: RoundPlan) -> int:
         return self.at(plan).bits
 
     def without_gain(self) -> "UpdateRule":
         """Replicas step as the user asked, and an exchange moves no further. The wire stays."""
-        return dataclasses.replace(self, stride=1.0, outer_momentum=0.0, cooldown=0)
+        return dataclasses.replace(
+            self, stride=1.0, outer_momentum=0.0, direct_gain=1.0, cooldown=0
+        )
+
+    def has_layout_of(self, other: "UpdateRule") -> bool:
+        """Whether the two need the same tensors and records, whatever their gains are."""
+        ours, theirs = (
+            (bool(r.outer_momentum), r.bits, r.least_age, r.restart_margin, r.cooldown)
+            for r in (self, other)
+        )
+        return ours == theirs
 
     @contextmanager
     def local_step(self, optimizer: Optimizer, steps: int, replicas: int = 1) -> Iterator[None]:
@@ -120,8 +152,9 @@ class UpdateRule:
         highest learning rate; and whether the optimizer divides by that gradient's size."""
         highest = max(float(group["lr"]) for group in optimizer.param_groups)
         sizes: dict[Tensor, tuple[float, bool]] = {}
+        settled = max(self.build_up_steps, self.gain_steps)
         for group in optimizer.param_groups:
-            local = group | self._local_settings(optimizer, group, BUILD_UP_STEPS)
+            local = group | self._local_settings(optimizer, group, settled)
             damping = max(1 - local.get("momentum", 0), 0.01)
             size = highest and float(local["lr"]) / highest / damping
             sizes |= dict.fromkeys(group["params"], (size, "eps" in group or "betas" in group))
@@ -130,16 +163,17 @@ class UpdateRule:
     def _local_settings(self, optimizer: Optimizer, group: Group, steps: int) -> Group:
         if not self.outer_momentum:
             return {"lr": self.stride * group["lr"]} if self.stride < 1 else {}
-        # The exchange multiplies each step by 1 / (1 - outer momentum).
-        share = 1 - self.outer_momentum
+        share = 1 / self.residual_gain  # the exchange makes up the rest of each step
         if "betas" not in group and not _is_muon(group):
             # Rate / (1 - momentum) is the user's in all. A higher rate could make the local steps
             # diverge, so it falls further if a scheduler leaves too little momentum to hand over.
             kept = (1 - group["momentum"]) / share
             momentum = max(1 - self.sgd_rate * kept, _LEAST_MOMENTUM)
             return {"lr": group["lr"] * (1 - momentum) / kept, "momentum": momentum}
-        missing = max(1 - steps / BUILD_UP_STEPS, 0)
-        settings = {"lr": (missing + (1 - missing) * share * self.adam_gain) * group["lr"]}
+        missing = max(1 - steps / self.build_up_steps, 0)
+        gain = self.adam_gain * (1 + min((steps + 1) / self.gain_steps, 1)) / 2
+        factor = missing + (1 - missing) * share * gain
+        settings = {"lr": factor * group["lr"]}
         if "betas" in group:
             beta1, beta2 = group["betas"]
             settings["betas"] = beta1 * min(self.adam_beta1 / max(float(beta1), 1e-9), 1), beta2
@@ -147,12 +181,25 @@ class UpdateRule:
             settings["momentum"] = min(group["momentum"], MUON_MOMENTUM)
         if "weight_decay" in group and _decays_apart_from_gradient(optimizer, group):
             # That decay has no noise to make up for.
-            settings["weight_decay"] = group["weight_decay"] / self.adam_gain
+            settings["weight_decay"] = group["weight_decay"] / gain
         return settings
 
 
 _ADAM_ON_FEW = UpdateRule(outer_momentum=0.7, adam_gain=1.7)
-_ADAM_ON_MANY = UpdateRule(outer_momentum=0.8, bits=1, overshoot=1.4, adam_gain=2.0)
+# A block waits several steps for its turn, so most of its update lands at once. A long momentum
+# carries the rest, and the local steps stay short, so that the replicas stay close.
+_ADAM_ON_MANY = UpdateRule(
+    outer_momentum=0.9,
+    direct_gain=3.7,
+    momentum_gain=1 / 3,
+    damping=0.5,
+    bits=1,
+    overshoot=1.4,
+    adam_beta1=0.3,
+    build_up_steps=7,
+    adam_gain=2.8,
+    gain_steps=250,
+)
 # Unlike Adam's, SGD's steps grow with an oscillation. So it cannot bear the two-bit code, whose
 # larger level overshoots, nor two momenta that both act on a block in every step.
 _SGD = UpdateRule(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gsbp_ray.compression.checks.agreement import digest
+from gsbp_ray.compression.gsbp.update_rule import SAVED_GAINS, UpdateRule
 from gsbp_ray.compression.state.portable_state import State, on_the_host
 from gsbp_ray.compression.state.upgrades import upgrade
 
@@ -33,15 +34,14 @@ def with_unsent(saved: dict[str, Any], share: float = 1) -> list[Tensor]:
         torch._foreach_sub_(weights, state["error"].split(sizes))
     if "outer_momentum" not in notes or not saved["exchanges"]:
         return weights
-    momentum = notes["outer_momentum"]
-    gain = 1 / (notes["stride"] * (1 - momentum))
+    rule = UpdateRule(**{name: notes[name] for name in SAVED_GAINS if name in notes})
     tensors = zip(weights, state["shared_weights"].split(sizes), saved["edited"], strict=True)
     for local, shared, is_edited in tensors:
         if not is_edited:
-            local += (gain * share - 1) * (local - shared)
-    if momentum:
+            local += (rule.residual_gain * share - 1) * (local - shared)
+    if rule.outer_momentum:
         for local, velocity in zip(weights, state["velocity"].split(sizes), strict=True):
-            local -= momentum**2 / (1 - momentum) * velocity.float()
+            local -= rule.velocity_gain * velocity.float()
     return weights
 
 

@@ -96,7 +96,8 @@ def land(
         return reference.land(blocks, shared, rule, landing, local, update)
     own = _records(landing.sent), _records(landing.received), landing.owner
     weights = *map(Tensor.data_ptr, shared), local.table.data_ptr() if local else 0
-    gains = rule.outer_momentum, rule.overshoot, rule.shared_gain, rule.stride
+    of_momentum = rule.outer_momentum, rule.direct_gain, rule.momentum_share
+    gains = *of_momentum, rule.overshoot, rule.shared_gain, rule.stride
     learning: tuple[Any, ...] = 0, 0, 0, 0, 1
     if update and landing.sent is not None:
         addresses = map(Tensor.data_ptr, (update.drift, update.scales, update.rate))
@@ -346,14 +347,15 @@ def _reduce_weighted(
 
 
 @compiled(
-    f"void({_PLACES}, {_MEAN}, {_RECORDS}, {_RECORDS}, i8, i8, i8, i8, i8, f4, f4, f4, f4, i8, i8,"
-    " i8, i8, i8, f4, f4)"
+    f"void({_PLACES}, {_MEAN}, {_RECORDS}, {_RECORDS}, i8, i8, i8, i8, i8, f4, f4, f4, f4, f4, f4,"
+    " i8, i8, i8, i8, i8, f4, f4)"
 )
 def _land(
     places: Places, terms: Records, to_second: int, first: float, second: float,
     sent: Records, received: Records, own: int,
     shared: int, velocity: int, cooldown: int, local: int,
-    momentum: float, overshoot: float, shared_gain: float, stride: float,
+    momentum: float, direct_gain: float, momentum_share: float,
+    overshoot: float, shared_gain: float, stride: float,
     margin: int, full_cooldown: int,
     drift: int, scales: int, rate: int, drift_gain: float, own_weight: float,
 ) -> None:  # fmt: skip
@@ -376,7 +378,7 @@ def _land(
             mean = _inside(_read_mean(record, size, to_second, first, second), length)
             move, own_gain = simd.fill(shared_gain) * mean, overshoot
             if momentum:
-                u, kept_share = simd.load_bf16(velocity + 2 * offset, length), momentum
+                u, kept_share, left = simd.load_bf16(velocity + 2 * offset, length), momentum, 0
                 if full_cooldown:
                     left = max(simd.load_byte(cooldown + block) - 1, 0)
                     left = full_cooldown if _restarts(mean, u, margin) else left
@@ -385,7 +387,8 @@ def _land(
                         move, own_gain, kept_share = mean, _ONE, _ZERO
                 u = simd.fill(kept_share) * u + move
                 simd.store_bf16(velocity + 2 * offset, length, simd.round_to_bf16(u))
-                move = move + simd.fill(kept_share) * u
+                if not left:
+                    move = simd.fill(direct_gain) * move + simd.fill(momentum_share) * u
             simd.store(shared + 4 * offset, length, simd.load(shared + 4 * offset, length) - move)
             if not local:
                 continue

@@ -79,7 +79,8 @@ def land(
     sent = landing.sent
     own = sent, 0 if sent is None else sent.stride(0), *_received(landing.received), landing.owner
     outer = (shared.velocity, shared.cooldown) if rule.outer_momentum else (None, None)
-    gains = rule.outer_momentum, rule.overshoot, rule.shared_gain, rule.stride
+    of_momentum = rule.outer_momentum, rule.direct_gain, rule.momentum_share
+    gains = *of_momentum, rule.overshoot, rule.shared_gain, rule.stride
     learning = update if update and sent is not None else (None, None, 0.0, None, 1.0)
     arguments = *_mean(landing.mean), *own, shared.weights, *outer, *_local(local), *gains
     _launch(_land, blocks, landing.drawn, *arguments, rule.restart_margin, rule.cooldown, *learning)
@@ -353,7 +354,7 @@ def _land(
     means, stride, share, size: tl.constexpr, terms: tl.constexpr, apart, first, second,
     sent, sent_stride, received, received_stride, replicas: tl.constexpr, owner,
     shared, velocity, cooldown, local, types: tl.constexpr, has_remainders: tl.constexpr,
-    momentum, overshoot, shared_gain, least_cut, margin, full_cooldown,
+    momentum, direct_gain, momentum_share, overshoot, shared_gain, least_cut, margin, full_cooldown,
     drift, scales, drift_gain, rate, own_weight,
 ):  # fmt: skip
     position, live = _positions(count)
@@ -371,10 +372,9 @@ def _land(
         tl.store(cooldown + block, left.to(tl.int8), live)
         is_plain = (left > 0)[:, None]
         move, own_gain = tl.where(is_plain, mean, move), tl.where(is_plain, 1.0, own_gain)
-        kept_share = tl.where(is_plain, 0.0, momentum)
-        u = kept_share * u + move
+        u = tl.where(is_plain, 0.0, momentum) * u + move
         tl.store(_as_bits(velocity) + offset, _bf16_bits(u), inside)
-        move += kept_share * u
+        move = tl.where(is_plain, move, direct_gain * move + momentum_share * u)
     tl.store(shared + offset, tl.load(shared + offset, inside, 0.0) - move, inside)
 
     if local is not None:

@@ -97,11 +97,12 @@ def land(
     local: LocalWeights | None = None,
     update: DriftUpdate | None = None,
 ) -> None:
-    """u = μ u + k r, move = k r + μ u, x -= move and w += β q - move.
+    """u = μ u + k r, move = a k r + b μ u, x -= move and w += β q - move.
 
-    β is the overshoot, k the shared gain, and μ the outer momentum; where that is 0, u is left
-    alone. A block that is cooling down after a restart has μ = 0 and β = k = 1. The owner first
-    keeps what `reduce` lost, as error feedback: w -= β N (m - r). The drift learns from q - m.
+    β is the overshoot, k the shared gain, a and b the direct gain and the momentum's, and μ the
+    outer momentum; where that is 0, u is left alone. A block that is cooling down after a restart
+    has μ = 0 and β = k = a = 1. The owner first keeps what `reduce` lost, as error feedback:
+    w -= β N (m - r). The drift learns from q - m.
     """
     drawn, lengths = landing.drawn, blocks.locate(landing.drawn)[1]
     mean = decode_mean(landing.mean) * _inside(lengths)
@@ -117,7 +118,7 @@ def land(
     if rule.outer_momentum:
         momentum = torch.where(is_plain, 0, rule.outer_momentum)
         u = momentum * u + move
-        move += momentum * u
+        move = torch.where(is_plain, move, rule.direct_gain * move + rule.momentum_share * u)
         _put(blocks, shared.velocity, drawn, u)
     _put(blocks, shared.weights, drawn, _stack(blocks, shared.weights)[drawn] - move)
     if local is None:

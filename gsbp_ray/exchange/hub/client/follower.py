@@ -105,8 +105,8 @@ class Follower:
             buffer.data.copy_(self._final_buffers.get(name, buffer))
 
     def _adopt(self, snapshot: m.Snapshot, tensors: Tensors) -> None:
-        # The kernels follow raw addresses, so a site takes no rule on the hub's word.
-        if (rule := UpdateRule(**snapshot.run.rule)) not in self._rules:
+        # The kernels follow raw addresses, so a site takes only a rule's gains on the hub's word.
+        if not any(map((rule := UpdateRule(**snapshot.run.rule)).has_layout_of, self._rules)):
             raise SetupError("the hub's run has an update rule that this site would not choose")
         is_first, state = self.run is None, self._method.shared_state
         state.rule, self._plans, self.decisions = rule, snapshot.open, list(snapshot.decisions)
