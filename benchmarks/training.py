@@ -1,5 +1,7 @@
 """One rank's training under any method."""
 
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,8 @@ class Training:
 
     def __init__(self, workload: Workload, options: Options, steps: int, seed: int) -> None:
         options = dict(options)
-        self._method, lr = options.pop("method"), options.pop("lr", workload.rate)
-        self._schedule = OptimizerSpec(lr=lr)
+        self._method, lr = options.pop("method"), options.pop("lr", None) or workload.rate
+        self._schedule = OptimizerSpec(lr=lr, **workload.schedule)
         self._workload, self._steps, self._done = workload, steps, 0
         self._batches = workload.batches(seed)
         torch.manual_seed(seed)
@@ -49,18 +51,32 @@ class Training:
                 self._optimizer, self.model, self._method, seed=seed, **options
             )
 
-    def advance(self, steps: int) -> None:
+    def advance(self, steps: int, least_s: float = 0) -> None:
+        """A step sleeps out the rest of `least_s`, as if an accelerator did its work."""
         for step in range(self._done, self._done + steps):
+            ends_at = time.monotonic() + least_s
             for group in self._optimizer.param_groups:
                 group["lr"] = self._schedule.rate_at(step, self._steps)
             self._optimizer.zero_grad()
             # Past its dense start, post-local SGD has no use for DDP, and is faster without.
             is_local = self._averager and step >= DENSE_START
             self._workload.backward(self.model if is_local else self._module, next(self._batches))
+            if least_s:
+                time.sleep(max(ends_at - time.monotonic(), 0))
             self._optimizer.step()
             if self._averager:
                 self._averager.average_parameters(self.model.parameters())
         self._done += steps
+
+    def complete(self, least_s: float = 0, after_step: Callable[[], None] = lambda: None) -> None:
+        """Leaves the final weights in the model. A site follows its run's step, and its end."""
+        exchange = self.exchange
+        self._done = max(self._done, exchange.run_steps if exchange else 0)
+        while self._done < self._steps and not (exchange and exchange.finished):
+            self.advance(1, least_s)
+            after_step()
+        if exchange:
+            exchange.finish()
 
     def period_and_delay(self) -> tuple[int, int]:
         """The steps between two exchanges, and from an exchange's start to its landing."""

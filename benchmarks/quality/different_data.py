@@ -5,65 +5,36 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import torch
-from torch import nn
-
-import gsbp_ray
 from benchmarks.quality.paired import with_interval
 from benchmarks.saved import Results, Rows
+from benchmarks.training import Training
 from benchmarks.workloads import corpus
-from benchmarks.workloads.text import adamw, small_transformer
-from gsbp_ray.spec.recipe import OptimizerSpec
+from benchmarks.workloads.classes import LinearClasses
+from benchmarks.workloads.text import MixedText
 from harness.ranks import run_ranks
 
-STEPS, SEEDS, CLASSES, TEXT_RATE = 1000, (1, 2, 3), 10, 0.012
+STEPS, SEEDS, RATES = 1000, (1, 2, 3), {"AdamW": 0.001, "SGD": 0.05, "text": 0.012}
 METHODS = "dense", "gsbp"
 TASKS = {f"{name} on {n}": (n, name) for name in ("AdamW", "SGD") for n in (2, 5)}
 TASKS["text on 2"] = 2, "text"
 
 
-def classify(rank: int, replicas: int, name: str, method: str, seed: int) -> float:
-    """The labels come from a random linear map, and each replica sees some of the classes."""
-    torch.manual_seed(seed)
-    teacher, test, inputs = torch.randn(32, CLASSES), torch.randn(8000, 32), torch.randn(10**5, 32)
-    inputs = inputs[(inputs @ teacher).argmax(1) * replicas // CLASSES == rank]
-    labels, hidden = (inputs @ teacher).argmax(1), (nn.Linear(32, 256), nn.Linear(256, 128))
-    model = nn.Sequential(hidden[0], nn.ReLU(), hidden[1], nn.ReLU(), nn.Linear(128, CLASSES))
-    inner: Any = torch.optim.AdamW(model.parameters(), fused=True)
-    if name == "SGD":
-        inner = torch.optim.SGD(model.parameters(), 0.05, 0.9, fused=True)
-    optimizer = gsbp_ray.CompressedOptimizer(inner, model, method, seed=seed)
-    for rows in torch.randint(len(inputs), (STEPS, 64)):
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
-        optimizer.step()
-    optimizer.finish()
-    right = model(test).argmax(1) == (test @ teacher).argmax(1)
-    return 100 * float(right.float().mean())
-
-
-def model_text(rank: int, folder: Path, method: str, seed: int) -> float:
-    """One replica reads documentation, and the other arithmetic problems. Both are scored."""
-    sources = corpus.read_bytes(folder), corpus.read_problems(folder)
-    torch.manual_seed(seed)
-    model, order = small_transformer(), torch.Generator().manual_seed(seed)
-    inner = adamw(model.parameters(), TEXT_RATE)
-    optimizer = gsbp_ray.CompressedOptimizer(inner, model, method, seed=seed)
-    for step in range(STEPS):
-        optimizer.param_groups[0]["lr"] = OptimizerSpec(lr=TEXT_RATE).rate_at(step, STEPS)
-        optimizer.zero_grad()
-        model(corpus.draw_sequences(sources[rank][0], 16, order)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
-        optimizer.step()
-    optimizer.finish()
-    with torch.no_grad():
-        return mean(float(model(held_out["test"])) for _, held_out in sources)
-
-
-def run(task: str, method: str, seed: int, folder: Path) -> Results:
+def train(rank: int, task: str, method: str, seed: int, folder: Path) -> float:
+    """A replica has some of the classes, or else one of documentation and arithmetic problems."""
     replicas, name = TASKS[task]
-    call: Any = (model_text, folder) if name == "text" else (classify, replicas, name)
-    return {"score": round(run_ranks(replicas, *call, method, seed, deadline_s=3600)[0], 4)}
+    if name == "text":
+        corpora = corpus.read_bytes(folder), corpus.read_problems(folder)
+        workload = MixedText(corpora, [corpora[rank][0]], batch_size=16)
+    else:
+        workload = LinearClasses(name, rank, replicas)
+    training = Training(workload, {"method": method, "lr": RATES[name]}, STEPS, seed)
+    training.complete()
+    [score] = workload.evaluate(training.model, "test").values()
+    return round(score, 4)
+
+
+def run(task: str, *arguments: Any) -> Results:
+    return {"score": run_ranks(TASKS[task][0], train, task, *arguments, deadline_s=3600)[0]}
 
 
 TRIALS = {f"{t}/{m}/{s}": partial(run, t, m, s) for s in SEEDS for t in TASKS for m in METHODS}

@@ -1,7 +1,6 @@
 """A site of two shards beside a site of one, against dense training on as many samples."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -45,16 +44,8 @@ def train(rank: int, folder: Path, lr: float, seed: int, code: str | None = None
     workload.batch_size = BATCH * (dist.get_world_size() if code else sum(SHARDS))
     options = {"method": "gsbp", "join": code} if code else {"method": "none"}
     training = Training(workload, options | {"lr": lr, "momentum": 0.9}, STEPS, seed)
-    model, site = training.model, training.exchange
-    for _ in range(STEPS):
-        began = time.monotonic()
-        training.advance(1)
-        if site:
-            if site.finished:
-                break
-            time.sleep(max(began + PADDED_STEP_S - time.monotonic(), 0))
-    if site:
-        site.finish()
+    training.complete(PADDED_STEP_S if code else 0)
+    model = training.model
     weights = torch.cat([whole_of(each).detach().flatten() for each in model.parameters()])
     with torch.no_grad():
         losses = {name: workload.evaluate(model, name)["loss"] for name in ("test", "validation")}

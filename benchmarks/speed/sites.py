@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,14 +12,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor
 
+from benchmarks.training import Training
 from benchmarks.transformer import Transformer
 from benchmarks.workloads import corpus
-from benchmarks.workloads.text import adamw
-from gsbp_ray.compression.frontends.framework import FrameworkOptimizer
-from gsbp_ray.spec.recipe import OptimizerSpec
+from benchmarks.workloads.text import MixedText
 from harness.hosts import Host, hub_and_site_hosts, shape_own_link
 from harness.service import BIN, REPOSITORY, clean_environment, wait_until
 from harness.sites import LiveHub, Process
@@ -54,55 +51,52 @@ RUNS = {
 }
 
 
+class SiteText(MixedText):
+    """What a `Work` trains. A site's order follows the clock, so no restart repeats its samples."""
+
+    def __init__(self, folder: Path, work: Work, is_site: bool) -> None:
+        corpora = [corpus.read_bytes(folder)]
+        corpora += [corpus.read_problems(folder)] if work.halves else []
+        texts = [corpora[h % 2][0].chunk(2)[h // 2] for h in work.halves] or [corpora[0][0]]
+        super().__init__(corpora, texts, work.batch)
+        self._work, self._is_site = work, is_site
+
+    def model(self) -> Transformer:
+        return Transformer(self._work.layers, self._work.width, 4, self.context)
+
+    def batches(self, seed: int) -> Iterator[Tensor]:
+        return super().batches(time.time_ns() if self._is_site else seed)
+
+
 def train(
     code: str | None, folder: Path, work: Work, seed: int, tally: Path | None = None
 ) -> dict[str, Any]:
     """Without a code there is no exchange. The file `tally` gains a byte in each step."""
-    torch.manual_seed(seed)
-    corpora = [corpus.read_bytes(folder), *([corpus.read_problems(folder)] if work.halves else [])]
-    texts = [corpora[h % 2][0].chunk(2)[h // 2] for h in work.halves] or [corpora[0][0]]
-    model = Transformer(work.layers, work.width, 4, corpus.BYTE_CONTEXT)
-    optimizer: Any = adamw(model.parameters(), work.lr)
-    if code:
-        optimizer = FrameworkOptimizer(optimizer, model, ratio="auto", join=code)
-        optimizer.hub.samples = work.batch  # as a job tells it
-    # By the clock too, so that a site that is started again does not repeat its samples.
-    order = torch.Generator().manual_seed(time.time_ns() if code else seed)
-    schedule, ends = OptimizerSpec(lr=work.lr), []
-    for step in range(optimizer.run_steps if code else 0, work.steps):
-        if code and optimizer.finished:
-            break
-        started = time.monotonic()
-        optimizer.param_groups[0]["lr"] = schedule.rate_at(step, work.steps)
-        optimizer.zero_grad()
-        turns = range(step * work.batch, (step + 1) * work.batch)
-        counts = Counter(turn % len(texts) for turn in turns).items()
-        model(torch.cat([corpus.draw_sequences(texts[i], n, order) for i, n in counts])).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
-        time.sleep(max(started + work.step_s - time.monotonic(), 0))
-        optimizer.step()
+    options = {"method": "gsbp", "ratio": "auto", "join": code} if code else {"method": "none"}
+    workload, ends = SiteText(folder, work, bool(code)), []
+    training = Training(workload, options | {"lr": work.lr}, work.steps, seed)
+    if site := training.exchange:
+        site.hub.samples = work.batch  # as a job tells it
+
+    def after_step() -> None:
         ends.append(time.monotonic())
         if tally:
             with tally.open("ab") as file:
                 file.write(b".")
+
+    training.complete(work.step_s, after_step)
     timed = ends[min(UNTIMED_STEPS, len(ends) // 2) :]
     result: dict[str, Any] = {"step_ms": 1000 * statistics.fmean(b - a for a, b in pairwise(timed))}
-    if code:
-        optimizer.finish()
-        stats = optimizer.stats()
-        result |= {"ratio": stats.compression_ratio, "plan": optimizer.decisions()[-1]}
+    if site:
+        stats = site.stats()
+        result |= {"ratio": stats.compression_ratio, "plan": site.decisions()[-1]}
         result |= {
             f"{n}_ms": 1000 * getattr(stats, f"{n}_seconds") / len(ends) for n in ("codec", "wait")
         }
     most = 64 if work in TIMED.values() else None
     for split, name in ("test", "loss"), ("validation", "validation_loss"):
-        result[name] = statistics.fmean(_loss(model, own[split][:most]) for _, own in corpora)
+        result[name] = workload.evaluate(training.model, split, most)["loss"]
     return result | {"steps": len(ends)}
-
-
-@torch.no_grad()
-def _loss(model: nn.Module, sequences: torch.Tensor) -> float:
-    return float(sum(model(part) * len(part) for part in sequences.split(64)) / len(sequences))
 
 
 @contextmanager

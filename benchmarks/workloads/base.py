@@ -1,7 +1,7 @@
 """What every workload offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ class Workload(ABC):
 
     rate: float
     momentum: float = 0.9
+    schedule: Mapping[str, Any] = {}  # the fields of an `OptimizerSpec` that shape the rate
     may_use_bf16 = False  # where the processor has it
 
     def __init__(self, folder: Path) -> None:

@@ -1,7 +1,10 @@
 """Two transformers on Python's documentation."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -61,3 +64,27 @@ class LargeText(Text):
 
     def model(self) -> Transformer:
         return Transformer(4, 256, 4, self.context, corpus.TOKENS)
+
+
+class MixedText(Text):
+    """For one process, which reads some `texts` in turn and scores a model on all `corpora`."""
+
+    momentum = 0.9
+
+    def __init__(
+        self, corpora: Sequence[corpus.Corpus], texts: Sequence[Tensor], batch_size: int
+    ) -> None:
+        self._corpora, self._texts, self.batch_size, self.bf16 = corpora, texts, batch_size, False
+
+    def batches(self, seed: int) -> Iterator[Tensor]:
+        order, turns = torch.Generator().manual_seed(seed), cycle(self._texts)
+        while True:
+            counts = Counter(islice(turns, self.batch_size)).items()
+            yield torch.cat([corpus.draw_sequences(text, n, order) for text, n in counts])
+
+    @torch.no_grad()
+    def evaluate(self, model: nn.Module, split: Split, most: int | None = None) -> dict[str, float]:
+        def loss_of(sequences: Tensor) -> float:
+            return sum(float(model(p)) * len(p) for p in sequences.split(64)) / len(sequences)
+
+        return {"loss": fmean(loss_of(held_out[split][:most]) for _, held_out in self._corpora)}
