@@ -19,7 +19,8 @@ from gsbp_ray.workloads.data.conversations import read_conversation
 from gsbp_ray.workloads.data.rows import Row
 from gsbp_ray.workloads.models.chat_template import (
     UnfitTemplateError,
-    tokenize_conversation,
+    render_conversation,
+    tokenize_chats,
     unmarked,
 )
 from gsbp_ray.workloads.models.hugging_face import HubTokenizer
@@ -188,9 +189,14 @@ def tokenizer(tmp_path_factory):
     return HubTokenizer(AutoTokenizer.from_pretrained(folder))
 
 
+def tokens_of(chat, tokenizer):
+    rendered, _ = render_conversation(read(chat)[0], tokenizer)
+    return next(tokenize_chats([rendered], tokenizer))
+
+
 def given_and_scored(tokenizer, template, chat):
     tokenizer.inner.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
-    marked, _ = tokenize_conversation(read(chat)[0], tokenizer)
+    marked = tokens_of(chat, tokenizer)
     return [
         tokenizer.decode(unmarked(marked[(marked >= 0) == is_scored]).tolist())
         for is_scored in (False, True)
@@ -238,6 +244,6 @@ def test_the_work_on_a_chat_grows_as_its_length():
             return text
 
     (counting := Counting()).prepare_for_chat()
-    tokens, _ = tokenize_conversation(read({"messages": turns(*["word " * 40] * 400)})[0], counting)
+    tokens = tokens_of({"messages": turns(*["word " * 40] * 400)}, counting)
     assert (tokens >= 0).sum() == 200 * 201
     assert counting.characters < 5 * len(tokens)

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 
 from gsbp_ray.workloads.data.conversations import Conversation
 from gsbp_ray.workloads.data.messages import REASONING_KEYS, Message
-from gsbp_ray.workloads.models.tokenizers import Tokenizer, shared_length
+from gsbp_ray.workloads.models.tokenizers import Chat, Tokenizer, shared_length
 
 _MARK = "q7zj{}jz7q"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
@@ -40,10 +40,8 @@ class _Piece(NamedTuple):
     kind: str
 
 
-def tokenize_conversation(
-    conversation: Conversation, tokenizer: Tokenizer
-) -> tuple[np.ndarray, set[str]]:
-    """With notes on what is left out. A token `t` that is not scored is stored as `~t`."""
+def render_conversation(conversation: Conversation, tokenizer: Tokenizer) -> tuple[Chat, set[str]]:
+    """With notes on what is left out."""
     errors: list[Exception] = []
     for messages in _spellings(conversation.messages):
         try:
@@ -54,11 +52,16 @@ def tokenize_conversation(
             errors.append(error)
     else:
         raise max(errors, key=_clarity)
-    tokens, edges = tokenizer.encode_chat(rendering.text, [e for span in spans for e in span])
-    marked = ~np.array(tokens, np.int32)
-    for start, end in zip(edges[::2], edges[1::2], strict=True):
-        marked[max(start, 1) : end] = tokens[max(start, 1) : end]
-    return marked, rendering.notes
+    return Chat(rendering.text, [edge for span in spans for edge in span]), rendering.notes
+
+
+def tokenize_chats(chats: list[Chat], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """A token `t` that is not scored is stored as `~t`."""
+    for tokens, edges in tokenizer.encode_chats(chats):
+        marked = ~np.array(tokens, np.int32)
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            marked[max(start, 1) : end] = tokens[max(start, 1) : end]
+        yield marked
 
 
 def _clarity(error: Exception) -> int:

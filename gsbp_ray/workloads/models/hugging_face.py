@@ -4,8 +4,9 @@ import json
 import os
 import tempfile
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from gsbp_ray.workloads.data.samples import digest_of
 from gsbp_ray.workloads.factories import TRUTHS
 from gsbp_ray.workloads.models import lora
 from gsbp_ray.workloads.models.hub import fetching, hub_library, peft_library
-from gsbp_ray.workloads.models.tokenizers import PLAIN_TEMPLATE, shared_length
+from gsbp_ray.workloads.models.tokenizers import PLAIN_TEMPLATE, Chat, shared_length
 
 _EXTRA = "transformers"
+_PLAIN = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
 
 class HubTokenizer:
@@ -33,8 +35,7 @@ class HubTokenizer:
         self.end: list[int] = [last] * (last is not None)
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
-        plain = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.inner(texts, **plain)["input_ids"]
+        return self.inner(texts, **_PLAIN)["input_ids"]
 
     def fingerprint(self) -> str:
         return digest_of(content for _, content in sorted(_saved(self.inner).items()))
@@ -49,16 +50,16 @@ class HubTokenizer:
             messages, tools=tools, add_generation_prompt=awaits_answer, tokenize=False
         )
 
-    def encode_chat(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
+    def encode_chats(self, chats: list[Chat]) -> Iterator[tuple[list[int], list[int]]]:
         if not getattr(self.inner, "is_fast", False):  # then it tells no offsets
-            [tokens] = self.encode([text])
-            beginnings = (self.encode([text[:edge]])[0] for edge in edges)
-            return tokens, [shared_length(tokens, each) for each in beginnings]
-        found = self.inner(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        ends = [end for _, end in found["offset_mapping"]]
-        return found["input_ids"], [bisect_right(ends, edge) for edge in edges]
+            for text, edges in chats:
+                tokens, *beginnings = self.encode([text, *(text[:edge] for edge in edges)])
+                yield tokens, [shared_length(tokens, each) for each in beginnings]
+            return
+        found = self.inner([chat.text for chat in chats], return_offsets_mapping=True, **_PLAIN)
+        each = zip(chats, found["input_ids"], found["offset_mapping"], strict=True)
+        for chat, tokens, offsets in each:
+            yield tokens, [bisect_right(offsets, edge, key=itemgetter(1)) for edge in chat.edges]
 
     def decode(self, tokens: list[int]) -> str:
         return self.inner.decode(tokens, clean_up_tokenization_spaces=False)

@@ -1,17 +1,18 @@
 """From text to token numbers."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from os.path import commonprefix
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jinja2
 import numpy as np
 
 END_OF_TEXT = 256
 _END_NAME = "<|endoftext|>"
+_CHARACTERS_AT_ONCE = 2**19
 # For a model that has no chat template.
 PLAIN_TEMPLATE = (
     "{% if tools %}{{ 'Tools:\\n' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
@@ -24,6 +25,15 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+
+Item = TypeVar("Item")
+
+
+class Chat(NamedTuple):
+    """What `render` gave, and where each of its answers starts and ends."""
+
+    text: str
+    edges: list[int]
 
 
 class Tokenizer(Protocol):
@@ -42,13 +52,25 @@ class Tokenizer(Protocol):
 
     def render(self, messages: list[dict[str, Any]], tools: Any, awaits_answer: bool) -> str: ...
 
-    def encode_chat(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
-        """The tokens of what `render` gave, and how many of them end by each of the rising edges.
+    def encode_chats(self, chats: list[Chat]) -> Iterator[tuple[list[int], list[int]]]:
+        """Each one's tokens, and how many of them end by each of its edges.
 
         So a token that lies across the start of an answer belongs to it, as in TRL.
         """
 
     def decode(self, tokens: list[int]) -> str: ...
+
+
+def in_batches(items: Iterable[Item], text_of: Callable[[Item], str]) -> Iterator[list[Item]]:
+    """A tokenizer spreads one batch over all cores."""
+    batch, characters = [], 0
+    for item in items:
+        batch.append(item)
+        if (characters := characters + len(text_of(item))) >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def shared_length(first: Any, second: Any) -> int:
@@ -81,14 +103,15 @@ class ByteTokenizer:
             messages=messages, tools=tools, add_generation_prompt=awaits_answer, eos_token=_END_NAME
         )
 
-    def encode_chat(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
-        # No text in UTF-8 has the byte 255, so it can stand for the end.
-        parts = [
-            text[start:end].encode().replace(_END_NAME.encode(), b"\xff")
-            for start, end in pairwise([0, *edges, len(text)])
-        ]
-        tokens = [byte + (byte == 255) for byte in b"".join(parts)]
-        return tokens, list(accumulate(map(len, parts[:-1])))
+    def encode_chats(self, chats: list[Chat]) -> Iterator[tuple[list[int], list[int]]]:
+        for text, edges in chats:
+            # No text in UTF-8 has the byte 255, so it can stand for the end.
+            parts = [
+                text[start:end].encode().replace(_END_NAME.encode(), b"\xff")
+                for start, end in pairwise([0, *edges, len(text)])
+            ]
+            tokens = [byte + (byte == 255) for byte in b"".join(parts)]
+            yield tokens, list(accumulate(map(len, parts[:-1])))
 
     def decode(self, tokens: list[int]) -> str:
         content = bytes(min(token, 255) for token in tokens)

@@ -4,7 +4,9 @@ import json
 import os
 import struct
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +19,8 @@ from gsbp_ray.workloads.data.findings import EXAMPLES, Findings
 from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.progress import progress
 from gsbp_ray.workloads.data.samples import Paths, Sample, digest_of
-from gsbp_ray.workloads.models.chat_template import tokenize_conversation
-from gsbp_ray.workloads.models.tokenizers import Tokenizer
+from gsbp_ray.workloads.models.chat_template import render_conversation, tokenize_chats
+from gsbp_ray.workloads.models.tokenizers import Chat, Tokenizer, in_batches
 
 _COUNTS = "start", "length", "scored", "file", "row"
 _EXAMPLE = np.dtype([*((name, "<i8") for name in _COUNTS), ("digest", "<u8")])
@@ -93,43 +95,56 @@ def _row_name(row: int | np.ndarray, path: str) -> str:
     return f"row {row} of {os.path.basename(path)}"
 
 
+class _Rendered(NamedTuple):
+    chat: Chat
+    file: int
+    row: int
+    digest: bytes
+
+
 def _tokenize(files: list[str], spec: DataSpec, tokenizer: Tokenizer, folder: Path) -> None:
     start, sizes = 0, list(map(os.path.getsize, files))
     counts, names = Counter[str](), defaultdict[str, list[str]](list)  # by note
-    with (
-        (folder / "tokens").open("wb") as file,
-        (folder / "examples").open("wb") as index,
-        progress("Tokenising", sum(sizes)) as show,
-    ):
+
+    def rendered(show: Callable[[int], None]) -> Iterator[_Rendered]:
         for number, path in enumerate(files):
             if not rows.has_rows(path):
                 raise SetupError(f"data.path: {path} is plain text, among files of examples")
             before = sum(sizes[:number])
             for count, row in enumerate(conversations.rows_of(path, spec), 1):
                 conversation, notes = conversations.read_conversation(row, spec)
-                tokens, more = _tokens_of(conversation, tokenizer, row.place)
+                chat, more = _chat_of(conversation, tokenizer, row.place)
                 for note in sorted(notes | more) if conversation else [conversations.REJECTED]:
                     counts[note] += 1
                     names[note] += [_row_name(count, path)] * (counts[note] <= EXAMPLES)
-                if not conversation:
-                    continue
-                file.write(tokens.tobytes())
-                # Not of the tokens: a template may put the day's date among them.
-                said = json.dumps(conversation, sort_keys=True, default=str).encode()
-                entry = start, len(tokens), (tokens >= 0).sum(), number, count
-                index.write(struct.pack("<5q8s", *entry, digest_of_bytes(said)))
-                start += len(tokens)
+                if conversation:
+                    # Not of the tokens: a template may put the day's date among them.
+                    said = json.dumps(conversation, sort_keys=True, default=str).encode()
+                    yield _Rendered(chat, number, count, digest_of_bytes(said))
                 show(before + row.bytes_read)
+
+    with (
+        (folder / "tokens").open("wb") as file,
+        (folder / "examples").open("wb") as index,
+        progress("Tokenising", sum(sizes)) as show,
+    ):
+        for batch in in_batches(rendered(show), lambda example: example.chat.text):
+            all_tokens = tokenize_chats([example.chat for example in batch], tokenizer)
+            for example, tokens in zip(batch, all_tokens, strict=True):
+                file.write(tokens.tobytes())
+                entry = start, len(tokens), (tokens >= 0).sum(), example.file, example.row
+                index.write(struct.pack("<5q8s", *entry, example.digest))
+                start += len(tokens)
     (folder / "notes.json").write_text(json.dumps({n: (counts[n], names[n]) for n in counts}))
 
 
-def _tokens_of(
+def _chat_of(
     conversation: conversations.Conversation | None, tokenizer: Tokenizer, place: str
-) -> tuple[np.ndarray, set[str]]:
+) -> tuple[Chat, set[str]]:
     if not (conversation and conversation.answers):
-        return np.zeros(0, np.int32), set()
+        return Chat("", []), set()
     try:
-        return tokenize_conversation(conversation, tokenizer)
+        return render_conversation(conversation, tokenizer)
     except Exception as error:  # a template may raise anything
         raise SetupError(
             f"data.path: the chat template cannot take {place}: {str(error).rstrip('.')}. A "

@@ -7,7 +7,7 @@ import re
 import struct
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
@@ -26,9 +26,8 @@ from gsbp_ray.workloads.data.node_cache import made_once
 from gsbp_ray.workloads.data.progress import progress
 from gsbp_ray.workloads.data.samples import Paths, Sample, Source, digest_of
 from gsbp_ray.workloads.data.sources.examples import Examples
-from gsbp_ray.workloads.models.tokenizers import Tokenizer
+from gsbp_ray.workloads.models.tokenizers import Tokenizer, in_batches
 
-_CHARACTERS_AT_ONCE = 2**19
 # Where its tokens end, their digest, and its file's number.
 _DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8"), ("file", "<i8")])
 
@@ -225,7 +224,7 @@ def _tokenize(
         (folder / "documents").open("wb") as index,
         progress("Tokenising", sum(sizes)) as show,
     ):
-        for batch in _batches(pieces()):
+        for batch in in_batches(pieces(), lambda piece: piece.text):
             for piece, tokens in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
                 for part in tokenizer.start * starts, tokens, tokenizer.end * piece.ends_document:
                     file.write(content := np.asarray(part, kind).tobytes())
@@ -237,14 +236,3 @@ def _tokenize(
                     digest = hashlib.sha256()
             show(batch[-1].bytes_read)
     (folder / "empty.json").write_text(json.dumps(empty))
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        if (characters := characters + len(piece.text)) >= _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
