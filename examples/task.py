@@ -54,7 +54,7 @@ def accuracy_of(model: nn.Module) -> Tensor:
     return (model.eval()(inputs).argmax(1) == labels).float().mean()
 
 
-def report(model: nn.Module, ratio: float | None = 1) -> None:
+def report(model: nn.Module, ratio: float | None = None) -> None:
     accuracy = accuracy_of(model)
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(f"accuracy {accuracy:.3f}, ratio {ratio}")
+        print(f"accuracy {accuracy:.3f}" + (f", ratio {ratio:.1f}" if ratio else ""))

@@ -1,4 +1,4 @@
-"""The starting point: stock DDP. Run with `torchrun --nproc-per-node 2`."""
+"""The starting point: stock DDP. Keep task.py beside it, and run `torchrun --nproc-per-node 2`."""
 
 import torch
 import torch.distributed as dist

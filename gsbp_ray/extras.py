@@ -23,4 +23,5 @@ def is_light_install() -> bool:
 
 
 def needs_whole_install(module: str | None) -> str:
-    return f"this needs {module}: uninstall gsbp-ray-light, and install gsbp-ray"
+    advice = "uninstall gsbp-ray-light, and install gsbp-ray"
+    return f"this is not part of the light install, which has no {module}: {advice}"

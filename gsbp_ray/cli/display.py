@@ -1,6 +1,7 @@
 """Live progress in a terminal. Names and reasons are users' text, never Rich markup."""
 
 import shlex
+import time
 from collections.abc import Mapping
 from typing import Self
 
@@ -15,6 +16,7 @@ from gsbp_ray.spec.job import JobSpec
 console = Console(markup=False, highlight=False, emoji=False)
 if not console.is_terminal:
     console.width = 200  # a pipe has no edge to wrap at
+_QUIET_S = 60
 
 
 def invitation(spec: JobSpec, code: str | None) -> str:
@@ -31,10 +33,11 @@ def spell_progress(progress: Progress) -> str:
 
 
 class JobBars:
-    """One bar for each job, on stderr. Without a terminal, a line for each change of state."""
+    """One bar for each job, on stderr. Without a terminal, a line for each state and minute."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
         self._names, self._states = names, dict.fromkeys(names, "")
+        self._printed_at = dict.fromkeys(names, 0.0)
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
@@ -69,6 +72,8 @@ class JobBars:
         if state == "running" and progress.eta_s:
             note += f", {progress.eta_s // 60:.0f}:{int(progress.eta_s % 60):02d} left"
         self._bars.update(self._tasks[key], completed=progress.step, total=total, note=note)
-        if self._bars.disable and self._states[key] != state:
+        is_due = state == "running" and time.monotonic() - self._printed_at[key] > _QUIET_S
+        if self._bars.disable and (is_due or self._states[key] != state):
             self._console.print(f"{self._names[key]}: {note}", soft_wrap=True)
+            self._printed_at[key] = time.monotonic()
         self._states[key] = state

@@ -86,7 +86,7 @@ def _cells(site: SiteStatus) -> list[str]:
         ("{:,.0f} ms", site.step_ms),
         ("{:.4g}", site.loss),
         ("{:,.1f} ms", site.ping_ms),
-        ("{:,.1f} Mbit/s", site.link_mbit_s),
+        ("over {:,.1f} Mbit/s", site.link_mbit_s),  # a small payload cannot fill a link
         ("{:.0%}", site.share or None),
     ]
     return [site.state, *("" if value is None else form.format(value) for form, value in figures)]

@@ -24,6 +24,7 @@ from gsbp_ray.spec.reading import field_errors, parse_document
 # The job may be queued, or still be starting its hub.
 PATIENCE_S = 600
 _TRY_S = 3
+_USUAL_START_S = 30  # until then, a hub that is not ready is no sign of a mistake
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def run_join(text: str, joiner: Joiner, ray_address: str | None, location: str |
 
 
 def _fetch_job(code: JoinCode) -> str:
-    deadline, said = time.monotonic() + PATIENCE_S, None
+    began, said = time.monotonic(), None
     while True:
         try:
             with visiting(code, _TRY_S) as (_, welcome):
@@ -121,13 +122,12 @@ def _fetch_job(code: JoinCode) -> str:
                 raise SetupError(
                     "this hub's run is a script's: start that script with gsbp run --join CODE"
                 )
-            trouble = (
-                "the hub has no job yet, as while the job starts. A script's hub never has one."
-            )
+            trouble = "the hub has no job. To join a script's hub, use gsbp run --join CODE."
             time.sleep(1)
         except ExchangeError as error:
             trouble = f"{error}\nA job has no hub while it is queued, or after its end."
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > PATIENCE_S:
             raise SetupError(trouble)
-        if trouble != said:
-            print(f"Waiting for the job to start. So far, {(said := trouble)}", file=sys.stderr)
+        note = "Waiting for the job to start." + f" So far, {trouble}" * (waited > _USUAL_START_S)
+        if note != said:
+            print(said := note, file=sys.stderr)

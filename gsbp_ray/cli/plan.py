@@ -91,7 +91,7 @@ def _speed(speed: Speed) -> str:
     return (
         f"{speed.plan}: a round is {_transfer(speed.round)}, and a step takes "
         f"{_duration(speed.step_s)},\n{'':<19}which is {speed.times_ddp:,.1f} times DDP's speed; "
-        f"its quality may take {speed.steps_needed - 1:.0%} more steps"
+        f"the same quality may take {speed.steps_needed - 1:.0%} more steps"
     )
 
 

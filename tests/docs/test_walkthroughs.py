@@ -68,8 +68,9 @@ def results_in(output):
 def test_my_script():
     with two_hosts() as (host, _), terminal_on(host, GLOO_SOCKET_IFNAME="lo") as terminal:
         output = "".join(map(terminal.run, blocks_of("my-script")))
-    dense, compressed, saving, resumed = results_in(output)
-    assert dense == (pytest.approx(0.94, abs=0.02), 1)
+    [dense] = re.findall(r"accuracy ([\d.]+)\s", output)
+    compressed, saving, resumed = results_in(output)
+    assert float(dense) == pytest.approx(0.94, abs=0.02)
     assert compressed == (pytest.approx(0.94, abs=0.02), pytest.approx(101, abs=1))
     assert output.count("continuing after step 100") == 1
     assert resumed == saving
@@ -150,7 +151,7 @@ def test_large_model(tmp_path):
     with hub_and_site_hosts(1, 7070, round_trip_s=0.02) as hosts, ExitStack() as stack:
         first, second = (stack.enter_context(terminal_on(h, OMP_NUM_THREADS="1")) for h in hosts)
         assert re.search(r"GPU +21.9 GB.*hub +52.2 GB.* in 14.9 s", first.run(plan), re.S)
-        code = "runs/*/hub/join-code"
+        code = "runs/large/*/hub/join-code"
         started = first.run(f"{data}{job}until [ -s {code} ]; do sleep 1; done\ncat {code}\n")
         code = re.search(r"gsbp1-\S+", started)[0]
         join = join.replace("CODE", f"{code} --model {tmp_path}")

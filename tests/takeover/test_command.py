@@ -30,7 +30,7 @@ def test_it_says_what_it_took_over_and_what_that_saved():
         "--ratio", "50", "--", *launcher, REPOSITORY / "examples/with_ddp.py"
     )
     assert code == 0, errors
-    assert float(re.search(r"accuracy ([\d.]+),", output)[1]) > 0.92
+    assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 0.92
     first, last = re.findall("^gsbp: .*", errors, re.MULTILINE)
     assert "that SGD trains, with gsbp at a ratio of 50, between 2 replicas" in first
     assert 50 < float(re.search(r"([\d.]+)x in the steps", last)[1]) < 52

@@ -32,7 +32,7 @@ export function siteList(path, messages) {
         site.loss?.toPrecision(4) ?? "–",
         format.count(site.batch),
         format.milliseconds(site.ping_ms),
-        site.link_mbit_s ? `${format.count(Math.round(site.link_mbit_s))} Mbit/s` : "–",
+        site.link_mbit_s ? `over ${format.count(Math.floor(site.link_mbit_s))} Mbit/s` : "–",
         format.percent(site.share),
         format.count(site.absences),
         isActive(job) &&

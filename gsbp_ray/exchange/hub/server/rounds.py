@@ -265,8 +265,8 @@ class Rounds:
                 for one, twin in (site, other), (other, site):
                     reason = (
                         f"this site trains on the same batches as {twin}, which gains nothing. "
-                        "Pass your DataLoader through gsbp_ray.site_loader(loader), or seed your "
-                        "sampler with optimizer.site."
+                        "Give each site another seed for its samples, such as optimizer.site, or "
+                        "pass your DataLoader through gsbp_ray.site_loader(loader)."
                     )
                     self._refuse(one, m.Refusal("setup", reason))
                 return
