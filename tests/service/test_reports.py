@@ -43,7 +43,7 @@ def test_a_torchrun_script_shows_on_the_service(service, tmp_path):
     assert done.returncode == 0, done.stderr
     job = ended(service, "with_optimizer.py")
     assert (job["state"], job["progress"]["step"]) == ("succeeded", 200)
-    assert f"ratio {job['summary']['compression_ratio']}" in done.stdout
+    assert f"ratio {job['summary']['compression_ratio']:.1f}" in done.stdout
     # The mean that it scores after its last step takes a fifteenth of one dense step.
     summary = job["summary"]
     assert summary["other_bytes"] >= summary["dense_bytes"] / 200 / 16
