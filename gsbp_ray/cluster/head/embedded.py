@@ -43,14 +43,15 @@ def embedded_head(storage: str, fork_workers: bool) -> Iterator[Head]:
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     token_path = folder / "token"
     token_path.write_text(secrets.token_hex(32))
-    gcs_port, dashboard_port, agent_port = _free_ports(3)
+    gcs_port, dashboard_port = _free_ports(2)
     command = [
         *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"),
         f"--node-ip-address={LOOPBACK}",
         f"--port={gcs_port}",
         f"--dashboard-host={LOOPBACK}",
         f"--dashboard-port={dashboard_port}",
-        f"--dashboard-agent-listen-port={agent_port}",
+        # If a port of our choice were taken meanwhile, the agent would live on and take no job.
+        "--dashboard-agent-listen-port=0",
         "--min-worker-port=0",  # any free ones, so that several heads can share a machine
         "--max-worker-port=0",
         "--object-store-memory=200000000",  # tensors never pass through it
