@@ -146,7 +146,7 @@ class Gsbp(WeightMethod):
         if step == 1:
             return _opening_layout(self.setup)
         share = self._load_of(plan, span).blocks // self.setup.replicas
-        record = wire.record_size(self.shared_state.rule.at(plan).bits)
+        record = wire.record_size(self.shared_state.rule.bits_at(plan))
         return Layout.in_shares(self.setup.replicas, share * record)
 
     def encode(

@@ -108,9 +108,9 @@ class UpdateRule:
         """The rule under one plan. Its gains stay, so a run can change between them."""
         if self.overshoots_when_late and plan.delay:
             return dataclasses.replace(self, overshoot=1.0)
-        if not self.outer_momentum:
-            return self
         share = self.damping if plan.every > 1 or plan.delay else 1.0
+        if not self.outer_momentum or (plan.ratio >= LOW_RATIO and share == 1):
+            return self
         if plan.ratio >= LOW_RATIO:
             return dataclasses.replace(self, overshoot=share * self.overshoot)
         # A delay acts as more momentum, the more so the more often a block is drawn.

@@ -109,7 +109,7 @@ def as_tensor(body: Content) -> Tensor:
 
 def mean_in(entry: Entry, body: Content, plan: Plan, rule: UpdateRule) -> Mean:
     """A round's update, on the host. The kernels follow its size without a check of their own."""
-    shares, size = tuple(entry.shares) or (1.0,), wire.record_size(rule.at(plan_of(plan)).bits)
+    shares, size = tuple(entry.shares) or (1.0,), wire.record_size(rule.bits_at(plan_of(plan)))
     if len(shares) > 2 or len(body) != len(shares) * plan.blocks * size:
         raise ValueError(f"entry {entry.number} does not fit its round")
     return Mean(as_tensor(body).view(len(shares), 1, plan.blocks, size), shares)

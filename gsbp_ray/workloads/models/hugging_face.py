@@ -53,7 +53,8 @@ class HubTokenizer:
     def encode_chats(self, chats: list[Chat]) -> Iterator[tuple[list[int], list[int]]]:
         if not getattr(self.inner, "is_fast", False):  # then it tells no offsets
             for text, edges in chats:
-                tokens, *beginnings = self.encode([text, *(text[:edge] for edge in edges)])
+                [tokens] = self.encode([text])
+                beginnings = (self.encode([text[:edge]])[0] for edge in edges)
                 yield tokens, [shared_length(tokens, each) for each in beginnings]
             return
         found = self.inner([chat.text for chat in chats], return_offsets_mapping=True, **_PLAIN)

@@ -302,7 +302,7 @@ class HubExchange(Exchange):
     def _encode(self, opened: OpenRound) -> Tensor:
         (plan, draw), rule = opened, self.method.shared_state.rule
         assert draw.checksum is not None
-        settings = rule.at(plan_of(plan)).bits, self.progress.uses_gain
+        settings = rule.bits_at(plan_of(plan)), self.progress.uses_gain
         return self._holding.encode(*settings, drawn=draw.blocks, checksum=draw.checksum)
 
     def _prepare_answers(self, participant: Participant) -> None:

@@ -136,7 +136,7 @@ class Follower:
     def _land(self, entry: m.Entry, plan: m.Plan, tensors: Tensors) -> None:
         method, sent, weight = self._method, tensors.get("sent"), 1.0
         if sent is not None:
-            sent = records_in(sent, method.shared_state.rule.at(plan_of(plan)).bits)
+            sent = records_in(sent, method.shared_state.rule.bits_at(plan_of(plan)))
             weight = entry.weights[entry.parts.index(self._incarnation)] if entry.weights else 1
         landing = Landing(
             tensors["drawn"], Mean(tensors["terms"], tuple(entry.shares) or (1.0,)), sent

@@ -393,7 +393,7 @@ class Participant:
         row = (
             None if any(map(_replaces_weights, self.events)) else self._site.encode(opened, is_due)
         )
-        bits = rounds.rule.at(plan_of(opened.plan)).bits
+        bits = rounds.rule.bits_at(plan_of(opened.plan))
         if row is not None:
             self._withhold_taken(records_in(row, bits)[0], opened.draw.blocks, rounds.rule)
         copied = None if row is None else start_copy_to_host(row)
@@ -415,7 +415,7 @@ class Participant:
         """What an earlier round has taken is still in the residual until that round lands."""
         for event in self.events:
             if event.plan and "sent" in event.tensors:
-                earlier = records_in(event.tensors["sent"], rule.at(plan_of(event.plan)).bits)
+                earlier = records_in(event.tensors["sent"], rule.bits_at(plan_of(event.plan)))
                 is_taken = torch.zeros_like(self._sampler.posterior.age, dtype=torch.bool)
                 is_taken[event.tensors["drawn"]] = earlier[0, :, 0] > 0
                 records.masked_fill_(is_taken[drawn, None], 0)

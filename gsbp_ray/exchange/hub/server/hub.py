@@ -387,7 +387,7 @@ class Hub:
         self._note_seen(site, answer.seen)
         if not (opened := ledger.rounds.get(answer.round)):
             return None
-        bits = ledger.shared.rule.at(plan_of(opened.plan)).bits
+        bits = ledger.shared.rule.bits_at(plan_of(opened.plan))
         if body and len(body) != HEADER_BYTES + wire.record_size(bits) * opened.plan.blocks:
             raise ValueError(f"its answer to round {answer.round} has {len(body)} bytes")
         if body and fields_of(body[:HEADER_BYTES])[CHECKSUM] != opened.header_checksum:

@@ -90,7 +90,7 @@ class Rounds:
                 (given[incarnation], share)
                 for incarnation, share in zip(parts, shares, strict=True)
             ]
-            bits = ledger.shared.rule.at(plan_of(plan)).bits
+            bits = ledger.shared.rule.bits_at(plan_of(plan))
             records, shares = ledger.reducer.mean(draw.blocks, terms, bits), []
 
         if reports:
