@@ -216,6 +216,7 @@ def test_a_run_outlives_its_sites_ends_on_schedule_and_can_be_continued(start_hu
 def test_a_late_site_on_too_slow_a_link_is_told_the_rate_that_it_needs(start_hub, join, stop):
     hub, settings = start_hub(min=1), {"make_model": functools.partial(mlp, width=128), "ratio": 4}
     first = join(hub, **settings)
+    hub.await_round_with([0])  # before its rounds, a run has nothing to catch up with
     with relayed(hub.code) as tunnel:
         hub.code, tunnel.bytes_per_s = tunnel.address, 50_000
         with pytest.raises(
