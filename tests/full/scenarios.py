@@ -1,5 +1,6 @@
 """What the fault tests share."""
 
+import json
 from itertools import pairwise
 
 import safetensors.torch
@@ -7,6 +8,8 @@ import torch
 
 from harness.local_run import load_model, run_locally
 from harness.service import wait_until
+
+_UNDISTURBED = {}  # by what decides a run's result
 
 
 def steerable_spec(control, **cluster):
@@ -18,13 +21,23 @@ def steerable_spec(control, **cluster):
     }
 
 
+def _undisturbed(spec, control):
+    """The model and the records of a calm run. Most tests' jobs differ only in their patience."""
+    key = json.dumps(spec | {"name": "", "cluster": spec["cluster"]["workers"]})
+    key = key.replace(str(control), "")
+    if key not in _UNDISTURBED:
+        folder = run_locally(control / "undisturbed", **spec)
+        _UNDISTURBED[key] = load_model(folder), list(folder.metrics.read())
+    return _UNDISTURBED[key]
+
+
 def assert_as_if_undisturbed(service, job_id, control):
     job = service.wait(job_id)
     assert (job["state"], job["reason"]) == ("succeeded", None)
-    undisturbed = run_locally(control / "undisturbed", **job["spec"])
+    calm_model, calm = _undisturbed(job["spec"], control)
     model = safetensors.torch.load(service.client.get(f"/v1/jobs/{job_id}/model").content)
-    torch.testing.assert_close(model, load_model(undisturbed), rtol=0, atol=0)
-    metrics, calm = service.metrics(job_id), list(undisturbed.metrics.read())
+    torch.testing.assert_close(model, calm_model, rtol=0, atol=0)
+    metrics = service.metrics(job_id)
     recorded = among(metrics, calm)
     assert [(m["step"], m["bytes_sent"]) for m in recorded] == [
         (m.step, m.bytes_sent) for m in calm
