@@ -13,6 +13,7 @@ from gsbp_ray.training.loop import Trainer
 from gsbp_ray.transport.torch_transport import TorchTransport
 from harness.local_run import continue_locally, create_run, load_model, run_locally
 from harness.ranks import run_ranks
+from tests.full.scenarios import steerable_spec
 from tests.support.images import colour_data
 
 TRAINING = {"batch_size": 8, "epochs": 3, "log_every_steps": 2}  # 18 steps
@@ -73,9 +74,14 @@ def test_only_the_latest_are_kept(interrupted):
 
 
 def test_checkpoints_by_time(tmp_path):
-    folder = run_locally(tmp_path, training={"epochs": 25}, checkpoint={"every_s": 1, "keep": 99})
+    (tmp_path / "slow").touch()  # so that the steps take nine seconds on any machine
+    spec = {
+        "training": {"max_steps": 30, "log_every_steps": 1},
+        "checkpoint": {"every_s": 4, "keep": 99},
+    }
+    folder = run_locally(tmp_path, **steerable_spec(tmp_path) | spec)
     elapsed_s = folder.metrics.overview()[-1].elapsed_s
-    assert 1 <= len(folder.checkpoints.committed()) <= elapsed_s
+    assert 1 <= len(folder.checkpoints.committed()) <= elapsed_s / 4
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_says_so(tmp_path, spec, interrupted):
