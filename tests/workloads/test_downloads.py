@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -43,6 +44,7 @@ def server(tmp_path):
 
 
 def train_against(rank, run, address, weights_name, resources):
+    assert "huggingface_hub.constants" not in sys.modules, "it would keep the real hub's address"
     home = os.path.dirname(run.path)
     os.environ.update(
         TORCH_HOME=home, GSBP_CACHE=home, HF_HOME=home, HF_ENDPOINT=address, no_proxy="*"
