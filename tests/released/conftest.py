@@ -1,5 +1,6 @@
 import json
 import tarfile
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -11,13 +12,18 @@ FIXTURES = Path(__file__).parent
 RELEASES = "fbc7a37", "e02dd01", "57259ca", "e1f93b6"
 
 
+def of_release(release, *more):
+    """A test's parameters. `make test` takes the latest release, and `make test-full` the rest."""
+    return pytest.param(release, *more, marks=[pytest.mark.full] * (release != RELEASES[-1]))
+
+
 def unpack(release, folder):
     with tarfile.open(FIXTURES / release / "stored.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 
 
-@pytest.fixture(scope="package", params=RELEASES)
+@pytest.fixture(scope="package", params=list(map(of_release, RELEASES)))
 def release(request):
     return request.param
 
@@ -34,13 +40,26 @@ def jobs(release, stored_by):
 
 
 @pytest.fixture(scope="package")
-def service(release, tmp_path_factory):
-    """Today's service, on its own copy of the released one's database and run folders."""
-    with serve_without_ray(unpack(release, tmp_path_factory.mktemp("served")) / "home") as service:
-        yield service
+def served(stored_by, tmp_path_factory):
+    """For a release, today's service on a copy of what it stored, and the first answers of that."""
+
+    @cache
+    def start(release):
+        home = unpack(release, tmp_path_factory.mktemp("served")) / "home"
+        service = stack.enter_context(serve_without_ray(home))
+        paths = json.loads((stored_by(release) / "jobs.json").read_text())["answers"]
+        return service, {path: answer(service, path) for path in paths}
+
+    with ExitStack() as stack:
+        yield start
 
 
-@pytest.fixture(scope="package")
-def first_answers(service, jobs):
-    """Tests that change the service's jobs ask for this, so that it is taken before they do."""
-    return {path: answer(service, path) for path in jobs["answers"]}
+@pytest.fixture
+def service(served, release):
+    return served(release)[0]
+
+
+@pytest.fixture
+def first_answers(served, release):
+    """From before any test has changed the service's jobs."""
+    return served(release)[1]

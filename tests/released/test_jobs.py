@@ -5,7 +5,6 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
-from itertools import product
 
 import pytest
 import safetensors.torch
@@ -19,10 +18,9 @@ from gsbp_ray.spec.stored import unchecked
 from harness.local_run import continue_locally, create_run, load_model
 from harness.service import gsbp, wait_until
 from tests.released.answers import answer, differences
-from tests.released.conftest import RELEASES
+from tests.released.conftest import RELEASES, of_release
 from tests.released.workload import CLASSES, RoundedLinear, noisy_patterns, squared_error
 
-pytestmark = pytest.mark.usefixtures("first_answers")
 # Verdicts are not stored. These releases' ignored how uncertain the speed was, and fbc7a37's
 # intervals ignored the size of the evaluation set.
 _JUDGED = r"verdict|recommendation\.(text|more_seeds)"
@@ -51,7 +49,7 @@ def test_the_service_answers_as_the_released_one_did(release, jobs, first_answer
     assert [text for text in found if not (corrected and corrected.match(text))] == []
 
 
-@pytest.mark.parametrize("release", ["fbc7a37"], indirect=True)
+@pytest.mark.parametrize("release", [of_release("fbc7a37")], indirect=True)
 def test_an_old_comparison_keeps_its_verdict_with_wider_intervals(jobs, first_answers):
     for path, then in jobs["answers"].items():
         if "verdict" in then:
@@ -158,8 +156,12 @@ def _loss_of(weights):
 @pytest.mark.parametrize(
     ("release", "name"),
     [
-        *(("fbc7a37", name) for name in ("gsbp-2", "gsbp-7", "dense-2")),
-        *product(RELEASES[1:], ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")),
+        *(of_release("fbc7a37", name) for name in ("gsbp-2", "gsbp-7", "dense-2")),
+        *(
+            of_release(release, name)
+            for release in RELEASES[1:]
+            for name in ("gsbp-2", "gsbp-3-delay-1", "gsbp-2-auto", "dense-2")
+        ),
     ],
     indirect=["release"],
     scope="package",
@@ -186,10 +188,10 @@ def test_a_stopped_job_continues(service, release, stored_by, jobs, tmp_path, na
 @pytest.mark.parametrize(
     ("release", "name", "workers"),
     [
-        ("fbc7a37", "gsbp-2", 3),
-        ("fbc7a37", "gsbp-7", 2),
-        ("fbc7a37", "dense-2", 1),
-        ("e02dd01", "gsbp-3-delay-1", 2),
+        of_release("fbc7a37", "gsbp-2", 3),
+        of_release("fbc7a37", "gsbp-7", 2),
+        of_release("fbc7a37", "dense-2", 1),
+        of_release("e02dd01", "gsbp-3-delay-1", 2),
     ],
     indirect=["release"],
     scope="package",

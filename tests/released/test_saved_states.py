@@ -12,6 +12,7 @@ from gsbp_ray import SetupError
 from gsbp_ray.compression.state.portable_state import from_bytes
 from gsbp_ray.compression.state.resizing import own_weights
 from harness.ranks import run_ranks
+from tests.released.conftest import of_release
 from tests.released.scripts import (
     CASES,
     E02DD01_CASES,
@@ -29,7 +30,8 @@ from tests.released.scripts import (
 LATER_RELEASES = "e02dd01", "57259ca", "e1f93b6"
 RELEASES = {"fbc7a37": CASES} | dict.fromkeys(LATER_RELEASES, E02DD01_CASES)
 each_case = pytest.mark.parametrize(
-    ("release", "name"), [(release, name) for release, cases in RELEASES.items() for name in cases]
+    ("release", "name"),
+    [of_release(release, name) for release, cases in RELEASES.items() for name in cases],
 )
 
 
@@ -118,7 +120,7 @@ def test_its_tensors_open_as_they_were_saved(ranks_of, release, name):
 
 
 @pytest.mark.parametrize("name", E02DD01_CASES)
-@pytest.mark.parametrize("release", LATER_RELEASES)
+@pytest.mark.parametrize("release", list(map(of_release, LATER_RELEASES)))
 def test_its_weights_are_those_of_the_release(ranks_of, stored_by, release, name):
     """For `gsbp`, e02dd01 showed the shared weights, with what was in flight."""
     folder, ranks = stored_by(release) / "states" / name, list(ranks_of(release, name))
