@@ -17,6 +17,7 @@ from tests.gpu import gloo, nccl
 from tests.gpu.checks import run_checks
 from tests.gpu.scripts import USUAL_CHECKS
 
+pytestmark = pytest.mark.full
 pytest.importorskip("triton", reason="Triton comes only with torch's CUDA builds for Linux")
 
 
@@ -36,12 +37,10 @@ def test_the_checks_on_two_ranks():
     run_checks("gloo", "cpu", {2: nccl.ON_TWO})
 
 
-@pytest.mark.full
 def test_the_checks_on_four_ranks():
     run_checks("gloo", "cpu", {4: USUAL_CHECKS | nccl.ON_FOUR})
 
 
-@pytest.mark.full
 def test_only_torch_triton_and_numpy_are_needed_and_the_other_parts_say_what_they_lack():
     parts = "kernels", "cost", "accuracy", "trainers"
     output, results = rehearse(*parts, PYTHONPATH=python_path(Path(__file__).with_name("bare")))
@@ -58,7 +57,6 @@ def test_only_torch_triton_and_numpy_are_needed_and_the_other_parts_say_what_the
         assert row["kernels"][1] > row["kernels"][0]
 
 
-@pytest.mark.full
 def test_the_parts_that_need_more(tmp_path):
     noise = np.random.default_rng(0)
     for split, count in ("train", 128), ("test", 16):

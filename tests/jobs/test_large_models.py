@@ -48,6 +48,7 @@ def whole(tmp_path_factory, text):
     return run_locally(tmp_path_factory.mktemp("whole"), **two_nodes(text))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "how", [pytest.param({"shard": True}, marks=needs_fsdp), {"share_state": True}], ids=str
 )
@@ -68,6 +69,7 @@ def test_a_job_in_shards_learns_alike_and_resumes(tmp_path, text, whole, how):
     assert loss_of(continue_locally(folder, workers=2)) == pytest.approx(loss_of(calm), rel=0.1)
 
 
+@pytest.mark.full
 @needs_fsdp
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2, "merge_lora": True}], ids=["all", "lora"])
 def test_a_sharded_model_of_the_hub_ends_as_a_whole_one(tmp_path, text, llama, lora):
@@ -94,6 +96,7 @@ def test_a_sharded_classifier_learns(tmp_path):
     assert folder.read_status().summary.scores["accuracy"] > 0.9
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("model", [{"base_dtype": "bf16"}, {"base_dtype": "nf4", "lora_rank": 4}])
 def test_narrow_weights_train_and_resume(tmp_path, text, llama, model):
     spec = {

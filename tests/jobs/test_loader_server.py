@@ -71,6 +71,7 @@ def test_only_a_gpu_worker_with_loaders_starts_a_server(device, asked, has_serve
     assert bool(Loaders.of(spec, torch.device(device)).server) == has_server
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("write", [write_voc, text_data, own_data])
 def test_a_server_makes_the_same_batches(tmp_path, write):
     task, server = task_of(write(tmp_path)), LoaderServer(CPU)
@@ -106,6 +107,7 @@ def test_a_job_trains_the_same_model_and_its_worker_never_forks(tmp_path):
     assert [m.scores for m in folder.metrics.read()] == [m.scores for m in plain.metrics.read()]
 
 
+@pytest.mark.full
 def test_validations_open_nothing_anew_and_leave_no_loaders(tmp_path):
     task, server = task_of(own_data(tmp_path)), LoaderServer(CPU)
     training = load_batches(task.training_batch, orders_for(task, 10**9), 2, server)
@@ -121,6 +123,7 @@ def test_validations_open_nothing_anew_and_leave_no_loaders(tmp_path):
     wait_until(lambda: not alive(process.children()), 60)
 
 
+@pytest.mark.full
 def test_a_loaders_error_and_the_servers_death_reach_the_worker(tmp_path):
     task, server = task_of(own_data(tmp_path)), LoaderServer(CPU)
     (tmp_path / "fail").touch()
@@ -134,6 +137,7 @@ def test_a_loaders_error_and_the_servers_death_reach_the_worker(tmp_path):
             list(each)
 
 
+@pytest.mark.full
 def test_data_that_change_before_the_server_opens_them_are_refused(tmp_path):
     task = task_of(colour_data(tmp_path))
     write_classes(tmp_path / "train/red/more", 1, names=["red"], seed=5)
@@ -148,6 +152,7 @@ def load_for_ever(folder):
     list(batches)
 
 
+@pytest.mark.full
 def test_a_server_and_loaders_that_hang_end_with_their_worker(tmp_path):
     (worker := forkserver.Process(target=load_for_ever, args=[tmp_path])).start()
     wait_until((tmp_path / "hanging").exists, 120)

@@ -47,6 +47,7 @@ def two_optimizers(model, lr, head_share):
 OWN = {"name": f"{__name__}:two_optimizers", "options": {"head_share": 3}}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "changes",
     [{}, {"compression": {"method": "dense"}}, {"optimizer": OWN}],
@@ -165,6 +166,7 @@ def train_with(rank, folder, variables, stops=False):
     Trainer(folder.read_run(), folder, TorchTransport(), device, 0, answers.__next__).train()
 
 
+@pytest.mark.full
 def test_mlflow_gets_one_run_with_each_step_once(tmp_path):
     variables = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}
     training = {"max_steps": 8, "log_every_steps": 2, "mlflow": True}

@@ -228,6 +228,7 @@ def test_a_token_guards_the_jobs_and_they_outlive_a_restart(tmp_path, no_ray):
     assert "s3cret" not in (tmp_path / "serve.log").read_text()
 
 
+@pytest.mark.full
 def test_what_cannot_work_is_refused_in_one_line(service, no_ray, tmp_path):
     (tmp_path / "spec.json").write_text("{}")
     train = "train", tmp_path / "spec.json", "--storage", tmp_path / "runs"

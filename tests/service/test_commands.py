@@ -9,6 +9,7 @@ from gsbp_ray.runs.storage import Storage
 from harness.service import gsbp
 
 
+@pytest.mark.full
 def test_a_jobs_life_from_the_terminal(service, tmp_path):
     (spec := tmp_path / "spec.yaml").write_text("name: '[bold]=1+1 :smile:'")
     job_id = service.run("submit", spec).stdout.strip()

@@ -98,6 +98,7 @@ def test_its_model_reproduces_the_reported_accuracy(service, demo_job, tmp_path)
     assert right / 359 == demo_job["summary"]["accuracy"]
 
 
+@pytest.mark.full
 def test_a_job_chooses_its_ratio_and_its_decisions_replay_it(service, tmp_path):
     spec = {"compression": {"ratio": "auto"}, "training": {"epochs": 5}}
     job = service.wait(service.submit(spec))
@@ -190,6 +191,7 @@ def assert_started_quickly(service):
     assert ["gsbp_ray.cluster.head.fork_server" in parent for parent in parents] == [True, True]
 
 
+@pytest.mark.full
 def test_stop_saves_lets_the_next_job_start_and_resumes_with_other_workers(service):
     cpus = service.client.get("/healthz").json()["resources"]["CPU"]
     cluster = {"workers": 2, "cpus_per_worker": cpus // 2 or 0.5}
@@ -238,6 +240,7 @@ def test_ray_job_submit_runs_a_job_that_the_service_lists(service, tmp_path):
     assert [metric["step"] for metric in service.metrics(job["id"])] == [5]
 
 
+@pytest.mark.full
 def test_gsbp_train_runs_a_job_that_the_service_lists(service, tmp_path):
     spec = tmp_path / "spec.yaml"
     flags = (
@@ -262,6 +265,7 @@ def test_gsbp_train_runs_a_job_that_the_service_lists(service, tmp_path):
     assert "wants its token" in gsbp("train", spec, *flags, RAY_AUTH_TOKEN="wrong").stderr
 
 
+@pytest.mark.full
 def test_a_script_runs_as_a_job_with_the_specs_compression(service):
     script = {
         "path": "as_a_job.py",

@@ -34,6 +34,7 @@ def ended(service, name):
     return service.wait(job["id"])
 
 
+@pytest.mark.full
 def test_a_torchrun_script_shows_on_the_service(service, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         where = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"

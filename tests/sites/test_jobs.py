@@ -58,6 +58,7 @@ def assert_same_model(hub, folders):
             assert torch.equal(model[name], tensor)
 
 
+@pytest.mark.full
 def test_two_sites_train_the_default_job_as_two_workers_do(start_job):
     hub, folders, processes = start_job()
     assert [process.result() for process in processes] == [Interruption.NONE] * 2

@@ -123,6 +123,7 @@ def lone_site(rank, code, how):
     return train(rank, code, how, steps=60, step_s=0, hook=distance_to_shared)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ranks", "how"), [(2, "state"), (2, "fsdp"), (4, "hsdp")])
 def test_a_lone_site_takes_the_path_that_it_takes_without_shards(start_hub, ranks, how):
     runs = {}
@@ -147,6 +148,7 @@ def zero_a_bias(run, step):
         run.notes.append(whole_of(run.model.state_dict()["5.bias"]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["fsdp", "state"])
 def test_an_edit_reaches_all_sites(hub, how):
     sites = at_sites(
@@ -172,6 +174,7 @@ def late(rank, code, folder):
     return train(rank, code, "fsdp", steps=UNTIL_THE_END, seed=7, step_s=0.05, hook=slowly)
 
 
+@pytest.mark.full
 def test_a_late_and_slow_sharded_site_takes_part(start_hub):
     hub = start_hub(min=1)
     (hub.folder.path / "rounds.jsonl").touch()
@@ -203,6 +206,7 @@ def own_classes(rank, code, how):
     )
 
 
+@pytest.mark.full
 def test_different_data_are_found_and_corrected_across_shards(hub):
     calls = (functools.partial(own_classes, code=hub.code, how=how) for how in ("fsdp", "whole"))
     sites = at_sites(*zip((2, 1), calls, strict=True))

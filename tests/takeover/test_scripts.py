@@ -207,6 +207,7 @@ def sharded_script(rank, is_taken_over, shape, folder, steps):
     return held_out_loss({k: v.full_tensor() for k, v in model.state_dict().items()}), totals()
 
 
+@pytest.mark.full
 @needs_fsdp
 @pytest.mark.parametrize("shape", [None, (2, 2)], ids=["all ranks", "hsdp"])
 def test_fully_shard_is_kept_inside_each_replica_and_its_checkpoints_go_both_ways(shape, tmp_path):

@@ -208,6 +208,7 @@ def command(*words):
     return result.stdout
 
 
+@pytest.mark.full
 def test_a_lora_job_on_a_bf16_base_is_exported_merged_and_asked(tmp_path, llama, pairs):
     import transformers
 

@@ -257,6 +257,7 @@ def test_an_ambiguous_table_is_refused(tmp_path, text, message):
         found_in(tmp_path, "csv")
 
 
+@pytest.mark.full
 def test_gsbp_inspect(tmp_path):
     pictures(tmp_path / "set", {"[red]cat": 40, "dog": 40})
     write(tmp_path / "set/dog/notes.txt", "")

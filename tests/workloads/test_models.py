@@ -67,7 +67,7 @@ def test_each_classifier_trains(tmp_path, colours, name, size):
     [
         ("fasterrcnn_mobilenet_v3_large_320_fpn", write_coco, 64, FEW_PROPOSALS),
         pytest.param("retinanet_resnet50_fpn", write_voc, 64, {}, marks=pytest.mark.full),
-        ("ssdlite320_mobilenet_v3_large", write_voc, None, {}),
+        pytest.param("ssdlite320_mobilenet_v3_large", write_voc, None, {}, marks=pytest.mark.full),
     ],
 )
 def test_each_detector_trains(tmp_path, name, write, size, options):
@@ -116,6 +116,7 @@ def imagenet_weights(tmp_path_factory):
     return weights, path
 
 
+@pytest.mark.full
 def test_fine_tuning_gets_a_new_head_and_leaves_frozen_layers_alone(
     tmp_path, colours, imagenet_weights
 ):
@@ -211,6 +212,7 @@ def exported(tmp_path_factory):
     return folder, run
 
 
+@pytest.mark.full
 def test_plain_torchvision_reproduces_the_reported_accuracy(exported):
     folder, run = exported
     scores = [metric.accuracy for metric in run.metrics.read() if metric.accuracy is not None]
@@ -221,6 +223,7 @@ def test_plain_torchvision_reproduces_the_reported_accuracy(exported):
         assert float(subprocess.check_output(command)) == reported
 
 
+@pytest.mark.full
 def test_gsbp_predict_agrees_and_names_what_it_cannot_read(exported):
     folder, run = exported
     images = sorted(folder.glob("val/*/*.jpg"))

@@ -63,6 +63,7 @@ def test_ssdlite_takes_imagenets_backbone_whole_and_its_export_loads(tmp_path, b
     assert Predictor(path, []).predict(f"{boxes['path']}/JPEGImages/0.png", 1, threshold=0)
 
 
+@pytest.mark.full
 def test_cocos_weights_give_torchvisions_features_by_name_and_from_their_file(boxes, publish):
     name, weights = "retinanet_resnet50_fpn", detection.RetinaNet_ResNet50_FPN_Weights.COCO_V1
     given = models.get_model(name, weights_backbone=None)
