@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 import gsbp_ray
+from harness.service import wait_until
 from tests.support.scripts import all_equal, loss_of, mlp
 
 
@@ -60,6 +61,23 @@ def train(
         step_ends=ends,
         notes=run.notes,
     )
+
+
+@torch.no_grad()
+def clamp(run, step):
+    run.model[0].weight.clamp_(-0.1, 0.1)
+
+
+def clamp_and_await_rounds(folder, last_step, rounds, run, step):
+    """As a script that evaluates before it finishes, while another site steps on."""
+
+    def closed():
+        return (folder.path / "rounds.jsonl").read_text().count('"round"')
+
+    clamp(run, step)
+    if step == last_step:
+        known = closed()
+        wait_until(lambda: closed() >= known + rounds)
 
 
 def final_results(hub, sites):

@@ -18,7 +18,7 @@ from gsbp_ray import SetupError
 from gsbp_ray.compression.gsbp import data_check
 from gsbp_ray.compression.replica.sharding import whole_of
 from harness.ranks import outcomes, run_ranks
-from tests.sites.scripts import adamw, sgd
+from tests.sites.scripts import adamw, clamp, clamp_and_await_rounds, sgd
 from tests.support.marks import needs_fsdp
 from tests.support.scripts import CLASSES, INPUTS, all_equal, loss_of
 
@@ -159,6 +159,18 @@ def test_an_edit_reaches_all_sites(hub, how):
     assert [entry["kind"] for entry in hub.entries()].count("edit") == 1
     for bias in *sites[0][0].notes, sites[1][0].state["5.bias"]:
         assert (bias - 3).abs().max() < 1  # from about 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("how", ["fsdp", "state"])
+def test_rounds_after_the_leaders_last_clamp_leave_the_model_within_it(hub, how):
+    hook = functools.partial(clamp_and_await_rounds, hub.folder, 40, 4)
+    sites = at_sites(
+        site(hub, 2, how, steps=40, hook=hook),
+        site(hub, 1, "whole", steps=UNTIL_THE_END, step_s=0.3, hook=clamp),
+    )
+    assert_one_model(hub, sites)
+    assert hub.weights()["0.weight"].abs().max() <= 0.1
 
 
 def late(rank, code, folder):

@@ -15,7 +15,7 @@ from gsbp_ray import ExchangeError, NonFiniteError, SetupError
 from gsbp_ray.exchange.hub.client.participant import Participant
 from gsbp_ray.exchange.hub.pacing import Pacing
 from harness.ranks import run_ranks
-from tests.sites.scripts import adamw, final_results, sgd, train
+from tests.sites.scripts import adamw, clamp, clamp_and_await_rounds, final_results, sgd, train
 from tests.support.scripts import CLASSES, INPUTS, all_equal, flat, loss_of, mlp
 
 
@@ -199,15 +199,25 @@ def test_an_edit_that_every_script_makes_counts_once(hub):
     assert float(first.state["2.weight"].norm()) == pytest.approx(edited_norm, rel=0.15)
 
 
-@torch.no_grad()
-def clamp(run, step):
-    run.model[0].weight.clamp_(-0.1, 0.1)
-
-
 def test_edits_in_every_step_travel_in_the_rounds(hub):
     sites = [hub.site(train, 100, before_step=clamp, after_step=clamp) for _ in range(2)]
     first, _ = final_results(hub, sites)
     assert [entry["kind"] for entry in hub.entries()].count("edit") <= 3
+    assert first.state["0.weight"].abs().max() <= 0.1
+    assert first.loss < 0.3
+
+
+def test_rounds_after_the_leaders_last_clamp_leave_the_model_within_it(hub):
+    hook = functools.partial(clamp_and_await_rounds, hub.folder, 60, 3)
+    sites = hub.site(train, 60, after_step=hook), hub.site(train, after_step=clamp, step_s=0.2)
+    first, _ = final_results(hub, sites)
+    assert first.state["0.weight"].abs().max() <= 0.1
+
+
+def test_a_site_that_has_finished_early_leaves_the_model_within_the_leaders_clamp(hub):
+    hook = functools.partial(clamp_and_await_rounds, hub.folder, 5, 15)
+    sites = hub.site(train, 5, after_step=hook), hub.site(train, after_step=clamp, step_s=0.003)
+    first, _ = final_results(hub, sites)
     assert first.state["0.weight"].abs().max() <= 0.1
     assert first.loss < 0.3
 

@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
@@ -42,12 +42,12 @@ from gsbp_ray.exchange.hub.client.relay import Relayed, relay
 from gsbp_ray.exchange.hub.protocol import messages as m
 from gsbp_ray.exchange.hub.protocol.link import error_of
 from gsbp_ray.exchange.hub.protocol.messages import Parcel
-from gsbp_ray.exchange.hub.state import OpenRound, name_weights, plan_of
+from gsbp_ray.exchange.hub.state import OpenRound, name_weights, plan_of, weights_in
 from gsbp_ray.script.job import Notes, ScriptJob
 from gsbp_ray.spec.decisions import Decision
 from gsbp_ray.spec.methods import parse_options
 from gsbp_ray.transport.links import Links
-from gsbp_ray.transport.tensor_files import joined, pack
+from gsbp_ray.transport.tensor_files import joined, pack, unpack
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +112,9 @@ class HubExchange(Exchange):
         self._has_stepped = self._has_left = self._is_finishing = False
         self._steps, self._rates = 0, rates_of(self._optimizer)
         self._edit_check, self._unshared_edit = DeferredCheck(), -1  # the step of one
+        # The edited tensors as the script left them, and the run's step then.
+        self._last_edits: Mapping[int, Tensor] = {}
+        self._last_edits_step = 0
         self._codec_s: deque[float] = deque([0.0], maxlen=9)
         self._counted = 0, 0
 
@@ -250,6 +253,8 @@ class HubExchange(Exchange):
             return
         self.replica.note_edits()
         self._is_finishing = True
+        if self._participant:
+            self._keep_last_edits()
 
         def ask_for_the_end(participant: Participant) -> bool:
             if not participant.has_requested("finish"):
@@ -382,16 +387,22 @@ class HubExchange(Exchange):
                 "sample", lambda: parcel, lambda: participant.progress.survey[0] != due
             )
 
+    def _keep_last_edits(self) -> None:
+        """Rounds still land while the site waits for the end, and no clamp follows them."""
+        with self._lock:
+            copies = pack(name_weights(self._holding.weights(self._holding.edited())))
+        self._last_edits = weights_in(unpack(copies))
+        self._last_edits_step = max(self._steps, self.progress.step)
+
     def _answer_call(self, participant: Participant, call: m.Call) -> None:
-        # In the middle of a step, the script has not come to its clamp or its mask yet.
         holding = self._holding
-        weights = m.Weights(holding.edited() if self._is_finishing else [])
+        edits = self._last_edits if self.progress.step <= self._last_edits_step else {}
         asked = sorted(set(range(len(self.replica.parameters.whole))) - {*call.known})
-        tensors = name_weights(holding.weights(asked), saved_buffers(self._model))
+        tensors = name_weights(joined(holding.weights(asked), edits), saved_buffers(self._model))
         if call.with_untrained:
             frozen = self._news.frozen(self._trained, call.is_final, holding.frozen)
             tensors = joined(tensors, frozen)
-        participant.answer_call(Parcel(weights, pack(tensors)))
+        participant.answer_call(Parcel(m.Weights([*edits]), pack(tensors)))
 
     # What it hears.
 
