@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from gsbp_ray.errors import SetupError
 from gsbp_ray.spec.job import JobSpec
@@ -15,6 +16,7 @@ from gsbp_ray.training.batches import Loaders, Sampler, load_batches
 from gsbp_ray.training.loader_server import LoaderServer
 from gsbp_ray.training.loop import Trainer
 from gsbp_ray.transport.torch_transport import TorchTransport
+from gsbp_ray.workloads.data.boxes import Boxes
 from gsbp_ray.workloads.tasks import open_task
 from harness.local_run import create_run, load_model, run_locally
 from harness.ranks import forkserver, run_ranks
@@ -82,7 +84,8 @@ def test_a_server_makes_the_same_batches(tmp_path, write):
         (task.validation_batch, []),
     ):
         served, own = (list(load_batches(method, orders, *how)) for how in [(2, server), (0,)])
-        torch.testing.assert_close(served, own, rtol=0, atol=0)
+        # The oldest torch cannot compare dataclasses.
+        torch.testing.assert_close(*tree_map_only(Boxes, vars, (served, own)), rtol=0, atol=0)
 
 
 def train_as_on_a_gpu(rank, folder):

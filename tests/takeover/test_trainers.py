@@ -88,7 +88,7 @@ def with_a_trainer(folder, epochs):
 
     settings = {"learning_rate": 0.003, "lr_scheduler_type": "constant", "save_strategy": "epoch"}
     settings |= {"use_cpu": True, "remove_unused_columns": False, "per_device_train_batch_size": 16}
-    arguments = TrainingArguments(str(folder), num_train_epochs=epochs, **settings)
+    arguments = TrainingArguments(str(folder), num_train_epochs=epochs, report_to=[], **settings)
     trainer = Own(model := mlp(), arguments, train_dataset=samples(), ratio="its own")
     trainer.train(resume_from_checkpoint=epochs > 1)
     assert (trainer.ratio, type(trainer).__name__) == ("its own", "Own")
@@ -148,7 +148,7 @@ def tune(rank, kind, model, folder, waits):
             counts.append(calls.count)
 
     settings = {"max_steps": 40, "logging_steps": 20, "gradient_accumulation_steps": 2}
-    settings |= {"use_cpu": True, "bf16": False, "per_device_train_batch_size": 2}
+    settings |= {"use_cpu": True, "bf16": False, "per_device_train_batch_size": 2, "report_to": []}
     arguments = getattr(trl, f"{kind}Config")(str(folder), learning_rate=0.001, **settings)
     data = datasets.Dataset.from_list(rows)
     trainer = getattr(trl, f"{kind}Trainer")(

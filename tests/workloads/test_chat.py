@@ -162,7 +162,8 @@ def test_tokens_and_masks_are_those_of_trl(tmp_path, llama, template):
         ]
     for option, rows in files.items():
         path = as_lines(tmp_path / f"{option}.jsonl", rows)
-        arguments = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, **{option: True})
+        settings = {"use_cpu": True, "bf16": False, "report_to": [], option: True}
+        arguments = trl.SFTConfig(str(tmp_path), **settings)
         data = datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path))
         theirs = trl.SFTTrainer(str(folder), arguments, train_dataset=data).train_dataset
         ours = task_for(path, {"name": f"hf:{folder}"})._examples
