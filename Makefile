@@ -48,9 +48,13 @@ test-full: install
 test-lowest-core: .venv-lowest/installed
 	$(SHARING) .venv-lowest/bin/pytest $(SIDE_BY_SIDE) tests/compression
 
+# Two tests fail there even without compression: a compiled model ends up to 3% from a plain one,
+# and the stock Trainer cannot resume on several CPUs.
 test-lowest: .venv-lowest/installed
 	$(SHARING) .venv-lowest/bin/pytest $(SIDE_BY_SIDE)
-	$(SHARING) .venv-lowest/bin/pytest -m full tests/trainers
+	$(SHARING) .venv-lowest/bin/pytest -m full --numprocesses 2 $(BY_FILE) \
+		$(addprefix tests/,gpu jobs released sites takeover trainers workloads) \
+		-k 'not test_a_compiled_job and not (checkpoints_with_ddp and with_a_trainer)'
 
 # Needs root. The default step of a plain script at 1 Gbit/s, over one with no exchange.
 bench: install
