@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 import gsbp_ray
+from gsbp_ray.exchange.hub.pacing import Pacing
 from harness.service import wait_until
 from tests.support.scripts import all_equal, loss_of, mlp
 
@@ -17,6 +18,11 @@ def adamw(model):
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+
+
+def keep_lockstep():
+    """This process's site never answers by the clock, so its run repeats even on busy cores."""
+    Pacing.answer_by = lambda *_: None
 
 
 def train(

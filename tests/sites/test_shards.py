@@ -18,7 +18,7 @@ from gsbp_ray import SetupError
 from gsbp_ray.compression.gsbp import data_check
 from gsbp_ray.compression.replica.sharding import whole_of
 from harness.ranks import outcomes, run_ranks
-from tests.sites.scripts import adamw, clamp, clamp_and_await_rounds, sgd
+from tests.sites.scripts import adamw, clamp, clamp_and_await_rounds, keep_lockstep, sgd
 from tests.support.marks import needs_fsdp
 from tests.support.scripts import CLASSES, INPUTS, all_equal, loss_of
 
@@ -120,6 +120,7 @@ def distance_to_shared(run, step):
 def lone_site(rank, code, how):
     """The ranks of both kinds of site average the same gradients."""
     data_check.LEAST_CORRELATION = 1
+    keep_lockstep()
     return train(rank, code, how, steps=60, step_s=0, hook=distance_to_shared)
 
 

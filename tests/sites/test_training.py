@@ -13,9 +13,16 @@ from torch import nn
 import gsbp_ray
 from gsbp_ray import ExchangeError, NonFiniteError, SetupError
 from gsbp_ray.exchange.hub.client.participant import Participant
-from gsbp_ray.exchange.hub.pacing import Pacing
 from harness.ranks import run_ranks
-from tests.sites.scripts import adamw, clamp, clamp_and_await_rounds, final_results, sgd, train
+from tests.sites.scripts import (
+    adamw,
+    clamp,
+    clamp_and_await_rounds,
+    final_results,
+    keep_lockstep,
+    sgd,
+    train,
+)
 from tests.support.scripts import CLASSES, INPUTS, all_equal, flat, loss_of, mlp
 
 
@@ -37,7 +44,7 @@ def dense_loss(make_optimizer, sites, steps=150):
 
 def train_in_lockstep(code, **settings):
     """On busy cores, one of two equal sites counts as slow, and SGD's loss then varies by 10%."""
-    Pacing.answer_by = lambda *_: None
+    keep_lockstep()
     return train(code, **settings)
 
 
