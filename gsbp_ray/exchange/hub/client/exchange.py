@@ -264,6 +264,7 @@ class HubExchange(Exchange):
             return False
 
         self._follow(ask_for_the_end)
+        self._last_edits = {}
 
     def decisions(self) -> list[Decision]:
         return self._follower.decisions
