@@ -63,6 +63,13 @@ def _main(call, host, outcome):
     os._exit(0)
 
 
+def entries_in(home):
+    """Those that a hub has recorded so far. A site's process can read them too."""
+    path = home / "rounds.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return list(map(json.loads, lines))
+
+
 class LiveHub:
     """It also ends the sites that were started through it."""
 
@@ -94,9 +101,7 @@ class LiveHub:
         return self._started[-1]
 
     def entries(self):
-        path = self.folder.path / "rounds.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return list(map(json.loads, lines))
+        return entries_in(self.folder.path)
 
     def await_round_with(self, sites):
         """One from now on, in which just these take part."""

@@ -9,6 +9,7 @@ import torch
 import gsbp_ray
 from gsbp_ray.exchange.hub.pacing import Pacing
 from harness.service import wait_until
+from harness.sites import entries_in
 from tests.support.scripts import all_equal, loss_of, mlp
 
 
@@ -78,7 +79,7 @@ def clamp_and_await_rounds(folder, last_step, rounds, run, step):
     """As a script that evaluates before it finishes, while another site steps on."""
 
     def closed():
-        return (folder.path / "rounds.jsonl").read_text().count('"round"')
+        return sum(entry["kind"] == "round" for entry in entries_in(folder.path))
 
     clamp(run, step)
     if step == last_step:

@@ -18,6 +18,7 @@ from gsbp_ray import SetupError
 from gsbp_ray.compression.gsbp import data_check
 from gsbp_ray.compression.replica.sharding import whole_of
 from harness.ranks import outcomes, run_ranks
+from harness.sites import entries_in
 from tests.sites.scripts import adamw, clamp, clamp_and_await_rounds, keep_lockstep, sgd
 from tests.support.marks import needs_fsdp
 from tests.support.scripts import CLASSES, INPUTS, all_equal, loss_of
@@ -175,7 +176,7 @@ def test_rounds_after_the_leaders_last_clamp_leave_the_model_within_it(hub, how)
 
 
 def late(rank, code, folder):
-    while len((folder / "rounds.jsonl").read_text().splitlines()) < 30:
+    while len(entries_in(folder)) < 30:
         time.sleep(0.05)
 
     def slowly(run, _):
@@ -190,7 +191,6 @@ def late(rank, code, folder):
 @pytest.mark.full
 def test_a_late_and_slow_sharded_site_takes_part(start_hub):
     hub = start_hub(min=1)
-    (hub.folder.path / "rounds.jsonl").touch()
     slow = 2, functools.partial(late, code=hub.code, folder=hub.folder.path)
     sites = at_sites(site(hub, 1, "whole", steps=UNTIL_THE_END, step_s=0.01), slow)
     assert_one_model(hub, sites)
